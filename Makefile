@@ -1,0 +1,42 @@
+PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
+BIN := .venv/bin
+
+# DeepSpeed is used on the CPU only, with none of its compiled operators.
+export DS_ACCELERATOR := cpu
+export DS_BUILD_OPS := 0
+
+.PHONY: demo test lint bench wheel-check test-oldest
+
+demo: .venv/ready
+	$(BIN)/python examples/demo.py
+
+test: .venv/ready
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/ready
+	$(BIN)/python -m benchmarks.run $(ARGS)
+
+wheel-check: .venv/ready
+	bash .ci/check-wheel $(BIN)/python
+
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/python -m pytest $(ARGS)
+
+# torch goes first, so that no other package pulls in a different build of it.
+.venv/ready: pyproject.toml requirements/dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint requirements/dev.txt torch
+	$(BIN)/pip install --quiet --requirement requirements/dev.txt --editable .
+	touch $@
+
+.venv-oldest/ready: pyproject.toml requirements/oldest.txt
+	$(OLDEST_PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --requirement requirements/oldest.txt --editable .
+	touch $@

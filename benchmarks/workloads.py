@@ -1,0 +1,28 @@
+"""The states that are measured."""
+
+import torch
+from torch import nn
+
+
+def transformer(layers: int = 20, width: int = 1024, vocabulary: int = 48_000) -> nn.Module:
+    """A module shaped like a GPT. The defaults give 1.2 GB of float32 in 243 tensors."""
+
+    def block() -> nn.Module:
+        return nn.ModuleDict(
+            {
+                "norm1": nn.LayerNorm(width),
+                "qkv": nn.Linear(width, 3 * width),
+                "out": nn.Linear(width, width),
+                "norm2": nn.LayerNorm(width),
+                "up": nn.Linear(width, 4 * width),
+                "down": nn.Linear(4 * width, width),
+            }
+        )
+
+    blocks = nn.ModuleList(block() for _ in range(layers))
+    return nn.ModuleDict({"embed": nn.Embedding(vocabulary, width), "blocks": blocks, "norm": nn.LayerNorm(width)})
+
+
+def transposed(gigabytes: float) -> dict[str, torch.Tensor]:
+    side = int((gigabytes * 1e9 / 4) ** 0.5)
+    return {"weight": torch.rand(side, side).t()}

@@ -1,0 +1,72 @@
+"""Atomic, checksummed, pickle-free checkpoints for PyTorch, stored as plain safetensors."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from safeckpt.errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    MismatchError,
+    UnsafePickleError,
+    UnsupportedValueError,
+)
+
+if TYPE_CHECKING:
+    from safeckpt.api.loading import load
+    from safeckpt.api.normalizing import make_contiguous, normalize
+    from safeckpt.api.safetensors_names import load_file, load_model, save_file, save_model
+    from safeckpt.api.saving import save
+    from safeckpt.api.verifying import verify
+    from safeckpt.core.devices import local_device
+    from safeckpt.core.kinds.registry import register
+    from safeckpt.core.wrappers import unwrap
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "CorruptCheckpointError",
+    "MismatchError",
+    "UnsafePickleError",
+    "UnsupportedValueError",
+    "load",
+    "load_file",
+    "load_model",
+    "local_device",
+    "make_contiguous",
+    "normalize",
+    "register",
+    "save",
+    "save_file",
+    "save_model",
+    "unwrap",
+    "verify",
+]
+
+# Imported on first use, so that checking a file does not wait for torch.
+_HOMES = {
+    "load": "api.loading",
+    "load_file": "api.safetensors_names",
+    "load_model": "api.safetensors_names",
+    "local_device": "core.devices",
+    "make_contiguous": "api.normalizing",
+    "normalize": "api.normalizing",
+    "register": "core.kinds.registry",
+    "save": "api.saving",
+    "save_file": "api.safetensors_names",
+    "save_model": "api.safetensors_names",
+    "unwrap": "core.wrappers",
+    "verify": "api.verifying",
+}
+
+if not TYPE_CHECKING:  # hidden from type checkers, which would otherwise accept any misspelt name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'safeckpt' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"safeckpt.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,37 @@
+"""`verify`."""
+
+from dataclasses import dataclass, field
+
+from safeckpt.engine.checkpoint import open_checkpoint
+from safeckpt.errors import CorruptCheckpointError
+from safeckpt.storage.places import Place
+
+
+@dataclass(frozen=True)
+class VerifyReport:
+    problems: list[str] = field(default_factory=list)
+    """A message for each damaged file or tensor."""
+    unchecked: list[str] = field(default_factory=list)
+    """What could not be checked, as in a file that has no checksums."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def verify(f: Place) -> VerifyReport:
+    """Read and check every byte of a checkpoint, in constant memory. Damage is reported, not raised."""
+    damage: list[CorruptCheckpointError] = []
+    unchecked = []
+    try:
+        with open_checkpoint(f) as checkpoint:
+            if checkpoint.header.checksums is None:
+                unchecked.append(f"{checkpoint.name}: it has no checksums, so its values were not checked.")
+            checkpoint.read(dict.fromkeys(range(len(checkpoint.entries))), on_damage=damage.append)
+            checkpoint.read_tree()
+    except CorruptCheckpointError as error:
+        damage.append(error)
+    return VerifyReport(sorted(set(map(str, damage))), unchecked)

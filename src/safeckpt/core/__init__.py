@@ -1,0 +1,1 @@
+"""Live state to flat records and back. Nothing here touches a file."""

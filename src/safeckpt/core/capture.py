@@ -1,0 +1,165 @@
+"""Walking a live state, which yields its structure and its leaves."""
+
+import enum
+import math
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from safeckpt.core import hollow, kinds
+from safeckpt.core.kinds import classes, registry, standard, tensors
+from safeckpt.core.kinds.base import Blob, Kind, Refusal
+from safeckpt.core.sharing import storage_key
+from safeckpt.core.wrappers import plain_state_dict
+from safeckpt.format.limits import MAX_NESTING
+from safeckpt.format.tree import MAPPINGS, Node, tag_of
+
+_EXACT_IN_JSON = 2**53
+
+
+@dataclass(slots=True, eq=False)
+class Leaf:
+    """A plain tensor or a blob. It stands in the structure until it is known how it will be stored."""
+
+    path: str
+    value: Tensor | Blob
+    storage: Hashable = None
+
+
+def child_path(path: str, key: object, position: int) -> str:
+    if isinstance(key, enum.Enum):
+        key = key.name
+    elif not isinstance(key, (str, float)) and not (isinstance(key, int) and abs(key) < _EXACT_IN_JSON):
+        key = f"#{position}"  # another key's repr may differ from run to run
+    return f"{path}.{key}" if path else str(key)
+
+
+def state_of(value: Any, path: str = "") -> Any:
+    """The state that a module, an optimizer or another stateful object stands for."""
+    if isinstance(value, nn.Module):
+        hollow.check_module(value, path)
+        return plain_state_dict(value)
+    hollow.check_optimizer(value)
+    return value.state_dict()
+
+
+class Capture:
+    def __init__(self, state: Any, *, every_name: bool) -> None:
+        """`every_name` gives a Parameter that is held twice a leaf under each name, as a tensor has."""
+        self.leaves: list[Leaf] = []
+        self.repeated: set[int] = set()
+        """The ids of the nodes that stand in more than one place."""
+        self._every_name = every_name
+        # By id. The object is held too, so that a temporary's id is not reused.
+        self._seen: dict[int, tuple[object, Node]] = {}
+        self._open: dict[int, str] = {}
+        self._in_module = False
+        self._maybe_placeholders: list[tuple[str, Tensor]] = []
+        self.root = self._node(state, "")
+        hollow.check_placeholders(self._maybe_placeholders)
+
+    def _node(self, value: Any, path: str) -> Node:
+        cls = type(value)
+        if cls is str or cls is bool or value is None:
+            return value
+        if (cls is int and abs(value) <= _EXACT_IN_JSON) or (cls is float and math.isfinite(value)):
+            return value
+        try:
+            if cls is Tensor and tensors.is_plain(value):
+                return self._tensor(value, path)
+            if cls is Blob:
+                self.leaves.append(Leaf(path, value))
+                return self.leaves[-1]
+            if id(value) in self._seen:
+                return self._again(value, path)
+            self._enter(value, path)
+            node, keeps_identity = self._compound(value, path)
+        except Refusal as refusal:
+            raise refusal.at(path) from refusal.__cause__
+        del self._open[id(value)]
+        if keeps_identity and not isinstance(value, (tuple, frozenset)):
+            self._seen[id(value)] = value, node
+        return node
+
+    def _enter(self, value: object, path: str) -> None:
+        if id(value) in self._open:
+            outer = repr(self._open[id(value)]) if self._open[id(value)] else "the whole state"
+            raise Refusal(f"it refers back to {outer}, which contains it. Break the cycle")
+        if len(self._open) >= MAX_NESTING:
+            raise Refusal(f"it is nested more than {MAX_NESTING} levels deep. Flatten it")
+        self._open[id(value)] = path
+
+    def _again(self, value: object, path: str) -> Node:
+        node = self._seen[id(value)][1]
+        if type(node) is list:
+            self.repeated.add(id(node))
+            if self._every_name and isinstance(value, Tensor) and type(node[1]) is Leaf:
+                self._tensor(value.detach(), path)
+        return node
+
+    def _tensor(self, tensor: Tensor, path: str) -> Leaf:
+        hollow.check_has_values(tensor)
+        leaf = Leaf(path, tensor, storage_key(tensor))
+        if leaf.storage is None and not self._in_module and hollow.may_be_placeholder(tensor):
+            self._maybe_placeholders.append((path, tensor))
+        self.leaves.append(leaf)
+        return leaf
+
+    def _compound(self, value: Any, path: str) -> tuple[Node, bool]:
+        """The node, and whether the value's identity matters."""
+        cls = type(value)
+        if cls is dict:
+            return ["dict", *self._pairs(value, path)], True
+        if cls is OrderedDict:
+            pairs = self._pairs(value, path)
+            attributes = self._node(dict(vars(value)), path) if vars(value) else None
+            return ["OrderedDict", attributes, *pairs], True
+        if cls is list or cls is tuple:
+            if len(value) >= standard.PACK_FROM and standard.packed_dtype(value):
+                return self._split(standard.PACKED, value, path), True
+            items = [self._node(item, f"{path}.{n}" if path else str(n)) for n, item in enumerate(value)]
+            return [cls.__name__, *items], True
+        if cls is int or cls is float:
+            return self._split(standard.INT if cls is int else standard.FLOAT, value, path), False
+        if isinstance(value, Tensor) and not registry.is_registered(value):
+            hollow.check_whole(value)
+            if (kind := tensors.kind_of(value)) is None:
+                return self._tensor(value, path), False
+        elif (kind := kinds.kind_of(value)) is None:
+            node = self._stateful(value, path)
+            return node, tag_of(node) in MAPPINGS
+        return self._split(kind, value, path), kind.keeps_identity
+
+    def _pairs(self, mapping: Mapping[Any, Any], path: str) -> list[Node]:
+        nodes: list[Node] = []
+        for position, (key, item) in enumerate(mapping.items()):
+            inner = child_path(path, key, position)
+            nodes += (self._node(key, inner), self._node(item, inner))
+        return nodes
+
+    def _split(self, kind: Kind, value: Any, path: str) -> Node:
+        return [kind.tag, *[self._node(part, path) for part in kind.split(value)]]
+
+    def _stateful(self, value: Any, path: str) -> Node:
+        if not classes.is_stateful(value):
+            raise Refusal(_unsupported(value))
+        outer, self._in_module = self._in_module, self._in_module or isinstance(value, nn.Module)
+        node = self._node(state_of(value, path), path)
+        self._in_module = outer
+        return node
+
+
+def _unsupported(value: object) -> str:
+    cls = type(value)
+    if isinstance(value, type) or (callable(value) and hasattr(value, "__qualname__")):
+        return (
+            f"it is code ({value.__qualname__}), which only a pickle could hold. Leave it out, or save a name "
+            "for it. An object that holds it can be given to safeckpt.register(cls, to_state, from_state)"
+        )
+    return (
+        f"safeckpt does not know the type {cls.__module__}.{cls.__qualname__}, and writes no pickle. Convert "
+        f"it to plain values, or call {registry.how_to_register(cls)}"
+    )

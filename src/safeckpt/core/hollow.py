@@ -1,0 +1,121 @@
+"""Refusing state that looks like weights but holds none of them, or only one rank's part."""
+
+import gc
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from safeckpt.core import internals
+from safeckpt.core.kinds.base import Refusal
+from safeckpt.core.wrappers import plain_key
+from safeckpt.errors import UnsupportedValueError, some_of
+from safeckpt.format.limits import MAX_DIMENSIONS
+
+_WEIGHT = re.compile(r"(^|[._])weight(_\w+)?$")
+
+_ZERO3 = (
+    "an empty DeepSpeed ZeRO-3 placeholder, whose values are spread over the ranks. On every rank, enter "
+    "`with deepspeed.zero.GatheredParameters(list(model.parameters())):` and save the model inside it"
+)
+
+
+def check_whole(tensor: Tensor) -> None:
+    """Refuse a tensor, of any type, that does not hold all of its values in this process."""
+    if nn.parameter.is_lazy(tensor):
+        raise Refusal("it is a lazy parameter with no values yet. Run one forward pass first")
+    if internals.is_zero3_placeholder(tensor):
+        raise Refusal(f"it is {_ZERO3}")
+    if internals.is_instance(tensor, *internals.DTENSOR) or internals.is_instance(tensor, *internals.SHARDED_TENSOR):
+        raise Refusal(
+            f"it is a {type(tensor).__name__}, of which this rank holds only a part. Save the result of "
+            "torch.distributed.checkpoint.state_dict.get_model_state_dict(model, "
+            "options=StateDictOptions(full_state_dict=True)), called on every rank"
+        )
+    if internals.is_fsdp_piece(tensor):
+        raise Refusal("it is one rank's part of an FSDP model. Pass the outermost FSDP wrapper, on every rank")
+    if internals.is_instance(tensor, *internals.FAKE_TENSOR):
+        raise Refusal("it is a FakeTensor, which has no values. Save outside FakeTensorMode")
+    check_has_values(tensor)
+
+
+def check_has_values(tensor: Tensor) -> None:
+    """The part of `check_whole` that a plain tensor without attributes needs."""
+    if tensor.is_meta:
+        raise Refusal(
+            "it is on the meta device, so it has no values. Load or initialize the weights first; if they "
+            "are offloaded, bring them back to a real device"
+        )
+    if tensor.dim() > MAX_DIMENSIONS:
+        raise Refusal(f"it has more than {MAX_DIMENSIONS} dimensions. Reshape it")
+
+
+def check_module(module: nn.Module, path: str) -> None:
+    """Refuse what a module's parameters show and its state dict would hide."""
+    for name, tensor in _tensors_outside_fsdp(module, ""):
+        if internals.is_zero3_placeholder(tensor) or internals.is_fsdp_piece(tensor) or nn.parameter.is_lazy(tensor):
+            try:
+                check_whole(tensor)
+            except Refusal as refusal:
+                raise refusal.at(".".join(filter(None, (path, plain_key(module, name))))) from None
+
+
+def _tensors_outside_fsdp(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
+    if internals.is_instance(module, *internals.FSDP):
+        return  # it gathers its own
+    for name, tensor in internals.own_tensors(module).items():
+        yield prefix + name, tensor
+    for name, child in internals.children(module).items():
+        if child is not None:
+            yield from _tensors_outside_fsdp(child, f"{prefix}{name}.")
+
+
+def check_optimizer(value: Any) -> None:
+    """Refuse an optimizer whose `state_dict()` is one rank's part, though nothing in it says so."""
+    partitioned = any(
+        internals.is_instance(candidate, *internals.ZERO_OPTIMIZER)
+        for candidate in (value, getattr(value, "__dict__", {}).get("optimizer"))
+    )
+    if not partitioned and isinstance(value, torch.optim.Optimizer):
+        parameters = (parameter for group in value.param_groups for parameter in group["params"])
+        partitioned = any(internals.is_fsdp_piece(p) or internals.is_zero3_parameter(p) for p in parameters)
+    if partitioned:
+        raise Refusal(
+            "this optimizer holds only one rank's part of the state. Gather it first, as "
+            "FSDP.optim_state_dict(model, optimizer) does, or use the engine's own checkpoint"
+        )
+
+
+def may_be_placeholder(tensor: Tensor) -> bool:
+    return tensor.shape == (0,) and tensor.is_floating_point()
+
+
+def check_placeholders(suspects: Sequence[tuple[str, Tensor]]) -> None:
+    """Tell ZeRO-3's placeholders from tensors that are really empty, in a dict with no model beside it.
+
+    A state dict drops DeepSpeed's marks but shares storage with the parameters, so the live parameter
+    decides where there is one. Otherwise the name does: no layer has a `weight` of shape (0,).
+    """
+    if "deepspeed" not in sys.modules:
+        suspects = [(name, tensor) for name, tensor in suspects if _WEIGHT.search(name)]
+    if not suspects:
+        return
+    owners = _empty_parameters()
+    refused = []
+    for name, tensor in suspects:
+        owner = owners.get(tensor.untyped_storage())
+        if _WEIGHT.search(name) if owner is None else internals.is_zero3_placeholder(owner):
+            refused.append(name)
+    if refused:
+        raise UnsupportedValueError(
+            f"Cannot save {some_of(refused)}: each is {_ZERO3}. A weight that is really empty saves as part "
+            "of its live model."
+        )
+
+
+def _empty_parameters() -> dict[torch.UntypedStorage, Tensor]:
+    plain = (value for value in gc.get_objects() if type(value) is nn.Parameter)
+    return {p.untyped_storage(): p for p in plain if p.layout is torch.strided and not p.numel()}

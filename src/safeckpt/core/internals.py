@@ -1,0 +1,96 @@
+"""Every use of another library's private names. tests/core/test_internals.py fails when one moves."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def imported(module: str, name: str) -> Any:
+    """`module.name` if that module is already imported. If it is not, no instance can exist either."""
+    return getattr(sys.modules.get(module), name, None)
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    cls = imported(module, name)
+    return cls is not None and isinstance(value, cls)
+
+
+FSDP = ("torch.distributed.fsdp", "FullyShardedDataParallel")
+DTENSOR = ("torch.distributed.tensor", "DTensor")
+SHARDED_TENSOR = ("torch.distributed._shard.sharded_tensor", "ShardedTensor")
+FAKE_TENSOR = ("torch._subclasses.fake_tensor", "FakeTensor")
+ZERO_OPTIMIZER = ("deepspeed.runtime.base_optimizer", "ZeROOptimizer")
+
+# Each wrapper's class, and the name of the child that it wraps.
+WRAPPERS = {
+    ("torch.nn.parallel", "DataParallel"): "module",
+    ("torch.nn.parallel", "DistributedDataParallel"): "module",
+    ("torch._dynamo.eval_frame", "OptimizedModule"): "_orig_mod",
+    ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper"): (
+        "_checkpoint_wrapped_module"
+    ),
+    FSDP: "_fsdp_wrapped_module",
+    ("deepspeed.runtime.engine", "DeepSpeedEngine"): "module",
+}
+
+
+def children(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    """Unlike `named_children`, this lists a child under each of its names."""
+    return module._modules
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The module's own parameters and buffers, under each of their names, whatever it overrides."""
+    named = {**module._parameters, **module._buffers}
+    return {name: tensor for name, tensor in named.items() if tensor is not None}
+
+
+def with_children(module: nn.Module, replacements: Mapping[str, nn.Module | None]) -> nn.Module:
+    """A twin of `module` that has the same parameters, buffers and hooks, but other children."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _modules=dict(replacements))
+    return twin
+
+
+def module_versions(state: object) -> dict[str, Any] | None:
+    """What a state dict records about each module, by the module's name."""
+    return getattr(state, "_metadata", None)
+
+
+def set_module_versions(state: Any, versions: Mapping[str, Any]) -> None:
+    state._metadata = versions
+
+
+def is_zero3_parameter(tensor: Tensor) -> bool:
+    return hasattr(tensor, "ds_id")
+
+
+def is_zero3_placeholder(tensor: Any) -> bool:
+    """Whether this is a ZeRO-3 parameter that is not gathered right now."""
+    if not is_zero3_parameter(tensor) or tensor.numel():
+        return False
+    return 0 not in getattr(tensor, "ds_shape", ())
+
+
+def is_fsdp_piece(tensor: Tensor) -> bool:
+    """Whether this is a flat parameter of the older FSDP, or one of the parameters that lie in it."""
+    return bool(getattr(tensor, "_is_flat_param", False) or getattr(tensor, "_fsdp_flattened", False))
+
+
+def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices and values. The public accessors refuse a tensor that is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def empty_quantized(shape: Sequence[int], dtype: torch.dtype, device: torch.device, **scheme: Any) -> Tensor:
+    make: Any = torch._empty_per_channel_affine_quantized if "axis" in scheme else torch._empty_affine_quantized
+    tensor: Tensor = make(shape, dtype=dtype, device=device, **scheme)
+    return tensor
+
+
+def is_root_config(config: Any) -> bool:
+    """Whether an OmegaConf config is not part of a larger one."""
+    return config._get_parent() is None

@@ -1,0 +1,25 @@
+"""Every type that a state may hold beyond containers, scalars and plain tensors."""
+
+from typing import Any
+
+from safeckpt.core.kinds import arrays, classes, configs, registry, standard, tensors, torch_values
+from safeckpt.core.kinds.base import Kind
+
+_ALL = (
+    *arrays.KINDS,
+    *classes.KINDS,
+    *configs.KINDS,
+    *standard.KINDS,
+    *tensors.KINDS,
+    *torch_values.KINDS,
+    registry.REGISTERED,
+)
+BY_TAG = {kind.tag: kind for kind in _ALL}
+_BY_TYPE = {cls: kind for kind in _ALL for cls in kind.types}
+
+
+def kind_of(value: Any) -> Kind | None:
+    """The kind that saves `value`, which is not a tensor."""
+    if registry.is_registered(value):
+        return registry.REGISTERED
+    return _BY_TYPE.get(type(value)) or arrays.kind_of(value) or configs.kind_of(value) or classes.kind_of(value)

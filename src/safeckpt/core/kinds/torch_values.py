@@ -1,0 +1,47 @@
+"""torch's types that are not tensors."""
+
+from typing import Any
+
+import torch
+from torch.torch_version import TorchVersion
+
+from safeckpt.core.devices import CPU, local_device
+from safeckpt.core.kinds.base import Kind, Refusal
+
+_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
+
+
+def name_of(constant: object) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+def constant(name: str) -> Any:
+    value = vars(torch).get(name)
+    if not isinstance(value, _CONSTANTS):
+        raise Refusal(f"it needs torch.{name}, which torch {torch.__version__} does not have. Upgrade torch")
+    return value
+
+
+def _join_generator(kind: str, state: bytes) -> torch.Generator:
+    device = CPU if kind == "cpu" else local_device()
+    if device.type != kind:
+        raise Refusal(f"it is a generator for a {kind} device, and this process has none. Load it where there is one")
+    generator = torch.Generator(device)
+    generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    return generator
+
+
+KINDS = (
+    Kind("torch.constant", _CONSTANTS, lambda value: (name_of(value),), constant, (str,)),
+    Kind("torch.device", (torch.device,), lambda value: (str(value),), torch.device, (str,)),
+    Kind("torch.Size", (torch.Size,), lambda value: (tuple(value),), torch.Size, (tuple,)),
+    Kind("torch.version", (TorchVersion,), lambda value: ("".join(value),), TorchVersion, (str,)),
+    Kind(
+        "torch.Generator",
+        (torch.Generator,),
+        lambda generator: (generator.device.type, generator.get_state().numpy().tobytes()),
+        _join_generator,
+        (str, bytes),
+        keeps_identity=True,
+    ),
+)

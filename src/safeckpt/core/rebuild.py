@@ -1,0 +1,93 @@
+"""From a tree and its tensors back to a state."""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safeckpt.core import kinds
+from safeckpt.core.capture import child_path
+from safeckpt.core.kinds.base import Kind, Refusal, described
+from safeckpt.core.kinds.torch_values import constant
+from safeckpt.errors import RESTORE, CheckpointError, CorruptCheckpointError, UnsupportedValueError
+from safeckpt.format.dtypes import DTYPES
+from safeckpt.format.entries import Entry
+from safeckpt.format.strides import checked_sizes, span
+from safeckpt.format.tree import MAPPINGS, Node, Tree, pairs, tag_of
+
+
+class Rebuilder:
+    def __init__(self, name: str, tree: Tree, entries: Sequence[Entry], values: Mapping[int, Any]) -> None:
+        """`values` has a tensor, or for a blob an array of bytes, for each entry that will be needed."""
+        self._name = name
+        self._tree = tree
+        self._entries = entries
+        self._values = values
+        self._shared: dict[int, Any] = {}
+        self._views: dict[tuple[Any, ...], Tensor] = {}
+
+    def build(self, node: Node, path: str = "") -> Any:
+        if type(node) is not list:
+            return node
+        tag = node[0]
+        if tag == "tensor" or tag == "blob":
+            return self._values[node[1]]
+        try:
+            if tag == "ref":
+                return self._referred(node[1], path)
+            if tag in MAPPINGS:
+                return self._mapping(node, path)
+            if tag == "list" or tag == "tuple":
+                items = [self.build(item, f"{path}.{n}" if path else str(n)) for n, item in enumerate(node[1:])]
+                return items if tag == "list" else tuple(items)
+            if tag == "view":
+                return self._view(*[self.build(part, path) for part in node[1:]])
+            if tag not in kinds.BY_TAG:
+                raise Refusal(f"it is of the kind {tag!r}, which this safeckpt does not know. Upgrade safeckpt")
+            return self._joined(kinds.BY_TAG[tag], node[1:], path)
+        except Refusal as refusal:
+            message = f"{self._name}: cannot load {described(path)}: {refusal}."
+            raise UnsupportedValueError(message) from refusal.__cause__
+        except (CheckpointError, MemoryError, torch.OutOfMemoryError, Warning):
+            raise
+        except Exception as error:  # parts that make no sense fail in as many ways as there are kinds
+            raise CorruptCheckpointError(
+                f"{self._name}: the record of {described(path)} is not valid: {error!r}. {RESTORE}"
+            ) from error
+
+    def _referred(self, index: int, path: str) -> Any:
+        if index not in self._shared:
+            self._shared[index] = self.build(self._tree.shared[index], path)
+        return self._shared[index]
+
+    def _mapping(self, node: Node, path: str) -> dict[Any, Any]:
+        mapping: dict[Any, Any] = {} if node[0] == "dict" else OrderedDict()
+        for position, (key_node, value) in enumerate(pairs(node, self._entries)):
+            key = self.build(key_node, path)
+            mapping[key] = self.build(value, "" if tag_of(value) == "tensor" else child_path(path, key, position))
+        if node[0] == "OrderedDict" and node[1] is not None:
+            vars(mapping).update(self._part(node[1], dict, path))
+        return mapping
+
+    def _joined(self, kind: Kind, parts: list[Node], path: str) -> Any:
+        typed = zip(parts, kind.part_types, strict=True)
+        return kind.join(*[self._part(part, expected, path) for part, expected in typed])
+
+    def _part(self, node: Node, expected: Any, path: str) -> Any:
+        part = self.build(node, path)
+        if not isinstance(part, expected) or (tag_of(node) == "ref" and expected not in (object, Tensor)):
+            raise TypeError(f"it has a part of type {type(part).__name__} where none belongs")
+        return part
+
+    def _view(self, index: int, offset: int, dtype: str, shape: Any, strides: Any) -> Tensor:
+        key = (index, offset, dtype, checked_sizes(shape), checked_sizes(strides))
+        if key not in self._views:
+            base, itemsize = self._values[index], DTYPES[dtype].itemsize
+            stop = offset + span(shape, strides) * itemsize
+            if not 0 <= offset < stop <= self._entries[index].nbytes or offset % itemsize:
+                raise ValueError("a view lies outside its tensor")
+            memory = base.as_strided((base.numel(),), (1,)).view(torch.uint8)[offset:stop]
+            self._views[key] = memory.view(constant(dtype)).as_strided(shape, strides).detach()
+        return self._views[key]

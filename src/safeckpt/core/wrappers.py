@@ -1,0 +1,131 @@
+"""Seeing through DataParallel, DDP, torch.compile, activation checkpointing, FSDP and DeepSpeed."""
+
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from torch import nn
+
+from safeckpt.core import internals
+from safeckpt.errors import UnsupportedValueError
+
+# No model names a child like this, so in a key these mark a wrapper wherever they stand.
+_UNMISTAKABLE = frozenset(internals.WRAPPERS.values()) - {"module"}
+
+
+def _wrapped_name(module: nn.Module) -> str | None:
+    """The name of the child that `module` wraps, if it is a wrapper."""
+    children = internals.children(module)
+    for (home, cls), name in internals.WRAPPERS.items():
+        if name in children and internals.is_instance(module, home, cls):
+            return name
+    return None
+
+
+def _child(module: nn.Module, name: str) -> nn.Module:
+    child = internals.children(module)[name]
+    assert child is not None
+    return child
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model without its wrappers, which are told by type.
+
+    The caller's objects are not changed. So where a wrapper sits below the top, such as around one
+    layer, the modules above it are shallow copies: they share the original parameters and buffers.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"unwrap takes a torch.nn.Module, not a {type(model).__name__}.")
+    return _unwrap(model, {})
+
+
+def _unwrap(module: nn.Module, done: dict[int, nn.Module]) -> nn.Module:
+    while name := _wrapped_name(module):
+        module = _child(module, name)
+    if id(module) not in done:
+        done[id(module)] = module
+        children = internals.children(module)
+        plain = {name: child if child is None else _unwrap(child, done) for name, child in children.items()}
+        if any(plain[name] is not child for name, child in children.items()):
+            done[id(module)] = internals.with_children(module, plain)
+    return done[id(module)]
+
+
+def peel(module: nn.Module) -> nn.Module:
+    """Remove outer wrappers that add nothing to the state. FSDP stays, since it holds the weights."""
+    while (name := _wrapped_name(module)) and not internals.is_instance(module, *internals.FSDP):
+        if len(internals.children(module)) > 1 or internals.own_tensors(module):
+            break
+        module = _child(module, name)
+    return module
+
+
+def plain_key(root: nn.Module, key: str) -> str:
+    """A key of `root`'s state dict, as the unwrapped model would have it."""
+    module: nn.Module | None = root
+    kept = []
+    for part in key.split("."):
+        while module is not None and (name := _wrapped_name(module)):
+            if part in internals.children(module) or part in internals.own_tensors(module):
+                break
+            module = _child(module, name)  # this wrapper leaves its own name out of keys
+        if module is None or part != _wrapped_name(module):
+            kept.append(part)
+        module = None if module is None else internals.children(module).get(part)
+    return ".".join(kept)
+
+
+def plain_state_dict(module: nn.Module) -> Any:
+    """The state dict that the unwrapped model would have. Under FSDP, every rank must call this."""
+    module = peel(module)
+    wrappers = [inner for inner in module.modules() if _wrapped_name(inner)]
+    if not wrappers:
+        return module.state_dict()
+    if any(internals.is_instance(wrapper, *internals.FSDP) for wrapper in wrappers):
+        state = _gathered_state_dict(module)
+    else:
+        state = module.state_dict()
+    return renamed(state, lambda key: plain_key(module, key))
+
+
+def _gathered_state_dict(module: nn.Module) -> Any:
+    from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, StateDictType
+
+    # The user's own setting may ask for this rank's part, or for an empty dict on all ranks but one.
+    everywhere = FullStateDictConfig(offload_to_cpu=False, rank0_only=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=FutureWarning, message=".*state_dict_type")
+        with FullyShardedDataParallel.state_dict_type(module, StateDictType.FULL_STATE_DICT, everywhere):
+            return module.state_dict()
+
+
+def renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> OrderedDict[str, Any]:
+    """A state dict under other keys, with its record of module versions."""
+    result: OrderedDict[str, Any] = OrderedDict()
+    for key, value in state.items():
+        new = rename(key)
+        if new in result:
+            twin = next(other for other in state if rename(other) == new)
+            raise UnsupportedValueError(
+                f"{twin!r} and {key!r} are both {new!r} once wrappers are removed. Rename or drop one."
+            )
+        result[new] = value
+    if (versions := internals.module_versions(state)) is not None:
+        # A wrapper and its child get one name. The child comes later, and its version is the one that counts.
+        internals.set_module_versions(result, OrderedDict((rename(k), v) for k, v in versions.items()))
+    return result
+
+
+def prefix_stripper(keys: Collection[str]) -> Callable[[str], str]:
+    """Strips wrapper names where there is no live model to ask. `module` goes only if it leads every key."""
+
+    def parts(key: str) -> list[str]:
+        return [part for part in key.split(".") if part not in _UNMISTAKABLE]
+
+    def leading(key: str) -> int:
+        *path, _ = parts(key) or [""]
+        return next((depth for depth, part in enumerate(path) if part != "module"), len(path))
+
+    depth = min(map(leading, keys), default=0)
+    return lambda key: ".".join(parts(key)[depth:])

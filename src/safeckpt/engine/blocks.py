@@ -1,0 +1,64 @@
+"""The plan that the writer and the reader share: the data, cut into blocks of whole chunks."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from safeckpt.format.checksums import CHUNK, DIGEST, chunk_count
+from safeckpt.format.entries import Entry
+from safeckpt.storage.base import PAGE
+
+# Large enough for a disk's full bandwidth. A power of two, because pinned memory is rounded up to one.
+BUFFER = 8 << 20
+# Leaves room for a part page at either end, and for aligning the buffer itself.
+BLOCK = BUFFER - 3 * PAGE
+# Enough to keep an NVMe queue full; with BUFFER, it bounds the memory of a save or a load at 64 MiB.
+IN_FLIGHT = 8
+
+
+class Piece(NamedTuple):
+    """Part of one entry, from a chunk boundary."""
+
+    entry: int
+    start: int
+    size: int
+
+    def checksums(self, entries: Sequence[Entry]) -> slice:
+        """Where its checksums lie in the file's packed list."""
+        first = entries[self.entry].first_chunk + self.start // CHUNK
+        return slice(first * DIGEST, (first + chunk_count(self.size)) * DIGEST)
+
+
+class Block(NamedTuple):
+    """Pieces that follow one another in the file, from `offset`."""
+
+    offset: int
+    size: int
+    pieces: list[Piece]
+
+    def parts(self, data: memoryview) -> Iterator[tuple[Piece, memoryview]]:
+        """Each piece with its part of `data`, which starts where the block does."""
+        at = 0
+        for piece in self.pieces:
+            yield piece, data[at : at + piece.size]
+            at += piece.size
+
+
+def plan_blocks(entries: Sequence[Entry], wanted: Iterable[int], data_start: int) -> Iterator[Block]:
+    offset, size = 0, 0
+    pieces: list[Piece] = []
+    for index in sorted(wanted, key=lambda index: entries[index].start):
+        entry, done = entries[index], 0
+        while done < entry.nbytes:
+            room, left = BLOCK - size, entry.nbytes - done
+            take = left if left <= room else room - room % CHUNK
+            if pieces and (not take or entry.start + done != offset + size):
+                yield Block(data_start + offset, size, pieces)
+                size, pieces = 0, []
+                continue
+            if not pieces:
+                offset = entry.start + done
+            pieces.append(Piece(index, done, take))
+            size += take
+            done += take
+    if pieces:
+        yield Block(data_start + offset, size, pieces)

@@ -1,0 +1,112 @@
+"""The reader: threads read and check each block, and the caller places what needs torch."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from functools import partial
+from typing import TypeAlias
+
+from safeckpt.engine.blocks import BLOCK, IN_FLIGHT, Block, Piece, plan_blocks
+from safeckpt.engine.buffers import Allocator, Buffers
+from safeckpt.engine.workers import Workers
+from safeckpt.errors import RESTORE, CorruptCheckpointError
+from safeckpt.format.checksums import CHUNK, digests
+from safeckpt.format.header import Header
+from safeckpt.format.memory import copy_bytes
+from safeckpt.storage.base import PAGE, Source
+
+Target: TypeAlias = memoryview | Callable[[int, memoryview], None] | None
+"""Where an entry's bytes go: into memory; to a function of an offset and the bytes from there, which
+runs in the calling thread; or nowhere, once checked."""
+
+# Below this, one read for the whole block and a copy beat a read for each piece.
+_OWN_READ_FROM = 32 << 10
+
+
+class Reader:
+    """Reads entries of one file."""
+
+    def __init__(
+        self,
+        source: Source,
+        header: Header,
+        *,
+        verify: bool = True,
+        on_damage: Callable[[CorruptCheckpointError], None] | None = None,
+    ) -> None:
+        """`on_damage` takes each failed checksum, so that reading can go on; otherwise the first is raised."""
+        self._source = source
+        self._header = header
+        self._checksums = header.checksums if verify else None
+        self._on_damage = on_damage
+
+    def read(self, targets: Mapping[int, Target], allocate: Allocator | None = None, *, shared: bool = False) -> None:
+        """`shared` says that other processes read this file too, and should find it in the page cache."""
+        entries = self._header.entries
+        nbytes = sum(entries[index].nbytes for index in targets)
+        direct = not shared and self._source.start_bulk_read(nbytes)
+        buffers = Buffers(nbytes, allocate)
+        pending: deque[tuple[Future[None], Block, memoryview | None]] = deque()
+
+        def finish_oldest() -> None:
+            job, block, buffer = pending.popleft()
+            job.result()
+            if buffer is not None:
+                for piece, data in block.parts(buffer[block.offset % PAGE :]):
+                    if callable(target := targets[piece.entry]):
+                        target(piece.start, data)
+                buffers.give_back(buffer)
+
+        with Workers(self._threads(nbytes, direct)) as workers:
+            for block in plan_blocks(entries, targets, self._header.data_start):
+                while pending and (len(pending) >= IN_FLIGHT or pending[0][0].done()):
+                    finish_oldest()
+                memories = [m for piece in block.pieces if isinstance(m := targets[piece.entry], memoryview)]
+                if not direct and len(block.pieces) == len(memories) <= block.size // _OWN_READ_FROM:
+                    pending.append((workers.submit(partial(self._read_in_place, block, memories)), block, None))
+                else:
+                    buffer = buffers.take()
+                    job = partial(self._read_staged, block, targets, buffer, direct)
+                    pending.append((workers.submit(job), block, buffer))
+            while pending:
+                finish_oldest()
+
+    def _threads(self, nbytes: int, direct: bool) -> int:
+        if nbytes <= BLOCK or not self._source.concurrent:
+            return 0
+        # Direct reads mostly wait; reads from the page cache need a core each.
+        return IN_FLIGHT if direct else min(IN_FLIGHT, max(2, os.cpu_count() or 1))
+
+    def _read_in_place(self, block: Block, memories: list[memoryview]) -> None:
+        offset = block.offset
+        for piece, memory in zip(block.pieces, memories, strict=True):
+            stop = piece.start + piece.size
+            for start in range(piece.start, stop, CHUNK):
+                out = memory[start : min(start + CHUNK, stop)]
+                self._source.read_into(out, offset)
+                self._check(Piece(piece.entry, start, len(out)), out)
+                offset += len(out)
+
+    def _read_staged(self, block: Block, targets: Mapping[int, Target], buffer: memoryview, direct: bool) -> None:
+        lead = block.offset % PAGE
+        if direct:
+            self._source.read_pages(buffer, block.offset - lead, lead + block.size)
+        else:
+            self._source.read_into(buffer[lead : lead + block.size], block.offset)
+        for piece, data in block.parts(buffer[lead:]):
+            self._check(piece, data)
+            if isinstance(target := targets[piece.entry], memoryview):
+                copy_bytes(target[piece.start : piece.start + piece.size], data)
+
+    def _check(self, piece: Piece, data: memoryview) -> None:
+        entries = self._header.entries
+        if self._checksums is None or digests(data) == self._checksums[piece.checksums(entries)]:
+            return
+        error = CorruptCheckpointError(
+            f"{self._source.name}: tensor {entries[piece.entry].name!r} fails its checksum, so the file is "
+            f"damaged. {RESTORE}"
+        )
+        if self._on_damage is None:
+            raise error
+        self._on_damage(error)

@@ -1,0 +1,71 @@
+"""The writer: the caller stages each block, and threads hash and write it.
+
+Only the calling thread touches the state, so its CUDA stream and torch modes apply. What is hashed is
+the staged copy, so a file is sound even if another thread changes a tensor meanwhile.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import TypeAlias
+
+from safeckpt.engine.blocks import BLOCK, IN_FLIGHT, Block, plan_blocks
+from safeckpt.engine.buffers import Allocator, Buffers
+from safeckpt.engine.workers import Workers
+from safeckpt.errors import CheckpointError
+from safeckpt.format.checksums import DIGEST, digests
+from safeckpt.format.header import Draft
+from safeckpt.storage.base import PAGE, Sink
+
+Fill: TypeAlias = Callable[[int, int, memoryview], None]
+"""Given an entry's index and an offset into its row-major bytes, fills the buffer from there."""
+
+
+def write_file(sink: Sink, draft: Draft, fill: Fill, allocate: Allocator | None = None) -> None:
+    buffers = Buffers(draft.file_size - draft.data_start, allocate)
+    threads = IN_FLIGHT if draft.file_size > BLOCK else 0
+    if not sink.sequential:
+        sink.write(draft.sealed(_write_data(sink, draft, fill, buffers, threads)), 0)
+        return
+    # The checksums come first in the file, so a sink that cannot go back needs a pass for them alone.
+    checksums = _write_data(None, draft, fill, buffers, threads)
+    sink.write(draft.sealed(checksums), 0)
+    if _write_data(sink, draft, fill, buffers, threads=0) != checksums:
+        raise CheckpointError(
+            f"{sink.name}: the state changed while it was being written, so what was written will not load. "
+            "Pause whatever updates it, or save to a path."
+        )
+
+
+def _write_data(sink: Sink | None, draft: Draft, fill: Fill, buffers: Buffers, threads: int) -> bytearray:
+    """One pass over the data, which returns its checksums. Without a sink it only hashes."""
+    checksums = bytearray(DIGEST * draft.chunks)
+
+    def flush(block: Block, buffer: memoryview) -> memoryview:
+        lead = block.offset % PAGE
+        for piece, data in block.parts(buffer[lead:]):
+            checksums[piece.checksums(draft.entries)] = digests(data)
+        if sink is not None and (whole := (lead + block.size) // PAGE * PAGE):
+            sink.write_pages(buffer[:whole], block.offset - lead)
+        return buffer
+
+    # Blocks end anywhere, and direct I/O takes whole pages: a block's last part page rides with the next.
+    carried = b""
+    pending: deque[Future[memoryview]] = deque()
+    with Workers(threads) as workers:
+        for block in plan_blocks(draft.entries, range(len(draft.entries)), draft.data_start):
+            while pending and (len(pending) >= IN_FLIGHT or pending[0].done()):
+                buffers.give_back(pending.popleft().result())
+            buffer = buffers.take()
+            buffer[: len(carried)] = carried
+            for piece, out in block.parts(buffer[len(carried) :]):
+                fill(piece.entry, piece.start, out)
+            end = len(carried) + block.size
+            carried = bytes(buffer[end - end % PAGE : end])
+            pending.append(workers.submit(partial(flush, block, buffer)))
+        while pending:
+            buffers.give_back(pending.popleft().result())
+    if sink is not None and carried:
+        sink.write(memoryview(carried), draft.file_size - len(carried))
+    return checksums

@@ -1,0 +1,1 @@
+"""What the bytes mean: the header, its records and the checksums. See docs/format.md."""

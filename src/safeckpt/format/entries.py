@@ -1,0 +1,117 @@
+"""The table of tensors in a file, and the records of what a safetensors header cannot say about them."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from safeckpt.format import dtypes
+from safeckpt.format.checksums import chunk_count
+from safeckpt.format.dtypes import DTYPES
+from safeckpt.format.limits import MAX_SIZE
+from safeckpt.format.strides import checked_sizes, is_dense, row_major
+
+# The "device" of bytes that are not a tensor to the user, such as a NumPy array's.
+HOST = "host"
+
+_DEVICE = re.compile(r"[A-Za-z_]+(:\d{1,3})?")
+
+
+@dataclass(slots=True)
+class Entry:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None = None
+    """How it lay in memory, where that was dense but not row-major."""
+    device: str = "cpu"
+    nbytes: int = 0
+    start: int = 0
+    """Its offset within the data."""
+    first_chunk: int = 0
+
+    def __post_init__(self) -> None:
+        self.nbytes = math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+
+def place(entries: Sequence[Entry]) -> None:
+    """Give each entry its offset. Falling element size keeps every tensor aligned without padding."""
+    offset = 0
+    for entry in sorted(entries, key=lambda entry: -DTYPES[entry.dtype].itemsize):
+        entry.start = offset
+        offset += entry.nbytes
+
+
+def number_chunks(entries: Sequence[Entry]) -> int:
+    """Give each entry the position of its first checksum, and return how many there are."""
+    count = 0
+    for entry in entries:
+        entry.first_chunk = count
+        count += chunk_count(entry.nbytes)
+    return count
+
+
+def records_of(entries: Sequence[Entry]) -> dict[str, list[Any]]:
+    devices, first = [], 0
+    for device, run in groupby(entry.device for entry in entries):
+        count = sum(1 for _ in run)
+        if device != "cpu":
+            devices.append([first, first + count, device])
+        first += count
+    return {
+        "devices": devices,
+        "dtypes": [
+            [index, entry.dtype]
+            for index, entry in enumerate(entries)
+            if not DTYPES[entry.dtype].native or (entry.dtype == "float4_e2m1fn_x2" and not entry.shape)
+        ],
+        "strides": [[index, entry.strides] for index, entry in enumerate(entries) if entry.strides],
+    }
+
+
+def parse_entries(table: dict[str, Any], records: dict[str, Any]) -> list[Entry]:
+    """The entries of a header. Raises ValueError, TypeError or LookupError where it is malformed."""
+    recorded = dict(records.get("dtypes", ()))
+    entries = [_parse_entry(name, fields, recorded.get(index)) for index, (name, fields) in enumerate(table.items())]
+    for index, values in records.get("strides", ()):
+        entry = entries[index]
+        entry.strides = checked_sizes(values)
+        if not entry.nbytes or not is_dense(entry.shape, entry.strides):
+            raise ValueError(f"the strides of tensor {entry.name!r} do not fit its shape")
+    covered = 0
+    for first, stop, device in records.get("devices", ()):
+        if not covered <= first < stop <= len(entries) or not _DEVICE.fullmatch(device):
+            raise ValueError("a device record is malformed")
+        covered = stop
+        for entry in entries[first:stop]:
+            entry.device = device
+    return entries
+
+
+def _parse_entry(name: str, fields: Any, recorded: str | None) -> Entry:
+    try:
+        code, (start, stop) = fields["dtype"], checked_sizes(fields["data_offsets"])
+        if code not in dtypes.NATIVE_BY_CODE:
+            raise ValueError(f"torch has no dtype {code!r}")
+        entry = Entry(name, *dtypes.from_header(code, checked_sizes(fields["shape"]), recorded), start=start)
+        if stop - start != entry.nbytes:
+            raise ValueError(f"its shape needs {entry.nbytes} bytes, but its offsets span {stop - start}")
+        if not entry.nbytes and row_major((1, *entry.shape))[0] > MAX_SIZE:
+            raise ValueError("its shape overflows")
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"tensor {name!r} lacks a dtype, a shape or offsets") from error
+    except ValueError as error:
+        raise ValueError(f"tensor {name!r}: {error}") from error
+    return entry
+
+
+def data_size(entries: Sequence[Entry]) -> int:
+    """The length of the data, which the entries must cover with no gap and no overlap."""
+    offset = 0
+    for entry in sorted(entries, key=lambda entry: (entry.start, entry.nbytes)):
+        if entry.start != offset:
+            raise ValueError(f"tensor {entry.name!r} overlaps another, or follows a gap")
+        offset += entry.nbytes
+    return offset

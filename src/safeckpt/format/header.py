@@ -1,0 +1,204 @@
+"""Building and parsing a file's header."""
+
+from __future__ import annotations
+
+import base64
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from safeckpt.errors import RESTORE, CheckpointError, CorruptCheckpointError, UnsupportedValueError
+from safeckpt.format import dtypes, json_text
+from safeckpt.format.checksums import DIGEST, header_digest
+from safeckpt.format.entries import Entry, data_size, number_chunks, parse_entries, place, records_of
+from safeckpt.format.limits import MAX_HEADER_BYTES
+
+if TYPE_CHECKING:
+    from safeckpt.storage.base import Source
+
+VERSION = 1
+METADATA = "__metadata__"
+_OWN = "safeckpt."
+
+# Every version of the format starts this way, after the length, and goes on with the header's checksum.
+SIGNATURE = b'{"__metadata__":{"safeckpt.header":"'
+_OWN_DIGEST = slice(8 + len(SIGNATURE), 8 + len(SIGNATURE) + 2 * DIGEST)
+
+_DATA_ALIGNMENT = 4096
+
+if sys.byteorder != "little":
+    raise ImportError("safeckpt needs a little-endian machine.")
+
+
+@dataclass
+class Header:
+    entries: list[Entry]
+    metadata: dict[str, str]
+    """What the user passed, and `format`."""
+    own: dict[str, str]
+    """safeckpt's keys, without their prefix. Empty in a foreign file."""
+    checksums: bytes | None
+    data_start: int
+    file_size: int
+
+
+class Draft:
+    """A header that lacks only its checksums, so its size and every offset are known."""
+
+    def __init__(self, entries: Sequence[Entry], metadata: Mapping[str, str], own: Mapping[str, str]) -> None:
+        place(entries)
+        self.entries = entries
+        self.chunks = number_chunks(entries)
+        text = bytearray(8) + SIGNATURE + bytes(2 * DIGEST)
+        text += f'","{_OWN}version":"{VERSION}","{_OWN}checksums":"'.encode()
+        self._checksums_at = len(text)
+        text += base64.b64encode(bytes(DIGEST * self.chunks))
+        rest = {_OWN + key: value for key, value in own.items()}
+        rest[_OWN + "records"] = json_text.dumps(records_of(entries))
+        rest |= {"format": "pt", **dict(sorted(metadata.items()))}
+        text += b'",' + json_text.dumps(rest)[1:].encode()
+        for entry in entries:
+            text += _describe(entry)
+            if len(text) > MAX_HEADER_BYTES:
+                break
+        text += b"}" + b" " * (-(len(text) + 1) % _DATA_ALIGNMENT)
+        if len(text) - 8 > MAX_HEADER_BYTES:
+            raise UnsupportedValueError(
+                f"The names of these {len(entries):,} tensors and the metadata need a header of more than "
+                f"{MAX_HEADER_BYTES:,} bytes, which safetensors readers refuse. Split the state over "
+                "several files, or move large metadata into the state."
+            )
+        text[:8] = (len(text) - 8).to_bytes(8, "little")
+        self._text = text
+        self.data_start = len(text)
+        self.file_size = len(text) + sum(entry.nbytes for entry in entries)
+
+    def sealed(self, checksums: bytes | bytearray) -> memoryview:
+        """Everything that goes before the data."""
+        packed = base64.b64encode(checksums)
+        self._text[self._checksums_at : self._checksums_at + len(packed)] = packed
+        self._text[_OWN_DIGEST] = header_digest(self._text, _OWN_DIGEST)
+        return memoryview(self._text)
+
+
+def _describe(entry: Entry) -> bytes:
+    code, shape = dtypes.to_header(entry.dtype, entry.shape)
+    return (
+        f',{json_text.dumps(entry.name)}:{{"dtype":"{code}","shape":[{",".join(map(str, shape))}],'
+        f'"data_offsets":[{entry.start},{entry.start + entry.nbytes}]}}'
+    ).encode()
+
+
+def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
+    """The user's metadata, ready for a header."""
+    if metadata is None:
+        return {}
+    if not isinstance(metadata, Mapping):
+        raise TypeError(f"metadata must be a dict of strings, not a {type(metadata).__name__}.")
+    for key, value in metadata.items():
+        if not isinstance(key, str) or not isinstance(value, str) or not is_unicode(key + value):
+            raise UnsupportedValueError(
+                f"metadata[{key!r}]: safetensors metadata maps valid Unicode strings to such strings. "
+                "Convert it with str() or json.dumps(), or put the value in the state."
+            )
+    reserved = [key for key in metadata if key.startswith(_OWN)]
+    # Metadata that was copied from another of our files brings that file's records along.
+    if reserved and _OWN + "header" not in metadata:
+        raise UnsupportedValueError(f"metadata[{reserved[0]!r}]: keys that start with {_OWN!r} are reserved.")
+    return {key: value for key, value in metadata.items() if not key.startswith(_OWN)}
+
+
+def is_unicode(text: str) -> bool:
+    """False for a string with lone surrogates, which Python allows and safetensors readers do not."""
+    return text.isascii() or not any("\ud800" <= character <= "\udfff" for character in text)
+
+
+def read_header(source: Source, *, verify: bool = True) -> Header:
+    """Parse and check the header. Nothing it says is believed beyond the bytes that the file has."""
+    text = _read_text(source)
+    signed = text.startswith(SIGNATURE, 8)
+    intact = signed and text[_OWN_DIGEST] == header_digest(text, _OWN_DIGEST)
+    if signed and not intact and verify:
+        raise _altered(source)
+    try:
+        table = json_text.loads(str(memoryview(text)[8:], "utf-8"))
+        metadata, own = _split_metadata(table)
+        if own and not intact:
+            if verify:
+                raise _altered(source)
+            warnings.warn(f"{source.name}: the header was changed, so only its plain tensors are read.", stacklevel=2)
+            own = {}
+        header = _parse(source, table, metadata, own, len(text))
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise CorruptCheckpointError(f"{source.name}: the header is not valid: {error}. {RESTORE}") from error
+    _check_size(source, header.file_size)
+    return header
+
+
+def _read_text(source: Source) -> bytearray:
+    if not source.extent(1):
+        fix = "If it was just written, call seek(0) first." if source.may_continue else RESTORE
+        raise CorruptCheckpointError(f"{source.name}: the file is empty. {fix}")
+    if source.extent(8) < 8:
+        raise CorruptCheckpointError(f"{source.name}: the file is cut short before its header. {RESTORE}")
+    length = int.from_bytes(source.read(0, 8), "little")
+    if length > MAX_HEADER_BYTES:
+        raise CorruptCheckpointError(
+            f"{source.name}: the file is damaged: it claims a header of {length:,} bytes, and the limit is "
+            f"{MAX_HEADER_BYTES:,}. {RESTORE}"
+        )
+    if (found := source.extent(8 + length)) < 8 + length:
+        raise CorruptCheckpointError(
+            f"{source.name}: the file is cut short: it has {found:,} bytes, and its header alone needs "
+            f"{8 + length:,}. {RESTORE}"
+        )
+    return source.read(0, 8 + length)
+
+
+def _altered(source: Source) -> CorruptCheckpointError:
+    return CorruptCheckpointError(
+        f"{source.name}: the header fails its checksum. {RESTORE} If another tool rewrote the file and kept "
+        "safeckpt's metadata, load(..., verify=False) reads its plain tensors."
+    )
+
+
+def _split_metadata(table: Any) -> tuple[dict[str, str], dict[str, str]]:
+    if not isinstance(table, dict):
+        raise ValueError("it is not a JSON object")
+    everything = table.pop(METADATA, None) or {}
+    if not isinstance(everything, dict) or not all(isinstance(value, str) for value in everything.values()):
+        raise ValueError("its metadata is not a map of strings")
+    return (
+        {key: value for key, value in everything.items() if not key.startswith(_OWN)},
+        {key.removeprefix(_OWN): value for key, value in everything.items() if key.startswith(_OWN)},
+    )
+
+
+def _parse(
+    source: Source, table: dict[str, Any], metadata: dict[str, str], own: dict[str, str], data_start: int
+) -> Header:
+    if own and own["version"] != str(VERSION):
+        raise CheckpointError(
+            f"{source.name}: the file has format version {own['version']!r}, and this safeckpt reads version "
+            f"{VERSION}. Upgrade safeckpt."
+        )
+    entries = parse_entries(table, json_text.loads(own.pop("records")) if own else {})
+    checksums = base64.b64decode(own.pop("checksums"), validate=True) if own else None
+    if checksums is not None and len(checksums) != DIGEST * number_chunks(entries):
+        raise ValueError("it has the wrong number of checksums")
+    return Header(entries, metadata, own, checksums, data_start, data_start + data_size(entries))
+
+
+def _check_size(source: Source, expected: int) -> None:
+    if (found := source.extent(expected)) < expected:
+        raise CorruptCheckpointError(
+            f"{source.name}: the file is cut short: it has {found:,} of its {expected:,} bytes. A copy or a "
+            f"download did not finish. {RESTORE}"
+        )
+    if not source.may_continue and source.extent(expected + 1) > expected:
+        raise CorruptCheckpointError(
+            f"{source.name}: the file is damaged: it goes on past the {expected:,} bytes that its header "
+            f"describes. {RESTORE}"
+        )

@@ -1,0 +1,35 @@
+"""JSON as the format writes and reads it."""
+
+import json
+import re
+import sys
+from itertools import accumulate
+from typing import Any
+
+from safeckpt.format.limits import MAX_NESTING
+
+_MAX_DEPTH = MAX_NESTING + 16  # the envelope and a tensor's own parts
+_SAFE_RECURSION_LIMIT = 4000
+
+dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+def loads(text: str) -> Any:
+    """Parse `text`, raising ValueError for anything that is wrong with it."""
+    # The parser recurses in C, guarded only by a limit that programs raise beyond what the stack holds.
+    if sys.getrecursionlimit() > _SAFE_RECURSION_LIMIT and _depth(text) > _MAX_DEPTH:
+        raise _too_deep()
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise _too_deep() from None
+
+
+def _depth(text: str) -> int:
+    outside_strings = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
+    brackets = re.sub(r"[^\[\]{}]+", "", outside_strings)
+    return max(accumulate(1 if bracket in "[{" else -1 for bracket in brackets), default=0)
+
+
+def _too_deep() -> ValueError:
+    return ValueError(f"it is nested more than {MAX_NESTING} levels deep")

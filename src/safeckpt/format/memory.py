@@ -1,0 +1,14 @@
+"""Copying bytes within the host."""
+
+import numpy as np
+
+# Below this, the call to NumPy costs more than holding the interpreter lock does.
+_SMALL = 64 << 10
+
+
+def copy_bytes(out: memoryview, data: memoryview) -> None:
+    """Copy, letting other threads run meanwhile."""
+    if len(data) < _SMALL:
+        out[:] = data
+    else:
+        np.copyto(np.frombuffer(out, np.uint8), np.frombuffer(data, np.uint8))

@@ -1,0 +1,109 @@
+"""The structure of a state, as tagged JSON. A node is a JSON scalar, or `[tag, *nodes]`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from safeckpt.format import json_text
+from safeckpt.format.entries import HOST, Entry
+from safeckpt.format.limits import MAX_NESTING
+
+Node: TypeAlias = Any
+
+# Where the keys and values start in each kind of mapping. An OrderedDict has its attributes first.
+MAPPINGS = {"dict": 1, "OrderedDict": 2}
+
+# A tensor's own nodes sit below the deepest container.
+_MAX_HEIGHT = MAX_NESTING + 4
+
+
+@dataclass
+class Tree:
+    root: Node
+    shared: list[Node] = field(default_factory=list)
+    """Objects that the state holds more than once. Each may refer only to those before it."""
+
+    def dumps(self) -> str:
+        return json_text.dumps({"root": self.root, "shared": self.shared})
+
+    def check(self, entries: Sequence[Entry]) -> None:
+        """Raise ValueError unless it is shallow, acyclic, and no larger when expanded than `entries` allow."""
+        _Checker(entries).check(self)
+
+
+def flat_tree(count: int) -> Tree:
+    """A dict of all the entries under their names, which is what a foreign file holds."""
+    return Tree(["dict", ["names", 0], ["tensors", 0, count]] if count else ["dict"])
+
+
+def tag_of(node: Node) -> str | None:
+    return node[0] if type(node) is list else None
+
+
+def pairs(mapping: Node, entries: Sequence[Entry]) -> Iterator[tuple[Node, Node]]:
+    """The keys and values of a mapping node, with its runs of tensors spelt out."""
+    first = MAPPINGS[mapping[0]]
+    for key, value in zip(mapping[first::2], mapping[first + 1 :: 2], strict=True):
+        if tag_of(key) == "names":
+            if tag_of(value) != "tensors":
+                raise ValueError("a run has no tensors")
+            for index in range(value[1], value[2]):
+                yield entries[index].name[key[1] :], ["tensor", index]
+        else:
+            yield key, value
+
+
+class _Checker:
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self._entries = entries
+        self._heights: list[int] = []
+        # Runs and blobs cost memory each time they are used, so an entry may be in only one.
+        self._claimed = bytearray(len(entries))
+
+    def check(self, tree: Tree) -> None:
+        for node in tree.shared:
+            # Tuples of shared tuples could make one key take for ever to hash.
+            if tag_of(node) in ("tuple", "frozenset", "namedtuple", "slice", "ref"):
+                raise ValueError("an immutable value is shared")
+            self._heights.append(self._height(node, 0))
+        self._height(tree.root, 0)
+
+    def _height(self, node: Node, depth: int) -> int:
+        if type(node) is not list:
+            if type(node) is dict:
+                raise ValueError("a node is a JSON object")
+            return 0
+        if len(node) < 1 or type(node[0]) is not str:
+            raise ValueError("a node has no tag")
+        if node[0] == "ref":
+            height = self._heights[_index(node, len(self._heights))]
+        else:
+            self._check_entries(node)
+            height = 1
+            for child in node if depth < _MAX_HEIGHT else ():
+                if type(child) in (list, dict):
+                    height = max(height, 1 + self._height(child, depth + 1))
+        if depth + height > _MAX_HEIGHT:
+            raise ValueError(f"it is nested more than {MAX_NESTING} levels deep")
+        return height
+
+    def _check_entries(self, node: Node) -> None:
+        tag = node[0]
+        if tag not in ("tensor", "view", "blob", "tensors"):
+            return
+        first = _index(node, len(self._entries))
+        stop = node[2] if tag == "tensors" and len(node) == 3 else first + 1
+        if type(stop) is not int or not first < stop <= len(self._entries):
+            raise ValueError("a run of tensors is out of range")
+        if tag in ("blob", "tensors"):
+            if any(self._claimed[first:stop]):
+                raise ValueError(f"tensor {self._entries[first].name!r} is claimed twice")
+            self._claimed[first:stop] = b"\1" * (stop - first)
+        if any((entry.device == HOST) != (tag == "blob") for entry in self._entries[first:stop]):
+            raise ValueError("a tensor is used as a blob, or a blob as a tensor")
+
+
+def _index(node: Node, count: int) -> int:
+    if len(node) < 2 or type(node[1]) is not int or not 0 <= node[1] < count:
+        raise ValueError(f"a {node[0]!r} node refers to nothing")
+    return node[1]

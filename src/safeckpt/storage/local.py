@@ -1,0 +1,135 @@
+"""Reading and writing a regular file from several threads, with direct I/O where it pays."""
+
+import errno
+import io
+import os
+import threading
+
+from safeckpt.storage import syscalls
+from safeckpt.storage.base import PAGE, Sink, Source, naming
+
+# Below this, the page cache is at least as fast as direct I/O.
+DIRECT_FROM = 16 << 20
+_CACHE_SAMPLES = 64
+# macOS and Windows refuse a single read or write of 2 GiB.
+_LARGEST_CALL = 1 << 30
+
+
+class _Descriptors:
+    """A file's ordinary descriptor, and a direct one for as long as the file system honours it."""
+
+    def __init__(self, file: io.FileIO) -> None:
+        self.fd = file.fileno()
+        self._file = file
+        self._direct_fd: int | None = None
+        self._direct = False
+        self._position = threading.Lock()  # stands in for pread and pwrite
+
+    def _go_direct(self, path: str, flags: int) -> None:
+        if self._direct_fd is None:
+            self._direct_fd = syscalls.reopen_direct(path, self.fd, flags)
+            self._direct = self._direct_fd is not None
+
+    def _give_up_direct(self, error: OSError) -> None:
+        # Some file systems accept O_DIRECT when opening and refuse it only now, and some drivers'
+        # pinned memory cannot take part in it.
+        if error.errno not in syscalls.UNSUPPORTED and error.errno != errno.EFAULT:
+            raise error
+        self._direct = False
+
+    def close(self) -> None:
+        direct, self._direct_fd = self._direct_fd, None
+        try:
+            if direct is not None:
+                os.close(direct)
+        finally:
+            self._file.close()
+
+
+class LocalSource(_Descriptors, Source):
+    concurrent = True
+
+    def __init__(self, path: str, file: io.FileIO) -> None:
+        super().__init__(file)
+        self.name = path
+        self.size = os.fstat(self.fd).st_size
+
+    def extent(self, wanted: int) -> int:
+        return min(wanted, self.size)
+
+    def read_into(self, out: memoryview, offset: int) -> None:
+        done = 0
+        with naming(self.name):
+            while done < len(out):
+                count = self._read_some(out[done : done + _LARGEST_CALL], offset + done)
+                if not count:
+                    raise self._cut_short()
+                done += count
+
+    def _read_some(self, out: memoryview, offset: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self.fd, [out], offset)
+        with self._position:
+            self._file.seek(offset)
+            return self._file.readinto(out) or 0
+
+    def start_bulk_read(self, nbytes: int) -> bool:
+        if nbytes < DIRECT_FROM or not self._is_cold():
+            return False
+        self._go_direct(self.name, os.O_RDONLY)
+        # Direct reads leave the cache empty, so a file that is loaded often would stay cold for good.
+        # Its last page in the cache tells the next reader to go through the cache instead.
+        self.read(self.size - 1, 1)
+        return self._direct
+
+    def _is_cold(self) -> bool:
+        spread = [self.size * (2 * n + 1) // (2 * _CACHE_SAMPLES) for n in range(_CACHE_SAMPLES)]
+        cached = syscalls.cached_pages(self.fd, [*spread, self.size - 1])
+        return cached is not None and not cached[-1] and sum(cached) < _CACHE_SAMPLES // 2
+
+    def read_pages(self, out: memoryview, offset: int, size: int) -> None:
+        done = 0
+        if self._direct and self._direct_fd is not None:
+            with naming(self.name):
+                try:
+                    done = os.preadv(self._direct_fd, [out[: size + -size % PAGE]], offset)
+                except OSError as error:
+                    self._give_up_direct(error)
+        if done < size:
+            self.read_into(out[done:size], offset + done)
+
+
+class LocalSink(_Descriptors, Sink):
+    def __init__(self, name: str, file: io.FileIO) -> None:
+        super().__init__(file)
+        self.name = name
+
+    def prepare(self, path: str, size: int, *, durable: bool) -> None:
+        if size >= DIRECT_FROM:
+            syscalls.reserve(self.fd, size)
+            if durable:  # without a sync to wait for, the page cache is the faster way
+                self._go_direct(path, os.O_WRONLY)
+
+    def write(self, data: memoryview, offset: int) -> None:
+        done = 0
+        while done < len(data):
+            count = self._write_some(data[done : done + _LARGEST_CALL], offset + done)
+            if not count:
+                raise OSError(errno.EIO, "the file system accepted no data")
+            done += count
+
+    def _write_some(self, data: memoryview, offset: int) -> int:
+        if hasattr(os, "pwrite"):
+            return os.pwrite(self.fd, data, offset)
+        with self._position:
+            self._file.seek(offset)
+            return self._file.write(data) or 0
+
+    def write_pages(self, data: memoryview, offset: int) -> None:
+        done = 0
+        if self._direct and self._direct_fd is not None:
+            try:
+                done = os.pwrite(self._direct_fd, data, offset)
+            except OSError as error:
+                self._give_up_direct(error)
+        self.write(data[done:], offset + done)

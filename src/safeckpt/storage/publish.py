@@ -1,0 +1,83 @@
+"""The commit rule: write under an unused name, sync, rename, and sync the folder."""
+
+import contextlib
+import errno
+import io
+import os
+import stat
+from collections.abc import Callable, Iterator
+
+from safeckpt.storage import litter, syscalls
+from safeckpt.storage.base import Sink, naming
+from safeckpt.storage.local import LocalSink
+
+
+@contextlib.contextmanager
+def atomic_file(path: str, size: int, *, durable: bool) -> Iterator[Sink]:
+    """A sink whose contents replace `path` when the block ends, and vanish if it raises."""
+    target = os.path.realpath(path)  # through a symlink, as a plain write would go
+    folder = os.path.dirname(target)
+    with naming(path, saving=True):
+        old = _writable_status(target)
+        litter.sweep(folder)
+        temporary = ""
+        try:
+            file = None
+            while file is None:
+                temporary = os.path.join(folder, litter.temporary_name())
+                file = _create_locked(temporary, private=old is not None)
+            with contextlib.closing(LocalSink(path, file)) as sink:
+                sink.prepare(temporary, size, durable=durable)
+                yield sink
+                if old is not None:
+                    _inherit_access(temporary, old)
+                if durable:
+                    syscalls.sync_file(sink.fd)
+                # The lock must outlive the temporary name, except on Windows, which has no such lock
+                # and cannot rename an open file.
+                if syscalls.fcntl is None:
+                    sink.close()
+                else:
+                    os.close(os.dup(sink.fd))  # network file systems report failed writes on close
+                os.replace(temporary, target)
+        except BaseException:
+            with contextlib.suppress(OSError):  # the first failure is the one to report; a sweep follows
+                os.unlink(temporary)
+            raise
+        if durable:
+            syscalls.sync_folder(folder)
+
+
+def _writable_status(path: str) -> os.stat_result | None:
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return None
+    # A rename would replace a file that its owner has made read-only to protect it.
+    if not os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+    return status
+
+
+def _create_locked(path: str, *, private: bool) -> io.FileIO | None:
+    """Create and lock `path`. None if another writer's sweep got to it between the two."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | syscalls.BINARY
+    file = io.FileIO(os.open(path, flags, 0o600 if private else 0o666), "w")
+    if syscalls.try_lock(file.fileno()) is False or not os.path.exists(path):
+        file.close()
+        return None
+    return file
+
+
+def _inherit_access(path: str, old: os.stat_result) -> None:
+    """Give the new file the old one's owner, group and mode, as far as this user and this mount allow."""
+    refusals = {errno.EPERM, errno.EACCES, *syscalls.UNSUPPORTED}
+    steps: list[Callable[[], None]] = [lambda: os.chmod(path, stat.S_IMODE(old.st_mode))]
+    if hasattr(os, "chown"):
+        steps += [lambda: os.chown(path, -1, old.st_gid), lambda: os.chown(path, old.st_uid, -1)]
+    for step in steps:
+        try:
+            step()
+        except OSError as error:
+            if error.errno not in refusals:
+                raise

@@ -1,0 +1,60 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+import safeckpt
+
+pytest.register_assert_rewrite("tests.support")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+os.environ.setdefault("DS_ACCELERATOR", "cpu")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "state.safetensors"
+
+
+@pytest.fixture
+def round_trip(path):
+    """Saves a value and loads it, and has the stock reader open the file on the way."""
+    from tests.support.files import stock_tensors
+
+    def save_and_load(value, **options):
+        safeckpt.save(value, path, **options)
+        stock_tensors(path)
+        return safeckpt.load(path)
+
+    return save_and_load
+
+
+@pytest.fixture(scope="session")
+def large_state():
+    """Enough for threads and direct I/O, with sizes that end nowhere near a page, a chunk or a block."""
+    generator = torch.Generator().manual_seed(0)
+
+    def values(*shape):
+        return torch.rand(shape, generator=generator)
+
+    return {
+        "odd": values(3_000_001),
+        "transposed": values(1301, 2003).t(),
+        "channels_last": values(7, 130, 41, 43).to(memory_format=torch.channels_last),
+        "gaps": values(901, 2000).double()[:, ::3],
+        "small": [values(n).half() for n in range(200)],
+        "bytes": (values(9_000_001) * 255).byte(),
+    }

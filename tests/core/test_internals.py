@@ -1,0 +1,40 @@
+"""Fails when a private name of another library moves. The marks that FSDP and DeepSpeed put on
+parameters exist only on real ranks, so the scripts in tests/ranks check those."""
+
+import importlib
+
+import pytest
+import torch
+from omegaconf import OmegaConf
+from torch import nn
+
+from safeckpt.core import internals
+
+CLASSES = [*internals.WRAPPERS, internals.DTENSOR, internals.SHARDED_TENSOR, internals.FAKE_TENSOR]
+
+
+@pytest.mark.parametrize(("module", "name"), [*CLASSES, internals.ZERO_OPTIMIZER])
+def test_classes_are_where_we_look(module, name):
+    pytest.importorskip(module.partition(".")[0])
+    importlib.import_module(module)
+    assert isinstance(internals.imported(module, name), type)
+
+
+def test_module_internals():
+    norm = nn.BatchNorm1d(2, affine=False)
+    model = nn.Sequential(norm, norm)
+    assert list(internals.children(model)) == ["0", "1"]
+    assert list(internals.own_tensors(norm)) == ["running_mean", "running_var", "num_batches_tracked"]
+    assert internals.module_versions(model.state_dict())["0"] == {"version": 2}
+    assert len(internals.with_children(model, {"0": norm})) == 1 and len(model) == 2
+
+
+def test_tensor_internals():
+    indices, values = internals.coo_parts(torch.sparse_coo_tensor([[1, 1]], [2, 3], check_invariants=True))
+    assert (indices.tolist(), values.tolist()) == ([[1, 1]], [2, 3])
+    assert internals.empty_quantized([1], torch.qint8, torch.device("cpu"), scale=0.5, zero_point=0).q_scale() == 0.5
+
+
+def test_omegaconf_internals():
+    config = OmegaConf.create({"a": {"b": 1}})
+    assert internals.is_root_config(config) and not internals.is_root_config(config.a)

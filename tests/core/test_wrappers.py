@@ -1,0 +1,64 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper, offload_wrapper
+
+import safeckpt
+from tests.support.compare import assert_same
+from tests.support.models import HasChildCalledModule, Tied
+from tests.support.processes import run_ranks
+
+
+def compiled(module):
+    return torch.compile(module, backend="eager")
+
+
+WRAPPERS = [nn.DataParallel, compiled, checkpoint_wrapper, offload_wrapper]
+
+
+@pytest.mark.parametrize("outer", WRAPPERS)
+@pytest.mark.parametrize("inner", WRAPPERS)
+def test_wrappers_go_at_any_depth_and_the_model_is_not_changed(round_trip, outer, inner):
+    model = Tied()
+    expected = copy.deepcopy(model).state_dict()
+    model.body[1] = inner(model.body[1])
+    model.body = outer(nn.DataParallel(inner(model.body)))
+    wrapped = outer(model)
+    keys = list(wrapped.state_dict())
+
+    loaded = round_trip({"model": wrapped})["model"]
+    assert_same(loaded, expected)
+    plain = safeckpt.unwrap(wrapped)
+    assert type(plain) is Tied and type(plain.body[1]) is nn.BatchNorm1d
+    plain.load_state_dict({name: tensor + 1 for name, tensor in loaded.items()})
+    assert torch.equal(model.head.weight, expected["head.weight"] + 1)
+    assert list(wrapped.state_dict()) == keys
+
+
+def test_a_real_child_called_module_stays(round_trip):
+    model = HasChildCalledModule()
+    assert safeckpt.unwrap(model) is model is safeckpt.unwrap(nn.DataParallel(compiled(model)))
+    assert list(round_trip(nn.DataParallel(model))) == ["module.weight", "module.bias"]
+    assert list(round_trip(nn.Sequential(nn.DataParallel(model)))) == ["0.module.weight", "0.module.bias"]
+
+
+def test_a_wrapper_with_state_of_its_own_keeps_it(round_trip):
+    wrapped = nn.DataParallel(nn.Linear(1, 1))
+    wrapped.register_buffer("steps", torch.ones(1))
+    assert set(round_trip(wrapped)) == {"steps", "weight", "bias"}
+
+
+def test_a_dict_keeps_its_keys(round_trip):
+    wrapped = nn.DataParallel(Tied())
+    assert_same(round_trip(wrapped.state_dict()), wrapped.state_dict())
+
+
+def test_unwrap_takes_only_modules():
+    with pytest.raises(TypeError, match="not a dict"):
+        safeckpt.unwrap({})
+
+
+def test_ddp_and_fsdp_on_real_ranks(tmp_path):
+    assert run_ranks("torch_wrappers.py", tmp_path).count("passed") == 2

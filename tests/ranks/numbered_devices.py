@@ -1,0 +1,143 @@
+"""Run alone: saving from and loading onto numbered fake devices. Prints each case's outcome as JSON."""
+
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import safeckpt
+from tests.support import fake_devices
+from tests.support.compare import assert_same
+from tests.support.fake_devices import backend
+from tests.support.files import forge
+
+fake_devices.install()
+VALUES = torch.arange(24.0).view(4, 6)
+
+
+def saved(path, *indices):
+    state = {f"w{index}": VALUES.to(f"fake:{index}") for index in indices}
+    safeckpt.save({**state, "step": torch.tensor(3.0)}, path)
+    backend.touched.clear()
+    return path
+
+
+def devices(path, *arguments, **variables):
+    with mock.patch.dict(os.environ, variables):
+        loaded = safeckpt.load(path, *arguments)
+    assert all(torch.equal(tensor.cpu(), VALUES) for name, tensor in loaded.items() if name != "step")
+    return [str(tensor.device) for tensor in loaded.values()]
+
+
+def case_each_rank_touches_only_its_own_device(path):
+    saved(path, 0)
+    for rank in range(8):
+        backend.touched.clear()
+        assert devices(path, LOCAL_RANK=str(rank), WORLD_SIZE="8") == [f"fake:{rank}", "cpu"]
+        assert backend.touched == {rank}
+
+
+def case_a_file_from_another_kind_of_accelerator(path):
+    records = json.dumps({"devices": [[0, 1, "cuda:5"]]})
+    forge(saved(path, 0), lambda header: header["__metadata__"].update({"safeckpt.records": records}))
+    assert devices(path, LOCAL_RANK="2") == ["fake:2", "cpu"]
+    assert devices(path) == ["fake:0", "cpu"]
+
+
+def case_a_lone_process_keeps_a_spread_model(path):
+    saved(path, 1, 6)
+    for variables in ({}, {"SLURM_LOCALID": "0", "SLURM_NTASKS": "1"}, {"LOCAL_RANK": "0", "WORLD_SIZE": "1"}):
+        assert devices(path, **variables) == ["fake:1", "fake:6", "cpu"]
+    backend.count = 4
+    assert devices(path, LOCAL_RANK="-1") == ["fake:1", "fake:0", "cpu"]
+
+
+def case_launchers_in_their_order(path):
+    saved(path, 0)
+    slurm = {"SLURM_LOCALID": "3", "SLURM_NTASKS": "8"}
+    mpi = {"OMPI_COMM_WORLD_LOCAL_RANK": "4", "OMPI_COMM_WORLD_SIZE": "8"}
+    assert devices(path, **slurm)[0] == "fake:3"
+    assert devices(path, **slurm, **mpi)[0] == "fake:4"
+    assert devices(path, **slurm, **mpi, LOCAL_RANK="5")[0] == "fake:5"
+    backend.current = 6
+    assert devices(path, **slurm, **mpi, LOCAL_RANK="5")[0] == "fake:6"
+    assert safeckpt.local_device() == torch.device("fake:6")
+
+
+def case_a_launcher_that_shows_each_rank_one_device(path):
+    saved(path, 3)
+    backend.count = 1
+    assert devices(path, LOCAL_RANK="5") == ["fake:0", "cpu"]
+
+
+def case_every_form_of_map_location(path):
+    saved(path, 1, 2)
+    assert devices(path, "cpu") == devices(path, lambda storage, _: storage) == ["cpu"] * 3
+    assert not backend.touched
+    assert devices(path, torch.device("fake:4")) == devices(path, "fake:4") == devices(path, 4) == ["fake:4"] * 3
+    assert devices(path, "local", LOCAL_RANK="7") == ["fake:7"] * 3
+    assert devices(path, {"fake:1": "fake:5"}, LOCAL_RANK="7") == ["fake:5", "fake:7", "cpu"]
+    seen = []
+    assert devices(path, lambda _, location: seen.append(location), LOCAL_RANK="7") == ["fake:7", "fake:7", "cpu"]
+    assert seen == ["fake:1", "fake:2", "cpu"]
+    with pytest.raises(safeckpt.CheckpointError, match="fake:9, and this process sees 8"):
+        safeckpt.load(path, "fake:9")
+    assert {str(tensor.device) for tensor in safeckpt.load_file(path, 3).values()} == {"fake:3"}
+
+
+def case_strides_ties_and_views_on_a_device(path):
+    on_device = VALUES.to("fake:1")
+    safeckpt.save([on_device.t(), on_device, on_device, on_device[:, ::2]], path)
+    loaded = safeckpt.load(path)
+    assert_same([tensor.cpu() for tensor in loaded], [VALUES.t(), VALUES, VALUES, VALUES[:, ::2]])
+    assert loaded[0].stride() == (1, 6) and loaded[1] is loaded[2]
+    safeckpt.save([VALUES, VALUES[1:, 2]], path)
+    base, view = safeckpt.load(path, "fake:2")
+    base.copy_(VALUES * 2)
+    assert_same(view.cpu(), VALUES[1:, 2] * 2)
+
+
+def case_copies_go_through_reused_pinned_buffers(path):
+    from safeckpt.core import transfer
+
+    while not transfer._idle_pinned.empty():
+        transfer._idle_pinned.get()
+    large = torch.rand(30_000_000)
+    for _ in range(3):
+        safeckpt.save(large.to("fake:3"), path)
+        assert torch.equal(safeckpt.load(path).cpu(), large)
+    assert 1 <= len(backend.pinned) <= 8 and {device for _, device in backend.pinned} == {3}
+    assert len(backend.host_addresses) > 6 * 8
+    assert all(any(address in memory for memory, _ in backend.pinned) for address in backend.host_addresses)
+
+
+def spawned(rank, folder):
+    dist.init_process_group("gloo", init_method=f"file://{folder}/group", rank=rank, world_size=2)
+    for variables in ({}, {"SLURM_LOCALID": "0", "SLURM_NTASKS": "1"}):
+        assert devices(folder / "spawn", **variables) == [f"fake:{rank}", "cpu"]
+    assert backend.touched == {rank}
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def case_mp_spawn_sets_no_variable(path):
+    saved(path.with_name("spawn"), 5)
+    torch.multiprocessing.spawn(spawned, (path.parent,), nprocs=2)
+
+
+if __name__ == "__main__":
+    outcomes = {}
+    for name, case in [item for item in globals().items() if item[0].startswith("case_")]:
+        backend.reset()
+        try:
+            case(Path(sys.argv[1]) / name)
+            outcomes[name] = "passed"
+        except (Exception, pytest.fail.Exception):
+            outcomes[name] = traceback.format_exc()
+    print(json.dumps(outcomes))

@@ -1,0 +1,50 @@
+"""Looking inside files and forging them, written from docs/format.md and not from the source."""
+
+import json
+from pathlib import Path
+
+import safetensors
+import xxhash
+
+
+def stock_tensors(path):
+    with safetensors.safe_open(path, "pt") as file:
+        return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+
+
+def split(path):
+    """The parsed header, and the data."""
+    content = Path(path).read_bytes()
+    start = 8 + int.from_bytes(content[:8], "little")
+    return json.loads(content[8:start]), content[start:]
+
+
+def forge(path, change):
+    """Apply `change` to the header and make its checksum good again, so that the inner checks are reached."""
+    header, data = split(path)
+    change(header)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % 4096)
+    text = len(text).to_bytes(8, "little") + text
+    digest = xxhash.xxh3_64_hexdigest(text[:44] + text[60:]).encode()
+    Path(path).write_bytes(text[:44] + digest + text[60:] + data)
+
+
+def forge_tree(path, root, shared=()):
+    tree = json.dumps({"root": root, "shared": list(shared)})
+    forge(path, lambda header: header["__metadata__"].update({"safeckpt.tree": tree}))
+
+
+def flip(path, offset, mask=1):
+    """Flip bits of one byte. A negative offset counts from the end."""
+    with open(path, "r+b") as file:
+        file.seek(offset, 2 if offset < 0 else 0)
+        byte = file.read(1)[0]
+        file.seek(-1, 1)
+        file.write(bytes([byte ^ mask]))
+
+
+def offset_of(path, name):
+    """Where a tensor's data starts in the file."""
+    header, data = split(path)
+    return Path(path).stat().st_size - len(data) + header[name]["data_offsets"][0]
