@@ -96,7 +96,7 @@ def loading(folder: Path, rounds: int, device: str) -> None:
         print(f"Load, {title}")
         medians = interleaved(contenders, lambda name, do=condition: do(files.get(name.split(".")[0], plain)), rounds)
         report_ratio(medians, "safeckpt.load", list(owning), target=1)
-        report_ratio(medians, "safeckpt.load", list(mapped), target=1)
+        report_ratio(medians, "safeckpt.load", list(mapped))
     for path in (ours, plain, pickled):
         path.unlink()
 

@@ -9,8 +9,11 @@ from safeckpt.storage.base import PAGE
 
 # Large enough for a disk's full bandwidth. A power of two, because pinned memory is rounded up to one.
 BUFFER = 8 << 20
-# Leaves room for a part page at either end, and for aligning the buffer itself.
-BLOCK = BUFFER - 3 * PAGE
+# Direct writes end on multiples of this. Ending on a mere page cost a sixth more on a virtual disk.
+STRIPE = 256 << 10
+# Room in a buffer for what the previous block left over, a part page, and aligning the buffer itself.
+SLACK = STRIPE + 2 * PAGE
+BLOCK = BUFFER - SLACK
 # Enough to keep an NVMe queue full; with BUFFER, it bounds the memory of a save or a load at 64 MiB.
 IN_FLIGHT = 8
 

@@ -4,7 +4,7 @@ import mmap
 from collections.abc import Callable
 from typing import TypeAlias
 
-from safeckpt.engine.blocks import BUFFER
+from safeckpt.engine.blocks import BUFFER, SLACK
 from safeckpt.storage import syscalls
 from safeckpt.storage.base import PAGE
 
@@ -23,7 +23,7 @@ class Buffers:
     """Buffers for the blocks of `nbytes` of data, each allocated when first needed and then reused."""
 
     def __init__(self, nbytes: int, allocate: Allocator | None = None) -> None:
-        self._size = min(BUFFER, nbytes + 3 * PAGE)
+        self._size = min(BUFFER, nbytes + SLACK)
         self._allocate = allocate or _host_memory
         self._free: list[memoryview] = []
 

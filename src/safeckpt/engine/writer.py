@@ -10,13 +10,13 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TypeAlias
 
-from safeckpt.engine.blocks import BLOCK, IN_FLIGHT, Block, plan_blocks
+from safeckpt.engine.blocks import BLOCK, IN_FLIGHT, STRIPE, Block, plan_blocks
 from safeckpt.engine.buffers import Allocator, Buffers
 from safeckpt.engine.workers import Workers
 from safeckpt.errors import CheckpointError
 from safeckpt.format.checksums import DIGEST, digests
 from safeckpt.format.header import Draft
-from safeckpt.storage.base import PAGE, Sink
+from safeckpt.storage.base import Sink
 
 Fill: TypeAlias = Callable[[int, int, memoryview], None]
 """Given an entry's index and an offset into its row-major bytes, fills the buffer from there."""
@@ -42,15 +42,14 @@ def _write_data(sink: Sink | None, draft: Draft, fill: Fill, buffers: Buffers, t
     """One pass over the data, which returns its checksums. Without a sink it only hashes."""
     checksums = bytearray(DIGEST * draft.chunks)
 
-    def flush(block: Block, buffer: memoryview) -> memoryview:
-        lead = block.offset % PAGE
+    def flush(block: Block, buffer: memoryview, lead: int, whole: int) -> memoryview:
         for piece, data in block.parts(buffer[lead:]):
             checksums[piece.checksums(draft.entries)] = digests(data)
-        if sink is not None and (whole := (lead + block.size) // PAGE * PAGE):
+        if sink is not None and whole:
             sink.write_pages(buffer[:whole], block.offset - lead)
         return buffer
 
-    # Blocks end anywhere, and direct I/O takes whole pages: a block's last part page rides with the next.
+    # Blocks end anywhere, and direct I/O takes whole pages: what passes the last stripe rides with the next.
     carried = b""
     pending: deque[Future[memoryview]] = deque()
     with Workers(threads) as workers:
@@ -58,12 +57,13 @@ def _write_data(sink: Sink | None, draft: Draft, fill: Fill, buffers: Buffers, t
             while pending and (len(pending) >= IN_FLIGHT or pending[0].done()):
                 buffers.give_back(pending.popleft().result())
             buffer = buffers.take()
-            buffer[: len(carried)] = carried
-            for piece, out in block.parts(buffer[len(carried) :]):
+            lead = len(carried)
+            buffer[:lead] = carried
+            for piece, out in block.parts(buffer[lead:]):
                 fill(piece.entry, piece.start, out)
-            end = len(carried) + block.size
-            carried = bytes(buffer[end - end % PAGE : end])
-            pending.append(workers.submit(partial(flush, block, buffer)))
+            whole = max(0, lead + block.size - (block.offset + block.size) % STRIPE)
+            carried = bytes(buffer[whole : lead + block.size])
+            pending.append(workers.submit(partial(flush, block, buffer, lead, whole)))
         while pending:
             buffers.give_back(pending.popleft().result())
     if sink is not None and carried:
