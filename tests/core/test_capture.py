@@ -95,6 +95,14 @@ def test_anything_with_a_state_dict_stands_for_it_at_any_depth(round_trip):
     assert round_trip({"a": [(scaler,)]})["a"][0][0]["scale"] == 4.0
 
 
+def test_a_live_object_inside_anothers_state_is_pointed_out(path):
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    warmup = lr_scheduler.LinearLR(optimizer)
+    warmup.after = lr_scheduler.StepLR(optimizer, 1)
+    with pytest.warns(UserWarning, match="'after' is a live StepLR inside the state of a LinearLR"):
+        safeckpt.save(warmup, path)
+
+
 def test_a_container_held_twice_comes_back_as_one(round_trip, path):
     value = [torch.ones(1)]
     for _ in range(60):

@@ -83,13 +83,23 @@ def trees(draw):
     return draw(st.dictionaries(keys, branch, min_size=2, max_size=6))
 
 
+def tensors_in(value):
+    if isinstance(value, (dict, list, tuple)):
+        return [t for item in (value.values() if isinstance(value, dict) else value) for t in tensors_in(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
 @settings(max_examples=300)
 @given(state=trees(), dedupe=st.booleans())
 def test_random_trees_of_random_views(tmp_path_factory, state, dedupe):
     path = tmp_path_factory.getbasetemp() / "random.safetensors"
     safeckpt.save(state, path, dedupe=dedupe, durable=False)
-    assert_same(safeckpt.load(path), state)
+    loaded = safeckpt.load(path)
+    assert_same(loaded, state)
     stock_tensors(path)
+    for found, saved in zip(tensors_in(loaded), tensors_in(state), strict=True):
+        if saved.numel() and saved.stride() == torch.empty_like(saved).stride():  # it has no gaps
+            assert found.stride() == saved.stride()
 
 
 @settings(max_examples=150)

@@ -46,6 +46,11 @@ def test_layers_that_are_really_empty_save(round_trip):
     assert_same(round_trip(model.state_dict()), model.state_dict())
 
 
+def test_empty_tensors_with_weight_in_their_names_save(round_trip):
+    state = {name: torch.empty(0) for name in ("class_weight", "loss.pos_weight", "weight_norms", "bias")}
+    assert_same(round_trip(state), state)
+
+
 def test_deepspeed_on_real_ranks(tmp_path):
     pytest.importorskip("deepspeed")
     assert run_ranks("deepspeed_engines.py", tmp_path).count("passed") == 2

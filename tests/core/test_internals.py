@@ -37,4 +37,6 @@ def test_tensor_internals():
 
 def test_omegaconf_internals():
     config = OmegaConf.create({"a": {"b": 1}})
-    assert internals.is_root_config(config) and not internals.is_root_config(config.a)
+    OmegaConf.set_struct(config.a, True)
+    assert internals.config_root(config.a) is config
+    assert list(internals.config_parts(config)) == [((), config, {}), (("a",), config.a, {"struct": True})]

@@ -7,7 +7,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import safeckpt
 from tests.support.compare import assert_same
-from tests.support.models import HasChildCalledModule, Tied
+from tests.support.models import HasChildCalledModule, Tied, WithExtraState
 from tests.support.processes import run_ranks
 
 
@@ -35,6 +35,17 @@ def test_wrappers_go_at_any_depth_and_the_model_is_not_changed(round_trip, outer
     plain.load_state_dict({name: tensor + 1 for name, tensor in loaded.items()})
     assert torch.equal(model.head.weight, expected["head.weight"] + 1)
     assert list(wrapped.state_dict()) == keys
+
+
+def test_loading_into_the_unwrapped_model_reaches_modules_above_a_wrapper(round_trip):
+    saved, target = WithExtraState("saved"), WithExtraState("fresh")
+    for model in (saved, target):
+        model.child = compiled(nn.Linear(1, 1))
+    plain = safeckpt.unwrap(target)
+    copy.deepcopy(plain).load_state_dict(round_trip(saved))
+    assert target.notes == "fresh"
+    plain.load_state_dict(round_trip(saved))
+    assert target.notes == "saved" and type(target.child) is not nn.Linear
 
 
 def test_a_real_child_called_module_stays(round_trip):

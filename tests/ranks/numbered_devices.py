@@ -19,6 +19,7 @@ from tests.support.files import forge
 
 fake_devices.install()
 VALUES = torch.arange(24.0).view(4, 6)
+SBATCH = {"SLURM_JOB_ID": "9", "SLURM_LOCALID": "0", "SLURM_PROCID": "0", "SLURM_NTASKS": "8"}
 
 
 def saved(path, *indices):
@@ -54,6 +55,8 @@ def case_a_lone_process_keeps_a_spread_model(path):
     saved(path, 1, 6)
     for variables in ({}, {"SLURM_LOCALID": "0", "SLURM_NTASKS": "1"}, {"LOCAL_RANK": "0", "WORLD_SIZE": "1"}):
         assert devices(path, **variables) == ["fake:1", "fake:6", "cpu"]
+    assert devices(path, **SBATCH) == ["fake:1", "fake:6", "cpu"]
+    assert devices(path, **SBATCH, SLURM_STEP_ID="0") == ["fake:0", "fake:0", "cpu"]
     backend.count = 4
     assert devices(path, LOCAL_RANK="-1") == ["fake:1", "fake:0", "cpu"]
 
@@ -119,7 +122,7 @@ def case_copies_go_through_reused_pinned_buffers(path):
 
 def spawned(rank, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/group", rank=rank, world_size=2)
-    for variables in ({}, {"SLURM_LOCALID": "0", "SLURM_NTASKS": "1"}):
+    for variables in ({}, {"SLURM_LOCALID": "0", "SLURM_NTASKS": "1"}, SBATCH):
         assert devices(folder / "spawn", **variables) == [f"fake:{rank}", "cpu"]
     assert backend.touched == {rank}
     dist.barrier()

@@ -39,7 +39,9 @@ def assert_same(found, expected):
         assert_same(vars(found), vars(expected))
     elif isinstance(expected, float):
         assert struct.pack("d", found) == struct.pack("d", expected)
-    elif isinstance(expected, (set, frozenset, int)):
+    elif isinstance(expected, (set, frozenset)):
+        assert {(type(member), member) for member in found} == {(type(member), member) for member in expected}
+    elif isinstance(expected, int):
         assert found == expected
     else:
         assert (found, repr(found)) == (expected, repr(expected))
@@ -48,6 +50,7 @@ def assert_same(found, expected):
 def _assert_same_tensor(found, expected):
     for trait in ("dtype", "shape", "layout", "device", "requires_grad"):
         assert getattr(found, trait) == getattr(expected, trait)
+    assert_same(vars(found), vars(expected))
     if expected.is_quantized:
         assert found.qscheme() == expected.qscheme()
         assert bits(found.int_repr()) == bits(expected.int_repr())

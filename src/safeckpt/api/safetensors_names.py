@@ -20,7 +20,8 @@ from safeckpt.engine.materialize import read_values
 from safeckpt.engine.store import store_file
 from safeckpt.errors import MismatchError, UnsupportedValueError, some_of
 from safeckpt.format.entries import HOST
-from safeckpt.format.header import checked_metadata, is_unicode
+from safeckpt.format.header import checked_metadata
+from safeckpt.format.json_text import is_unicode
 from safeckpt.format.tree import MAPPINGS, Node, Tree, pairs, tag_of
 from safeckpt.storage.places import Place
 

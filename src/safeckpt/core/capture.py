@@ -2,6 +2,7 @@
 
 import enum
 import math
+import warnings
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from safeckpt.core.kinds import classes, registry, standard, tensors
 from safeckpt.core.kinds.base import Blob, Kind, Refusal
 from safeckpt.core.sharing import storage_key
 from safeckpt.core.wrappers import plain_state_dict
+from safeckpt.format.json_text import is_unicode
 from safeckpt.format.limits import MAX_NESTING
 from safeckpt.format.tree import MAPPINGS, Node, tag_of
 
@@ -56,14 +58,14 @@ class Capture:
         # By id. The object is held too, so that a temporary's id is not reused.
         self._seen: dict[int, tuple[object, Node]] = {}
         self._open: dict[int, str] = {}
-        self._in_module = False
+        self._owners: list[object] = []
         self._maybe_placeholders: list[tuple[str, Tensor]] = []
         self.root = self._node(state, "")
         hollow.check_placeholders(self._maybe_placeholders)
 
     def _node(self, value: Any, path: str) -> Node:
         cls = type(value)
-        if cls is str or cls is bool or value is None:
+        if (cls is str and is_unicode(value)) or cls is bool or value is None:
             return value
         if (cls is int and abs(value) <= _EXACT_IN_JSON) or (cls is float and math.isfinite(value)):
             return value
@@ -103,7 +105,9 @@ class Capture:
     def _tensor(self, tensor: Tensor, path: str) -> Leaf:
         hollow.check_has_values(tensor)
         leaf = Leaf(path, tensor, storage_key(tensor))
-        if leaf.storage is None and not self._in_module and hollow.may_be_placeholder(tensor):
+        # A live module has been checked exactly.
+        suspect = leaf.storage is None and hollow.may_be_placeholder(tensor)
+        if suspect and not any(isinstance(owner, nn.Module) for owner in self._owners):
             self._maybe_placeholders.append((path, tensor))
         self.leaves.append(leaf)
         return leaf
@@ -141,14 +145,24 @@ class Capture:
         return nodes
 
     def _split(self, kind: Kind, value: Any, path: str) -> Node:
-        return [kind.tag, *[self._node(part, path) for part in kind.split(value)]]
+        parts = kind.split(value)
+        for part, expected in zip(parts, kind.part_types, strict=True):
+            if type(part) is not Blob and not isinstance(part, expected):  # the reader would refuse it
+                raise Refusal(f"this {kind.tag} holds an unusual {type(part).__name__}. Convert that to a plain value")
+        return [kind.tag, *[self._node(part, path) for part in parts]]
 
     def _stateful(self, value: Any, path: str) -> Node:
         if not classes.is_stateful(value):
             raise Refusal(_unsupported(value))
-        outer, self._in_module = self._in_module, self._in_module or isinstance(value, nn.Module)
+        if self._owners:
+            warnings.warn(
+                f"{path!r} is a live {type(value).__name__} inside the state of a {type(self._owners[-1]).__name__}. "
+                "It is saved as its state_dict() and loads as a dict, which its owner's load_state_dict must expect.",
+                stacklevel=2,
+            )
+        self._owners.append(value)
         node = self._node(state_of(value, path), path)
-        self._in_module = outer
+        self._owners.pop()
         return node
 
 

@@ -42,12 +42,21 @@ def local_rank() -> int | None:
     if rank is not None:
         return None if (rank, ranks, _number("WORLD_SIZE")) == (0, 1, 1) else rank
     for rank_variable, count_variables in _TASK_VARIABLES:
-        rank = _number(rank_variable)
+        rank = None if rank_variable == "SLURM_LOCALID" and _in_batch_script() else _number(rank_variable)
         tasks = next(filter(None, map(_number, count_variables)), 1)
         # With more ranks than tasks, each task has spawned several, and they all inherit its variables.
         if rank is not None and (tasks > 1 or rank > 0) and ranks <= tasks:
             return rank
     return dist.get_rank() if ranks > 1 else None
+
+
+def _in_batch_script() -> bool:
+    """Whether Slurm's variables are those of sbatch's script, which is told it is task 0 of the whole job."""
+    if _number("SLURM_LOCALID") != 0:
+        return False
+    if _number("SLURM_PROCID") == 0 and dist.is_available() and dist.is_initialized() and dist.get_rank():
+        return True
+    return "SLURM_JOB_ID" in os.environ and not {"SLURM_STEP_ID", "SLURM_STEPID"} & set(os.environ)
 
 
 def _accelerator() -> str | None:

@@ -15,7 +15,8 @@ from safeckpt.core.kinds.torch_values import name_of
 from safeckpt.core.sharing import Home, find_homes
 from safeckpt.format.dtypes import DTYPES
 from safeckpt.format.entries import HOST, Entry
-from safeckpt.format.header import METADATA, is_unicode
+from safeckpt.format.header import METADATA
+from safeckpt.format.json_text import is_unicode
 from safeckpt.format.strides import is_dense, row_major
 from safeckpt.format.tree import MAPPINGS, Node, Tree, tag_of
 

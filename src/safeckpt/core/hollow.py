@@ -15,7 +15,7 @@ from safeckpt.core.wrappers import plain_key
 from safeckpt.errors import UnsupportedValueError, some_of
 from safeckpt.format.limits import MAX_DIMENSIONS
 
-_WEIGHT = re.compile(r"(^|[._])weight(_\w+)?$")
+_WEIGHT = re.compile(r"(^|\.)(weight|in_proj_weight|weight_(ih|hh)(_l\d+)?)$")
 
 _ZERO3 = (
     "an empty DeepSpeed ZeRO-3 placeholder, whose values are spread over the ranks. On every rank, enter "

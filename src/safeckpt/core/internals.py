@@ -1,11 +1,12 @@
 """Every use of another library's private names. tests/core/test_internals.py fails when one moves."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import SWALR
 
 
 def imported(module: str, name: str) -> Any:
@@ -51,8 +52,25 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
 def with_children(module: nn.Module, replacements: Mapping[str, nn.Module | None]) -> nn.Module:
     """A twin of `module` that has the same parameters, buffers and hooks, but other children."""
     twin = object.__new__(type(module))
-    vars(twin).update(vars(module), _modules=dict(replacements))
+    hooks = module._load_state_dict_post_hooks.copy()
+    vars(twin).update(vars(module), _modules=dict(replacements), _load_state_dict_post_hooks=hooks)
+    twin.register_load_state_dict_post_hook(_WriteBack(vars(module), dict(vars(twin))))
     return twin
+
+
+class _WriteBack:
+    """Passes on to the original module what loading sets on its twin, such as extra state."""
+
+    def __init__(self, original: dict[str, Any], before: dict[str, Any]) -> None:
+        self._original = original
+        self._before = before
+
+    def __call__(self, twin: nn.Module, _: object) -> None:
+        before, self._before = self._before, dict(vars(twin))
+        self._original.update({k: v for k, v in vars(twin).items() if k not in before or before[k] is not v})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _WriteBack, ({}, {})  # a copy of the twin is a module of its own
 
 
 def module_versions(state: object) -> dict[str, Any] | None:
@@ -80,6 +98,10 @@ def is_fsdp_piece(tensor: Tensor) -> bool:
     return bool(getattr(tensor, "_is_flat_param", False) or getattr(tensor, "_fsdp_flattened", False))
 
 
+# Older torch keeps one of these functions in SWALR's state.
+ANNEALING = {"cos": SWALR._cosine_anneal, "linear": SWALR._linear_anneal}
+
+
 def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Indices and values. The public accessors refuse a tensor that is not coalesced."""
     return tensor._indices(), tensor._values()
@@ -91,6 +113,16 @@ def empty_quantized(shape: Sequence[int], dtype: torch.dtype, device: torch.devi
     return tensor
 
 
-def is_root_config(config: Any) -> bool:
-    """Whether an OmegaConf config is not part of a larger one."""
-    return config._get_parent() is None
+def config_root(config: Any) -> Any:
+    """The whole OmegaConf config that `config` is part of."""
+    return config._get_root()
+
+
+def config_parts(config: Any, keys: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any, dict[str, Any]]]:
+    """Each dict and list in an OmegaConf config, with the keys that lead to it and the flags set on it."""
+    yield keys, config, dict(config._metadata.flags)
+    content = config._content
+    if isinstance(content, (dict, list)):
+        for key, node in content.items() if isinstance(content, dict) else enumerate(content):
+            if "_content" in vars(node):
+                yield from config_parts(node, (*keys, key))

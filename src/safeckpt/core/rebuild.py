@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,8 @@ from safeckpt.format.dtypes import DTYPES
 from safeckpt.format.entries import Entry
 from safeckpt.format.strides import checked_sizes, span
 from safeckpt.format.tree import MAPPINGS, Node, Tree, pairs, tag_of
+
+_COPIED = (str, bytes, list, tuple, dict, np.ndarray)
 
 
 class Rebuilder:
@@ -77,7 +80,8 @@ class Rebuilder:
 
     def _part(self, node: Node, expected: Any, path: str) -> Any:
         part = self.build(node, path)
-        if not isinstance(part, expected) or (tag_of(node) == "ref" and expected not in (object, Tensor)):
+        copied_again = tag_of(node) == "ref" and expected is not object and isinstance(part, _COPIED)
+        if copied_again or not isinstance(part, expected):
             raise TypeError(f"it has a part of type {type(part).__name__} where none belongs")
         return part
 

@@ -13,6 +13,7 @@ from safeckpt.errors import RESTORE, CheckpointError, CorruptCheckpointError, Un
 from safeckpt.format import dtypes, json_text
 from safeckpt.format.checksums import DIGEST, header_digest
 from safeckpt.format.entries import Entry, data_size, number_chunks, parse_entries, place, records_of
+from safeckpt.format.json_text import is_unicode
 from safeckpt.format.limits import MAX_HEADER_BYTES
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ SIGNATURE = b'{"__metadata__":{"safeckpt.header":"'
 _OWN_DIGEST = slice(8 + len(SIGNATURE), 8 + len(SIGNATURE) + 2 * DIGEST)
 
 _DATA_ALIGNMENT = 4096
+_REWIND = "After saving to a file object, call seek(0). After saving to its path, which replaces it, open it again."
 
 if sys.byteorder != "little":
     raise ImportError("safeckpt needs a little-endian machine.")
@@ -110,11 +112,6 @@ def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
     return {key: value for key, value in metadata.items() if not key.startswith(_OWN)}
 
 
-def is_unicode(text: str) -> bool:
-    """False for a string with lone surrogates, which Python allows and safetensors readers do not."""
-    return text.isascii() or not any("\ud800" <= character <= "\udfff" for character in text)
-
-
 def read_header(source: Source, *, verify: bool = True) -> Header:
     """Parse and check the header. Nothing it says is believed beyond the bytes that the file has."""
     text = _read_text(source)
@@ -139,7 +136,7 @@ def read_header(source: Source, *, verify: bool = True) -> Header:
 
 def _read_text(source: Source) -> bytearray:
     if not source.extent(1):
-        fix = "If it was just written, call seek(0) first." if source.may_continue else RESTORE
+        fix = _REWIND if source.may_continue else RESTORE
         raise CorruptCheckpointError(f"{source.name}: the file is empty. {fix}")
     if source.extent(8) < 8:
         raise CorruptCheckpointError(f"{source.name}: the file is cut short before its header. {RESTORE}")

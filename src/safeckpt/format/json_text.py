@@ -10,8 +10,14 @@ from safeckpt.format.limits import MAX_NESTING
 
 _MAX_DEPTH = MAX_NESTING + 16  # the envelope and a tensor's own parts
 _SAFE_RECURSION_LIMIT = 4000
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+def is_unicode(text: str) -> bool:
+    """False for a string with surrogates, which Python allows and JSON does not keep."""
+    return text.isascii() or not _SURROGATE.search(text)
 
 
 def loads(text: str) -> Any:

@@ -23,6 +23,8 @@ def local_path(f: Place) -> str | None:
     path = os.fsdecode(f)
     if not path:
         raise ValueError("The path is empty. Pass the name of a checkpoint.")
+    if "\0" in path:
+        raise ValueError("A path cannot hold a NUL. To load a checkpoint from its bytes, pass io.BytesIO(data).")
     if url := re.match(r"([A-Za-z][A-Za-z0-9+.-]+)://", path):
         raise ValueError(
             f"{url[0]} URLs are not supported here. Open the URL yourself, with fsspec.open for "

@@ -25,6 +25,16 @@ def test_part_of_a_config_keeps_the_values_it_refers_to(round_trip, config):
     assert round_trip(config.model.sizes) == OmegaConf.create([1, 2])
 
 
+def test_nothing_is_resolved_and_nested_flags_survive(round_trip, path, monkeypatch):
+    monkeypatch.setenv("SECRET", "hunter2")
+    config = OmegaConf.create({"data": {"name": "Y", "prompt": r"Hello \${name}", "token": "${oc.env:SECRET}"}})
+    OmegaConf.set_struct(config, True)
+    OmegaConf.set_struct(config.data, False)
+    loaded = round_trip(config.data)
+    assert (loaded.prompt, loaded.token, OmegaConf.is_struct(loaded)) == ("Hello ${name}", "hunter2", False)
+    assert b"hunter2" not in path.read_bytes()
+
+
 def test_without_omegaconf_the_error_says_what_to_install(path, config, monkeypatch):
     safeckpt.save({"cfg": config}, path)
     monkeypatch.setitem(sys.modules, "omegaconf", None)

@@ -1,3 +1,5 @@
+import datetime
+
 import pytest
 import torch
 
@@ -61,6 +63,22 @@ def test_to_state_that_returns_its_argument_is_a_cycle(path):
     safeckpt.register(Meter, lambda meter: meter, Meter)
     with pytest.raises(safeckpt.UnsupportedValueError, match="cycle"):
         safeckpt.save(Meter(1), path)
+
+
+def test_a_registered_object_may_be_a_part_of_several_values(round_trip):
+    class Zone(datetime.tzinfo):
+        pass
+
+    safeckpt.register(Zone, lambda _: None, lambda _: Zone())
+    zone = Zone()
+    start, end = round_trip([datetime.datetime(2024, 1, day, tzinfo=zone) for day in (1, 2)])
+    assert type(start.tzinfo) is Zone and start.tzinfo is end.tzinfo
+
+
+def test_a_failing_to_state_is_named_by_path(path):
+    safeckpt.register(Meter, lambda meter: meter.absent, Meter)
+    with pytest.raises(safeckpt.UnsupportedValueError, match=r"'m'.*to_state.*absent"):
+        safeckpt.save({"m": Meter(1)}, path)
 
 
 def test_bad_registrations():

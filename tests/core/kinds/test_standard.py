@@ -24,7 +24,7 @@ VALUES = {
     "integers": [2**53, 2**53 + 1, 2**127 + 1, -(2**128)],
     "integer too long for str()": 1 << 20_000,
     "complex": complex(1, float("inf")),
-    "strings": ["", "päth/日本語/🎉", '"\\\n\0', "\udcff"],
+    "strings": ["", "päth/日本語/🎉", '"\\\n\0', "\udcff", "\ud83d" + "\ude00"],
     "bytes": [b"", b"\0\xff", bytes(range(256)) * 50, bytearray(b"ab"), bytearray(5000)],
     "empty containers": [[], (), {}, set(), frozenset(), OrderedDict(), deque()],
     "sets": [{1, "1", (2, 3), None, frozenset({4, "x"})}, frozenset({2.5}), set(range(3000))],

@@ -22,4 +22,6 @@ def kind_of(value: Any) -> Kind | None:
     """The kind that saves `value`, which is not a tensor."""
     if registry.is_registered(value):
         return registry.REGISTERED
-    return _BY_TYPE.get(type(value)) or arrays.kind_of(value) or configs.kind_of(value) or classes.kind_of(value)
+    if type(value) in _BY_TYPE:
+        return _BY_TYPE[type(value)]
+    return next(filter(None, (family.kind_of(value) for family in (arrays, configs, torch_values, classes))), None)

@@ -17,8 +17,8 @@ class Kind:
     split: Callable[[Any], tuple[Any, ...]]
     join: Callable[..., Any]
     part_types: tuple[Any, ...]
-    """What `join` takes, checked before it sees a file's data. A part must be a fresh object unless its
-    type is `object` or a tensor: a file must not have one large part copied over and over."""
+    """What `join` takes, checked before it sees a file's data. A container must be a fresh object unless
+    its type here is `object`: a file must not have one large part copied over and over."""
     keeps_identity: bool = False
     """Whether a value that the state holds twice comes back as one object."""
 

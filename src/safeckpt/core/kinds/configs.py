@@ -8,29 +8,31 @@ from safeckpt.core.kinds.base import Kind, Refusal
 
 def _split(config: Any) -> tuple[Any, ...]:
     from omegaconf import OmegaConf
-    from omegaconf.errors import OmegaConfBaseException
 
-    try:
-        # Part of a larger config may refer to keys that are not saved with it.
-        content = OmegaConf.to_container(config, resolve=not internals.is_root_config(config))
-    except OmegaConfBaseException as error:
-        raise Refusal(f"this part of a config does not resolve ({error}). Save the whole config") from error
-    return content, OmegaConf.is_struct(config), OmegaConf.is_readonly(config)
+    # A part may refer to keys outside it. Resolving those would write out secrets from the environment.
+    root = internals.config_root(config)
+    parts = list(internals.config_parts(root))
+    place = next((keys for keys, part, _ in parts if part is config), None)
+    if place is None:
+        raise Refusal("it is no longer part of the config that it came from. Save OmegaConf.create(it)")
+    flags = {keys: (own.get("struct"), own.get("readonly")) for keys, _, own in parts if own}
+    return OmegaConf.to_container(root, resolve=False), flags, place
 
 
-def _join(content: Any, struct: bool | None, readonly: bool | None) -> Any:
+def _join(content: Any, flags: dict[tuple[Any, ...], Any], place: tuple[Any, ...]) -> Any:
     try:
         from omegaconf import OmegaConf
     except ImportError:
         raise Refusal("it is an OmegaConf config. Run `pip install omegaconf`") from None
-    config = OmegaConf.create(content, flags={"allow_objects": True})
-    OmegaConf.set_struct(config, struct)
-    OmegaConf.set_readonly(config, readonly)
-    return config
+    root = OmegaConf.create(content, flags={"allow_objects": True})
+    parts = {keys: part for keys, part, _ in internals.config_parts(root)}
+    for keys, (struct, readonly) in flags.items():
+        OmegaConf.set_struct(parts[keys], struct)
+        OmegaConf.set_readonly(parts[keys], readonly)
+    return parts[place]
 
 
-_FLAG = (bool, type(None))
-_CONFIG = Kind("omegaconf", (), _split, _join, ((dict, list, tuple), _FLAG, _FLAG), keeps_identity=True)
+_CONFIG = Kind("omegaconf", (), _split, _join, ((dict, list, tuple), dict, tuple), keeps_identity=True)
 KINDS = (_CONFIG,)
 
 

@@ -60,7 +60,10 @@ def how_to_register(cls: type) -> str:
 
 def _split(value: object) -> tuple[str, Any]:
     registration = _by_type[type(value)]
-    return registration.name, registration.to_state(value)
+    try:
+        return registration.name, registration.to_state(value)
+    except Exception as error:
+        raise Refusal(f"the to_state registered for {registration.name!r} raised {error!r}") from error
 
 
 def _join(name: str, state: Any) -> Any:

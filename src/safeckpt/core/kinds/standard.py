@@ -150,6 +150,14 @@ KINDS = (
     FLOAT,
     INT,
     PACKED,
+    # Only for strings with surrogates, two of which JSON would read back as one character.
+    Kind(
+        "str",
+        (str,),
+        lambda value: (value.encode(errors="surrogatepass"),),
+        lambda data: data.decode(errors="surrogatepass"),
+        (bytes,),
+    ),
     Kind("complex", (complex,), lambda value: (value.real, value.imag), complex, (float, float)),
     Kind("bytes", (bytes,), _split_bytes, lambda part: bytes(_raw(part)), _TEXT_OR_BLOB),
     Kind("bytearray", (bytearray,), _split_bytes, lambda part: bytearray(_raw(part)), _TEXT_OR_BLOB, True),
@@ -206,7 +214,7 @@ KINDS = (
     Kind(
         "Fraction",
         (fractions.Fraction,),
-        lambda value: value.as_integer_ratio(),
+        lambda value: tuple(map(int, value.as_integer_ratio())),
         fractions.Fraction,
         (int, int),
     ),

@@ -91,17 +91,14 @@ def _split_sparse(tensor: Tensor) -> tuple[Any, ...]:
             "values": tensor.values(),
         }
     coalesced = tensor.layout is torch.sparse_coo and tensor.is_coalesced()
-    split = (
-        tensor.layout,
-        tuple(tensor.shape),
-        coalesced,
-        {k: part.contiguous() for k, part in parts.items()},
-    )
+    traits = (tensor.layout, tuple(tensor.shape), coalesced)
+    parts = {name: part.contiguous() for name, part in parts.items()}
     try:
-        _join_sparse(*split)  # loading checks the indices, so find out now
+        # Loading checks the indices, so find out now; on the CPU, where a failure does not poison the device.
+        _join_sparse(*traits, {name: part.cpu() for name, part in parts.items()})
     except RuntimeError as error:
         raise Refusal(f"this sparse tensor is malformed ({error}). Build it with check_invariants=True") from error
-    return split
+    return *traits, parts
 
 
 def _join_sparse(layout: torch.layout, shape: Any, coalesced: bool, parts: dict[str, Tensor]) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.torch_version import TorchVersion
 
+from safeckpt.core import internals
 from safeckpt.core.devices import CPU, local_device
 from safeckpt.core.kinds.base import Kind, Refusal
 
@@ -25,13 +26,22 @@ def constant(name: str) -> Any:
 def _join_generator(kind: str, state: bytes) -> torch.Generator:
     device = CPU if kind == "cpu" else local_device()
     if device.type != kind:
-        raise Refusal(f"it is a generator for a {kind} device, and this process has none. Load it where there is one")
+        raise Refusal(f"it is a generator for a {kind} device, and this process has none. Leave it out with keys=")
     generator = torch.Generator(device)
     generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     return generator
 
 
+_ANNEALING_NAMES = {id(function): name for name, function in internals.ANNEALING.items()}
+_ANNEALING = Kind("torch.annealing", (), lambda f: (_ANNEALING_NAMES[id(f)],), internals.ANNEALING.__getitem__, (str,))
+
+
+def kind_of(value: object) -> Kind | None:
+    return _ANNEALING if id(value) in _ANNEALING_NAMES else None
+
+
 KINDS = (
+    _ANNEALING,
     Kind("torch.constant", _CONSTANTS, lambda value: (name_of(value),), constant, (str,)),
     Kind("torch.device", (torch.device,), lambda value: (str(value),), torch.device, (str,)),
     Kind("torch.Size", (torch.Size,), lambda value: (tuple(value),), torch.Size, (tuple,)),
