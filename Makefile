@@ -30,10 +30,11 @@ test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/python -m pytest $(ARGS)
 
 # torch goes first, so that no other package pulls in a different build of it.
-.venv/ready: pyproject.toml requirements/dev.txt
+.venv/ready: pyproject.toml requirements/dev.txt requirements/vision.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint requirements/dev.txt torch
 	$(BIN)/pip install --quiet --requirement requirements/dev.txt --editable .
+	$(BIN)/pip install --quiet --requirement requirements/vision.txt --no-deps --upgrade --target .venv/vision
 	touch $@
 
 .venv-oldest/ready: pyproject.toml requirements/oldest.txt

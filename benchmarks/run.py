@@ -101,9 +101,26 @@ def loading(folder: Path, rounds: int, device: str) -> None:
         path.unlink()
 
 
+def loading_into(folder: Path, rounds: int, device: str) -> None:
+    model = workloads.transformer().to(device)
+    ours, plain = folder / "ours", folder / "plain"
+    safeckpt.save(model, ours)
+    stock.save_file(model.state_dict(), plain)
+    contenders = {
+        "safeckpt.load_into": lambda: safeckpt.load_into(model, ours),
+        "load_file + load_state_dict": lambda: model.load_state_dict(stock.load_file(plain)),
+    }
+    for title, condition in (("cold", evict), ("warm", warm)):
+        print(f"Load into a model, {title}")
+        medians = interleaved(contenders, lambda name, do=condition: do(ours if "safeckpt" in name else plain), rounds)
+        report_ratio(medians, "safeckpt.load_into", ["load_file + load_state_dict"], target=1)
+    for path in (ours, plain):
+        path.unlink()
+
+
 MEMORY_WORKLOADS = {
-    "1.2 GB transformer": lambda: workloads.transformer().state_dict(),
-    "4.8 GB transformer": lambda: workloads.transformer(layers=91).state_dict(),
+    "1.2 GB transformer": workloads.transformer,
+    "4.8 GB transformer": lambda: workloads.transformer(layers=91),
     "one transposed tensor of 4 GB": lambda: workloads.transposed(4),
 }
 
@@ -113,17 +130,36 @@ def memory_to_save(name: str, path: Path) -> float:
     return extra_memory(lambda: safeckpt.save(state, path))
 
 
+def memory_to_load_into(name: str, path: Path) -> float:
+    target = MEMORY_WORKLOADS[name]()
+    return extra_memory(lambda: safeckpt.load_into(target, path))
+
+
+def memory_to_convert_keys(path: Path) -> float:
+    """As a multiple of the weights."""
+    model = workloads.mixtral()
+    model.save_pretrained(path)
+    return extra_memory(lambda: safeckpt.load_into(model, path)) * 2**20 / sum(p.nbytes for p in model.parameters())
+
+
+def in_fresh_process(function: Callable[..., float], *arguments: object) -> float:
+    """A fresh process has no freed memory to reuse."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
 def memory(folder: Path, *_: object) -> None:
     print("Memory beyond the state")
     for name in MEMORY_WORKLOADS:
-        # A fresh process each, which has no freed memory to reuse.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            extra = process.submit(memory_to_save, name, folder / "saved").result()
-        print(f"  save, {name:<38} {extra:6.0f} MiB{verdict(extra, MEMORY_TARGET_MIB)}")
+        for action, function in (("save", memory_to_save), ("load_into", memory_to_load_into)):
+            extra = in_fresh_process(function, name, folder / "saved")
+            print(f"  {f'{action}, {name}':<44} {extra:6.0f} MiB{verdict(extra, MEMORY_TARGET_MIB)}")
         (folder / "saved").unlink()
+    extra = in_fresh_process(memory_to_convert_keys, folder / "mixtral")
+    print(f"  {'load_into, fusing the experts of a Mixtral':<44} {extra:6.1f} times its weights")
 
 
-SUITES = {"save": saving, "load": loading, "memory": memory}
+SUITES = {"save": saving, "load": loading, "load_into": loading_into, "memory": memory}
 
 
 def main() -> None:

@@ -26,3 +26,11 @@ def transformer(layers: int = 20, width: int = 1024, vocabulary: int = 48_000) -
 def transposed(gigabytes: float) -> dict[str, torch.Tensor]:
     side = int((gigabytes * 1e9 / 4) ** 0.5)
     return {"weight": torch.rand(side, side).t()}
+
+
+def mixtral() -> nn.Module:
+    """0.9 GB, of a family whose files hold each expert apart while the live model holds them fused."""
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8, "num_hidden_layers": 8}
+    return MixtralForCausalLM(MixtralConfig(**sizes, vocab_size=16_000))

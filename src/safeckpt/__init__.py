@@ -12,7 +12,10 @@ from safeckpt.errors import (
 )
 
 if TYPE_CHECKING:
-    from safeckpt.api.loading import load
+    from safeckpt.api.converting import convert
+    from safeckpt.api.diffing import diff
+    from safeckpt.api.inspecting import inspect
+    from safeckpt.api.loading import load, load_into
     from safeckpt.api.normalizing import make_contiguous, normalize
     from safeckpt.api.safetensors_names import load_file, load_model, save_file, save_model
     from safeckpt.api.saving import save
@@ -29,8 +32,12 @@ __all__ = [
     "MismatchError",
     "UnsafePickleError",
     "UnsupportedValueError",
+    "convert",
+    "diff",
+    "inspect",
     "load",
     "load_file",
+    "load_into",
     "load_model",
     "local_device",
     "make_contiguous",
@@ -45,7 +52,11 @@ __all__ = [
 
 # Imported on first use, so that checking a file does not wait for torch.
 _HOMES = {
+    "convert": "api.converting",
+    "diff": "api.diffing",
+    "inspect": "api.inspecting",
     "load": "api.loading",
+    "load_into": "api.loading",
     "load_file": "api.safetensors_names",
     "load_model": "api.safetensors_names",
     "local_device": "core.devices",

@@ -1,5 +1,3 @@
-import inspect
-
 import pytest
 import torch
 from torch import nn
@@ -9,30 +7,12 @@ import safeckpt
 from safeckpt.format.limits import MAX_NESTING
 from tests.support.compare import assert_same
 from tests.support.models import WithExtraState
+from tests.support.optimizers import every_optimizer, step, subclasses, with_embedding
 
 
-def subclasses(module, base):
-    found = (cls for name, cls in vars(module).items() if inspect.isclass(cls) and not name.startswith("_"))
-    return [cls for cls in found if issubclass(cls, base) and cls is not base]
-
-
-def step(model, optimizer):
-    def closure():
-        optimizer.zero_grad()
-        loss = model(torch.tensor([0, 2, 2])).cos().sum()
-        loss.backward()
-        return loss
-
-    optimizer.step(closure)
-
-
-@pytest.mark.parametrize("cls", subclasses(torch.optim, torch.optim.Optimizer), ids=lambda cls: cls.__name__)
+@every_optimizer
 def test_every_optimizer_resumes_identically(round_trip, cls):
-    def build():
-        model = nn.Embedding(4, 3, sparse=cls is torch.optim.SparseAdam)
-        return model, cls(model.parameters(), lr=0.1, **({"momentum": 0.9} if cls is torch.optim.SGD else {}))
-
-    (model, optimizer), (resumed, resumed_optimizer) = build(), build()
+    (model, optimizer), (resumed, resumed_optimizer) = with_embedding(cls), with_embedding(cls)
     step(model, optimizer)
     state = round_trip({"model": model, "optimizer": optimizer})
     assert_same(state["optimizer"], optimizer.state_dict())

@@ -2,6 +2,8 @@
 parameters exist only on real ranks, so the scripts in tests/ranks check those."""
 
 import importlib
+import io
+import pickle
 
 import pytest
 import torch
@@ -9,11 +11,13 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from safeckpt.core import internals
+from tests.support.models import tiny
 
 CLASSES = [*internals.WRAPPERS, internals.DTENSOR, internals.SHARDED_TENSOR, internals.FAKE_TENSOR]
+CLASSES += [internals.ZERO_OPTIMIZER, internals.PRETRAINED_MODEL, internals.PEFT_MODEL, internals.HUB_MIXIN]
 
 
-@pytest.mark.parametrize(("module", "name"), [*CLASSES, internals.ZERO_OPTIMIZER])
+@pytest.mark.parametrize(("module", "name"), CLASSES)
 def test_classes_are_where_we_look(module, name):
     pytest.importorskip(module.partition(".")[0])
     importlib.import_module(module)
@@ -33,6 +37,27 @@ def test_tensor_internals():
     indices, values = internals.coo_parts(torch.sparse_coo_tensor([[1, 1]], [2, 3], check_invariants=True))
     assert (indices.tolist(), values.tolist()) == ([[1, 1]], [2, 3])
     assert internals.empty_quantized([1], torch.qint8, torch.device("cpu"), scale=0.5, zero_point=0).q_scale() == 0.5
+
+
+def test_load_hook_internals():
+    model = nn.Linear(1, 1)
+    assert internals.has_load_hooks(model) == (False, False)
+    assert internals.has_load_hooks(nn.BatchNorm1d(1)) == (True, False)
+    model.register_load_state_dict_pre_hook(lambda *_: None)
+    model.register_load_state_dict_post_hook(lambda *_: None)
+    assert internals.has_load_hooks(model) == (True, True)
+
+
+def test_restricted_loader_internals():
+    assert internals.forbidden_globals(io.BytesIO(pickle.dumps([print, torch.Size], 2)), 1) == {"builtins.print"}
+
+
+def test_transformers_internals():
+    model = tiny("GPT2Model")
+    assert "attn.bias" in internals.ignorable_keys(model)[1]
+    assert not internals.has_remote_code(model) and not internals.has_own_adapters(model)
+    model.add_adapter(pytest.importorskip("peft").LoraConfig(fan_in_fan_out=True))
+    assert internals.has_own_adapters(model)
 
 
 def test_omegaconf_internals():

@@ -45,6 +45,9 @@ if dist.get_rank() == 0:  # must not wait for the other rank
     safeckpt.save(engine, path)
     assert_same(safeckpt.load(path), expected)
 assert_refused({"opt": engine.optimizer}, r"'opt'.*one rank's part")
+safeckpt.save(model, path)
+with pytest.raises(safeckpt.UnsupportedValueError, match="its own copy"):  # which the next step would restore
+    safeckpt.load_into(engine, path)
 
 engine = engine_at(3)
 assert engine.module.embed.weight.shape == (0,)

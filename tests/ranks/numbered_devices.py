@@ -120,6 +120,21 @@ def case_copies_go_through_reused_pinned_buffers(path):
     assert all(any(address in memory for memory, _ in backend.pinned) for address in backend.host_addresses)
 
 
+def case_a_pickle_from_cuda_0(path):
+    with mock.patch("torch.serialization.location_tag", lambda storage: "cuda:0" if storage.nbytes() > 4 else "cpu"):
+        torch.save({"w": VALUES, "step": torch.tensor(3.0)}, path)
+    assert devices(path, LOCAL_RANK="5") == ["fake:5", "cpu"] and backend.touched == {5}
+
+
+def case_load_into_streams_into_the_targets_own_tensors(path):
+    saved(path, 0)
+    target = {"w0": torch.zeros(6, 4, dtype=torch.float64).to("fake:2").t(), "step": torch.zeros(())}
+    memory = target["w0"].held
+    safeckpt.load_into(target, path)
+    assert_same(memory, VALUES.double())
+    assert backend.touched == {2}
+
+
 def spawned(rank, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/group", rank=rank, world_size=2)
     for variables in ({}, {"SLURM_LOCALID": "0", "SLURM_NTASKS": "1"}, SBATCH):

@@ -44,6 +44,21 @@ if dist.get_rank() == 0:  # must not wait for the other rank
 for _ in range(10):
     assert_saves_whole(ddp)
 
+for _ in range(5):
+    safeckpt.save(ddp, folder / "sharded", max_shard_size=200)
+    target = Tied()
+    safeckpt.load_into(target, folder / "sharded")
+    assert_same(target.state_dict(), expected)
+target = DistributedDataParallel(Tied())
+safeckpt.load_into(target, folder / "all")
+assert_same(target.module.state_dict(), expected)
+
+
+def assert_not_loaded_into(target):
+    with pytest.raises(safeckpt.UnsupportedValueError, match="before FSDP or DeepSpeed wraps it"):
+        safeckpt.load_into(target, folder / "all")
+
+
 for original_parameters in (False, True):
     options = {"device_id": torch.device("cpu"), "use_orig_params": original_parameters}
     inner = copy.deepcopy(model)
@@ -56,15 +71,17 @@ for original_parameters in (False, True):
     assert_same(dict(sorted(safeckpt.load(folder / "fsdp").items())), dict(sorted(expected.items())))
     assert FullyShardedDataParallel.get_state_dict_type(fsdp).state_dict_type is StateDictType.LOCAL_STATE_DICT
     assert type(safeckpt.unwrap(fsdp)) is Tied
+    assert_not_loaded_into(fsdp)
     assert_refused(safeckpt.unwrap(fsdp), "outermost FSDP wrapper")
     assert_refused({"opt": torch.optim.AdamW(fsdp.parameters())}, r"'opt'.*one rank's part")
 
 sharded = copy.deepcopy(model)
 fully_shard(sharded, mesh=init_device_mesh("cpu", (2,)))
+assert_not_loaded_into(sharded)
 assert_refused(sharded, r"'embed.weight'.*DTensor.*get_model_state_dict")
 assert_saves_whole(get_model_state_dict(sharded, options=StateDictOptions(full_state_dict=True)))
 
 dist.barrier()
-assert sorted(path.name for path in folder.iterdir()) == ["all", "alone", "fsdp"]
+assert sorted(path.name for path in folder.iterdir()) == ["all", "alone", "fsdp", "sharded"]
 dist.destroy_process_group()
 print("passed")

@@ -1,6 +1,7 @@
 """Looking inside files and forging them, written from docs/format.md and not from the source."""
 
 import json
+import os
 from pathlib import Path
 
 import safetensors
@@ -48,3 +49,10 @@ def offset_of(path, name):
     """Where a tensor's data starts in the file."""
     header, data = split(path)
     return Path(path).stat().st_size - len(data) + header[name]["data_offsets"][0]
+
+
+def count_bytes_read(monkeypatch):
+    """A list that grows by the size of each read."""
+    counts, preadv = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *arguments: counts.append(preadv(*arguments)) or counts[-1])
+    return counts

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch import nn
 
@@ -41,3 +42,19 @@ def train(model, optimizer, batches):
 
 def tokens(count=3):
     return list(torch.randint(10, (count, 6), generator=torch.Generator().manual_seed(1)))
+
+
+def snapshot(model):
+    return {name: value.clone() for name, value in model.state_dict().items()}
+
+
+def tiny(name, **settings):
+    """A small transformers model, by the name of its class."""
+    transformers = pytest.importorskip("transformers")
+    cls = getattr(transformers, name)
+    sizes = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    if name.startswith("T5"):
+        sizes = {"vocab_size": 32, "d_model": 16, "num_layers": 1, "d_ff": 16, "d_kv": 4}
+    elif not name.startswith("GPT2"):
+        sizes |= {"intermediate_size": 24, "num_key_value_heads": 2}
+    return cls(cls.config_class(**sizes | settings)).eval()

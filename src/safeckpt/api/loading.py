@@ -1,12 +1,24 @@
-"""`load`."""
+"""`load` and `load_into`."""
 
+import logging
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from torch import nn
+
 from safeckpt.core.devices import MapLocation, Placement
+from safeckpt.core.kinds.classes import is_stateful
 from safeckpt.core.rebuild import Rebuilder
-from safeckpt.engine.checkpoint import open_checkpoint
+from safeckpt.engine.filling.locating import Spot
+from safeckpt.engine.filling.plan import LoadReport, Plan
+from safeckpt.engine.filling.targets import is_live, plan_target
 from safeckpt.engine.materialize import read_values
+from safeckpt.engine.opening import Wanted, open_checkpoint, under
+from safeckpt.errors import some_of
 from safeckpt.storage.places import Place
+
+logger = logging.getLogger("safeckpt")
 
 _UNPICKLER_ARGUMENTS = ("encoding", "errors", "fix_imports", "buffers")
 
@@ -16,29 +28,98 @@ def load(
     map_location: MapLocation = None,
     pickle_module: Any = None,
     *,
+    keys: str | Iterable[str] | None = None,
     verify: bool = True,
     mmap: bool | None = False,
     weights_only: bool | None = None,
     **pickle_load_args: Any,
 ) -> Any:
-    """Load a checkpoint, in place of `torch.load`. The tensors own their memory.
+    """Load a checkpoint, in place of `torch.load`.
 
     Args:
-        f: A path or a binary file object.
+        f: A file, a folder, an index, `hf://owner/name[@revision][/file]`, or a binary file object. It may
+            be safeckpt's, plain safetensors, or from `torch.save`.
         map_location: By default, what was saved from the CPU stays there, and what was saved from an
             accelerator goes to `local_device()`. Takes every form that `torch.load` does, and "local".
+        keys: Dotted names, subtrees or glob patterns. Only these are read, and they keep their places.
         verify: False skips the checksums.
+        mmap: Leave CPU tensors in the file. They are verified up front unless `verify` is False, and
+            the process crashes if the file is later truncated. By default tensors own their memory.
 
-    The other arguments are those of `torch.load`. They have no effect, and none unlocks pickle.
+    The other arguments are those of `torch.load`. None of them unlocks pickle.
 
     Raises:
-        CorruptCheckpointError: The file is damaged.
+        CorruptCheckpointError: The checkpoint is damaged.
+        MismatchError: One of `keys` matches nothing.
+        UnsafePickleError: It is a pickle that needs more than torch's restricted loader allows.
         UnsupportedValueError: It needs a class that this process has not imported or registered.
     """
     for name in pickle_load_args:
         if name not in _UNPICKLER_ARGUMENTS:
             raise TypeError(f"load() got an unexpected keyword argument {name!r}")
-    with open_checkpoint(f, verify=verify) as checkpoint:
-        tree = checkpoint.read_tree()
-        values = read_values(checkpoint, range(len(checkpoint.entries)), Placement(map_location))
-    return Rebuilder(checkpoint.name, tree, checkpoint.entries, values).build(tree.root)
+    chosen = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
+    if chosen is not None and not all(isinstance(key, str) for key in chosen):
+        raise TypeError("keys takes strings: dotted names such as 'optimizer.state.0', or glob patterns.")
+    encoding = pickle_load_args.get("encoding", "utf-8")
+    with open_checkpoint(f, verify=verify, wanted=_reached_by(chosen), encoding=encoding) as checkpoint:
+        structure = checkpoint.structure
+        root = checkpoint.root if chosen is None else structure.selected(chosen)
+        wanted = range(len(checkpoint.entries)) if chosen is None else sorted(structure.entries_under([root]))
+        values = read_values(checkpoint, wanted, Placement(map_location), mmap=bool(mmap), verify=verify)
+    return Rebuilder(checkpoint.name, structure.tree, checkpoint.entries, values).build(root)
+
+
+def _reached_by(keys: list[str] | None) -> Wanted | None:
+    if keys is None:
+        return None
+    starts = [re.split(r"[*?\[]", key)[0] for key in keys]
+    patterns = [start for start, key in zip(starts, keys, strict=True) if start != key]
+    return lambda entry: any(start.partition(".")[0] == entry for start in starts) or entry.startswith(tuple(patterns))
+
+
+def load_into(
+    target: Any,
+    f: Place,
+    *,
+    entry: str | None = None,
+    strict: bool = True,
+    verify: bool = True,
+    map_location: MapLocation = None,
+) -> LoadReport:
+    """Load a checkpoint into objects that already exist, streaming into their own tensors.
+
+    Args:
+        target: A module, wrapped or not; an optimizer; anything else with `state_dict` and
+            `load_state_dict`; a tensor; or a dict of these, whose plain values are replaced.
+        f: As for `load`.
+        entry: The dotted path of the part to load. Needed only where several parts fit.
+        strict: False allows missing and unexpected keys, and reports them. Wrong shapes, and loading
+            nothing at all, are errors even then.
+        verify: False skips the checksums.
+        map_location: Where tensors go that have no device yet: those on the meta device, and plain values.
+
+    Raises:
+        MismatchError: The checkpoint does not fit. It lists all that differs, and nothing was changed.
+        CorruptCheckpointError: The checkpoint is damaged. The message says if the target is partly written.
+    """
+    if not is_live(target) and not (isinstance(target, dict) and target):
+        raise TypeError(
+            "load_into(target, f) takes a module, an optimizer, another object with load_state_dict, or a dict "
+            f"of them, not this {type(target).__name__}. To get the state itself, use load."
+        )
+    if callable(map_location):
+        raise TypeError("load_into takes a device or a dict as map_location, not a function.")
+    with open_checkpoint(f, verify=verify, wanted=under(entry) or _needed_by(target)) as checkpoint:
+        plan = Plan(checkpoint, Placement(map_location), strict=strict)
+        plan_target(plan, target, Spot(checkpoint.structure.subtree(entry or ""), entry or ""))
+        plan.check()
+        plan.execute()
+    if plan.report.ignored:
+        logger.info("%s: the target has no use for %s.", checkpoint.name, some_of(plan.report.ignored))
+    return plan.report
+
+
+def _needed_by(target: Any) -> Wanted:
+    if isinstance(target, Mapping) and not is_stateful(target):
+        return lambda entry: entry in target or entry.startswith("model")
+    return lambda entry: entry.startswith("model") == isinstance(target, nn.Module)

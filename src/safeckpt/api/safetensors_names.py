@@ -1,28 +1,25 @@
 """The four functions of `safetensors.torch`, with their signatures and return values."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor, nn
 
-from safeckpt.api.loading import load
+from safeckpt.api.loading import load_into
 from safeckpt.core import hollow
 from safeckpt.core.capture import state_of
 from safeckpt.core.devices import Device, Placement
-from safeckpt.core.flatten import flatten
+from safeckpt.core.flatten import every_name, flatten
 from safeckpt.core.kinds.base import Refusal
-from safeckpt.core.kinds.tensors import KINDS, is_plain
+from safeckpt.core.kinds.tensors import is_plain
 from safeckpt.core.rebuild import Rebuilder
-from safeckpt.core.sharing import find_homes, storage_key
-from safeckpt.core.wrappers import unwrap
-from safeckpt.engine.checkpoint import open_checkpoint
+from safeckpt.core.sharing import homes_by_name
 from safeckpt.engine.materialize import read_values
+from safeckpt.engine.opening import open_checkpoint
 from safeckpt.engine.store import store_file
-from safeckpt.errors import MismatchError, UnsupportedValueError, some_of
+from safeckpt.errors import UnsupportedValueError
 from safeckpt.format.entries import HOST
 from safeckpt.format.header import checked_metadata
 from safeckpt.format.json_text import is_unicode
-from safeckpt.format.tree import MAPPINGS, Node, Tree, pairs, tag_of
 from safeckpt.storage.places import Place
 
 
@@ -39,17 +36,18 @@ def save_file(tensors: Mapping[str, Tensor], filename: Place, metadata: Mapping[
         except Refusal as refusal:
             raise refusal.at(str(name)) from None
         detached[name] = tensor.detach()
-    store_file(flatten(detached, dedupe=False), filename, checked_metadata(metadata), durable=True)
+    store_file(flatten(detached, in_full=every_name), filename, checked_metadata(metadata), durable=True)
 
 
 def save_model(
-    model: nn.Module,
-    filename: Place,
-    metadata: Mapping[str, str] | None = None,
-    force_contiguous: bool = True,
+    model: nn.Module, filename: Place, metadata: Mapping[str, str] | None = None, force_contiguous: bool = True
 ) -> None:
     """Save a model's weights, unwrapped, with each tied tensor once. Any layout saves, forced or not."""
-    flat = flatten(model)
+    state = state_of(model)
+    # Of tied names, the original keeps the first in the alphabet.
+    plain = {name: state[name] for name in sorted(state) if isinstance(state[name], Tensor) and is_plain(state[name])}
+    dropped = homes_by_name(plain)
+    flat = flatten(state, in_full=lambda name: name not in dropped)
     ties = {name: kept for name, kept in flat.dropped.items() if is_unicode(name) and name != "format"}
     ties = {name: kept for name, kept in ties.items() if not name.startswith("safeckpt.")}
     store_file(flat, filename, ties | checked_metadata(metadata), durable=True)
@@ -61,37 +59,20 @@ def load_file(filename: Place, device: Device = "cpu", *, backend: str = "mmap")
     Of a nested state it returns what a stock reader sees: the stored tensors, under their dotted names.
     """
     with open_checkpoint(filename) as checkpoint:
-        tree, entries = checkpoint.read_tree(), checkpoint.entries
+        structure, entries = checkpoint.structure, checkpoint.entries
         values = read_values(checkpoint, range(len(entries)), Placement(device))
-    if tag_of(tree.root) in MAPPINGS and all(
-        type(key) is str and _is_tensor(value, tree) for key, value in pairs(tree.root, entries)
+    children = structure.children(checkpoint.root)
+    if structure.is_mapping(checkpoint.root) and all(
+        type(c.key) is str and structure.is_tensor(c.node) for c in children
     ):
-        return dict(Rebuilder(checkpoint.name, tree, entries, values).build(tree.root))
+        state = Rebuilder(checkpoint.name, structure.tree, entries, values).build(checkpoint.root)
+        return {name: tensor for name, tensor in state.items() if name not in checkpoint.guessed_ties}
     return {entry.name: values[index] for index, entry in enumerate(entries) if entry.device != HOST}
-
-
-def _is_tensor(node: Node, tree: Tree) -> bool:
-    tag = tag_of(tree.shared[node[1]] if tag_of(node) == "ref" else node)
-    return tag in ("tensor", "view", *(kind.tag for kind in KINDS))
 
 
 def load_model(
     model: nn.Module, filename: Place, strict: bool = True, device: Device = "cpu", *, backend: str = "mmap"
 ) -> tuple[set[str], list[str]]:
-    """Load weights into a model, wrapped or not, and return the missing and the unexpected names."""
-    state: Any = load(filename, device)
-    own = {name: t for name, t in state_of(model).items() if isinstance(t, Tensor) and is_plain(t)}
-    names = list(own)
-    homes = find_homes(list(own.values()), [storage_key(tensor) for tensor in own.values()])
-    home_of = {name: homes[n].tensor if n in homes else n for n, name in enumerate(names)}
-    filled = {
-        home_of[name] for n, name in enumerate(names) if name in state and (n not in homes or homes[n].offset is None)
-    }
-    result = unwrap(model).load_state_dict(state, strict=False)
-    missing = {name for name in result.missing_keys if home_of.get(name) not in filled}
-    if strict and (missing or result.unexpected_keys):
-        raise MismatchError(
-            f"{filename!s} does not fit {type(model).__name__}. Missing: {some_of(sorted(missing)) or 'none'}. "
-            f"Unexpected: {some_of(result.unexpected_keys) or 'none'}."
-        )
-    return missing, list(result.unexpected_keys)
+    """`load_into`, returning the missing and the unexpected names. `device` is for tensors on the meta device."""
+    report = load_into(model, filename, strict=strict, map_location=device)
+    return set(report.missing), report.unexpected

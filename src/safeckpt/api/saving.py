@@ -1,13 +1,18 @@
 """`save`."""
 
+import errno
 import functools
 import logging
+import os
 from collections.abc import Mapping
 from typing import Any
 
-from safeckpt.core.flatten import flatten
+from safeckpt.core.flatten import every_name, flatten
+from safeckpt.engine.pretrained.export import exports_of
 from safeckpt.engine.store import store_file
+from safeckpt.engine.store_folder import store_folder
 from safeckpt.format.header import checked_metadata
+from safeckpt.format.index import parse_size, split_into_shards
 from safeckpt.storage.places import Place, local_path
 
 logger = logging.getLogger("safeckpt")
@@ -22,6 +27,7 @@ def save(
     _disable_byteorder_record: bool = False,
     *,
     metadata: Mapping[str, str] | None = None,
+    max_shard_size: int | str | None = None,
     dedupe: bool | None = None,
     durable: bool = True,
 ) -> None:
@@ -30,9 +36,13 @@ def save(
     Args:
         obj: Any nesting of tensors, containers and plain values. A module, an optimizer or anything else
             with `state_dict` and `load_state_dict` stands for its state; a module is unwrapped first.
-        f: A path or a binary file object.
+        f: A path or a binary file object. A path is a folder in the Hugging Face layout if it is one
+            already, ends in a slash, or `max_shard_size` is given. A live transformers, PEFT or
+            PyTorchModelHubMixin model then gets its config too.
         metadata: Strings for the header, which any safetensors reader can show.
-        dedupe: False also writes tied tensors and views in full under each name, for other readers.
+        max_shard_size: Bytes, or a size such as "5GB" or "500MiB".
+        dedupe: Whether ties and views are stored once. By default a file does so, and a folder writes
+            every name that `from_pretrained` would look for. They are tied again on load either way.
         durable: False skips waiting for the disk. A kill still leaves the old file or the new one,
             but a power cut may not.
 
@@ -42,10 +52,43 @@ def save(
         UnsupportedValueError: Something in `obj` could not be loaded again. Nothing has been written.
     """
     checked = checked_metadata(metadata)
-    path = local_path(f)
-    store_file(flatten(obj, dedupe=dedupe is not False), f, checked, durable=durable)
-    if path is not None and path.endswith((".pt", ".pth", ".bin")):
+    folder = folder_of(f, max_shard_size)
+    if folder is not None:
+        shard_size = None if max_shard_size is None else parse_size(max_shard_size)
+        _save_folder(obj, folder, checked, shard_size, dedupe, durable)
+        return
+    store_file(flatten(obj, in_full=every_name if dedupe is False else None), f, checked, durable=durable)
+    if (local_path(f) or "").endswith((".pt", ".pth", ".bin")):
         _mention_torch_load()
+
+
+def folder_of(f: Place, max_shard_size: object) -> str | None:
+    """The folder that `f` stands for. None if it stands for one file."""
+    path = local_path(f)
+    if path is None and max_shard_size is not None:
+        raise TypeError("max_shard_size needs the path of a folder, not a file object.")
+    if path is None or not (max_shard_size is not None or path.endswith(("/", os.sep)) or os.path.isdir(path)):
+        return None
+    if os.path.lexists(bare := os.path.normpath(path)) and not os.path.isdir(bare):
+        raise NotADirectoryError(
+            errno.ENOTDIR, "A folder is to be saved, and this is a file. Choose another path", path
+        )
+    return path
+
+
+def _save_folder(
+    obj: Any, folder: str, metadata: dict[str, str], shard_size: int | None, dedupe: bool | None, durable: bool
+) -> None:
+    exports = exports_of(obj)
+    # Every refusal comes before the first write.
+    flats = [flatten(e.state, in_full=None if dedupe else e.in_full if dedupe is None else every_name) for e in exports]
+    for export, flat in zip(exports, flats, strict=True):
+        limit = shard_size
+        if export.single_file_for and len(split_into_shards(flat.entries, limit)) > 1:
+            logger.warning("%s cannot read shards, so %s gets one file.", export.single_file_for, folder)
+            limit = None
+        inner = os.path.join(folder, export.subfolder) if export.subfolder else folder
+        store_folder(flat, inner, metadata, name=export.name, configs=export.configs, shard_size=limit, durable=durable)
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from safeckpt.engine.checkpoint import open_checkpoint
+from safeckpt.engine.opening import open_checkpoint
 from safeckpt.errors import CorruptCheckpointError
 from safeckpt.storage.places import Place
 
@@ -23,15 +23,18 @@ class VerifyReport:
 
 
 def verify(f: Place) -> VerifyReport:
-    """Read and check every byte of a checkpoint, in constant memory. Damage is reported, not raised."""
+    """Read and check every byte of a checkpoint. Damage is reported, not raised."""
     damage: list[CorruptCheckpointError] = []
     unchecked = []
     try:
         with open_checkpoint(f) as checkpoint:
-            if checkpoint.header.checksums is None:
-                unchecked.append(f"{checkpoint.name}: it has no checksums, so its values were not checked.")
+            unchecked = [
+                f"{part.name}: {part.unchecked}, so its values were not checked."
+                for part in checkpoint.parts
+                if part.unchecked
+            ]
             checkpoint.read(dict.fromkeys(range(len(checkpoint.entries))), on_damage=damage.append)
-            checkpoint.read_tree()
+            checkpoint.make_tree(checkpoint)
     except CorruptCheckpointError as error:
         damage.append(error)
     return VerifyReport(sorted(set(map(str, damage))), unchecked)

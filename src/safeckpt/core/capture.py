@@ -4,7 +4,7 @@ import enum
 import math
 import warnings
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from safeckpt.core import hollow, kinds
 from safeckpt.core.kinds import classes, registry, standard, tensors
 from safeckpt.core.kinds.base import Blob, Kind, Refusal
+from safeckpt.core.parameter_names import ParameterNames
 from safeckpt.core.sharing import storage_key
 from safeckpt.core.wrappers import plain_state_dict
 from safeckpt.format.json_text import is_unicode
 from safeckpt.format.limits import MAX_NESTING
+from safeckpt.format.structure import joined, label_of
 from safeckpt.format.tree import MAPPINGS, Node, tag_of
 
 _EXACT_IN_JSON = 2**53
@@ -27,16 +29,12 @@ class Leaf:
     """A plain tensor or a blob. It stands in the structure until it is known how it will be stored."""
 
     path: str
-    value: Tensor | Blob
+    value: Any
     storage: Hashable = None
 
 
 def child_path(path: str, key: object, position: int) -> str:
-    if isinstance(key, enum.Enum):
-        key = key.name
-    elif not isinstance(key, (str, float)) and not (isinstance(key, int) and abs(key) < _EXACT_IN_JSON):
-        key = f"#{position}"  # another key's repr may differ from run to run
-    return f"{path}.{key}" if path else str(key)
+    return joined(path, key.name or f"#{position}" if isinstance(key, enum.Enum) else label_of(key, position))
 
 
 def state_of(value: Any, path: str = "") -> Any:
@@ -49,8 +47,14 @@ def state_of(value: Any, path: str = "") -> Any:
 
 
 class Capture:
-    def __init__(self, state: Any, *, every_name: bool) -> None:
-        """`every_name` gives a Parameter that is held twice a leaf under each name, as a tensor has."""
+    def __init__(self, state: Any, *, every_name: bool, unpickled: Mapping[int, Callable[[], Any]] | None) -> None:
+        """`every_name` gives a Parameter that is held twice a leaf under each name, as a tensor has.
+
+        `unpickled` is given for a state that is being read, not saved. By the id of each stand-in in
+        it, it has a function that returns the real value.
+        """
+        self._stand_ins = unpickled or {}
+        self._parameter_names = ParameterNames()
         self.leaves: list[Leaf] = []
         self.repeated: set[int] = set()
         """The ids of the nodes that stand in more than one place."""
@@ -61,7 +65,9 @@ class Capture:
         self._owners: list[object] = []
         self._maybe_placeholders: list[tuple[str, Tensor]] = []
         self.root = self._node(state, "")
-        hollow.check_placeholders(self._maybe_placeholders)
+        self._parameter_names.record()
+        if unpickled is None:
+            hollow.check_placeholders(self._maybe_placeholders)
 
     def _node(self, value: Any, path: str) -> Node:
         cls = type(value)
@@ -114,6 +120,8 @@ class Capture:
 
     def _compound(self, value: Any, path: str) -> tuple[Node, bool]:
         """The node, and whether the value's identity matters."""
+        if id(value) in self._stand_ins:
+            value = self._stand_ins[id(value)]()
         cls = type(value)
         if cls is dict:
             return ["dict", *self._pairs(value, path)], True
@@ -124,7 +132,7 @@ class Capture:
         if cls is list or cls is tuple:
             if len(value) >= standard.PACK_FROM and standard.packed_dtype(value):
                 return self._split(standard.PACKED, value, path), True
-            items = [self._node(item, f"{path}.{n}" if path else str(n)) for n, item in enumerate(value)]
+            items = [self._node(item, joined(path, str(n))) for n, item in enumerate(value)]
             return [cls.__name__, *items], True
         if cls is int or cls is float:
             return self._split(standard.INT if cls is int else standard.FLOAT, value, path), False
@@ -163,6 +171,7 @@ class Capture:
         self._owners.append(value)
         node = self._node(state_of(value, path), path)
         self._owners.pop()
+        self._parameter_names.notice(value, path, node)
         return node
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,10 @@ DTENSOR = ("torch.distributed.tensor", "DTensor")
 SHARDED_TENSOR = ("torch.distributed._shard.sharded_tensor", "ShardedTensor")
 FAKE_TENSOR = ("torch._subclasses.fake_tensor", "FakeTensor")
 ZERO_OPTIMIZER = ("deepspeed.runtime.base_optimizer", "ZeROOptimizer")
+DEEPSPEED_ENGINE = ("deepspeed.runtime.engine", "DeepSpeedEngine")
+PRETRAINED_MODEL = ("transformers.modeling_utils", "PreTrainedModel")
+PEFT_MODEL = ("peft.peft_model", "PeftModel")
+HUB_MIXIN = ("huggingface_hub.hub_mixin", "PyTorchModelHubMixin")
 
 # Each wrapper's class, and the name of the child that it wraps.
 WRAPPERS = {
@@ -34,7 +38,7 @@ WRAPPERS = {
         "_checkpoint_wrapped_module"
     ),
     FSDP: "_fsdp_wrapped_module",
-    ("deepspeed.runtime.engine", "DeepSpeedEngine"): "module",
+    DEEPSPEED_ENGINE: "module",
 }
 
 
@@ -111,6 +115,44 @@ def empty_quantized(shape: Sequence[int], dtype: torch.dtype, device: torch.devi
     make: Any = torch._empty_per_channel_affine_quantized if "axis" in scheme else torch._empty_affine_quantized
     tensor: Tensor = make(shape, dtype=dtype, device=device, **scheme)
     return tensor
+
+
+def has_load_hooks(module: nn.Module) -> tuple[bool, bool]:
+    """Whether code of the module's own may change a state before it is loaded, and whether any runs after."""
+    cls = type(module)
+    before = (
+        cls._load_from_state_dict is not nn.Module._load_from_state_dict
+        or "_load_from_state_dict" in vars(module)
+        or bool(module._load_state_dict_pre_hooks)
+    )
+    return before, any(type(hook) is not _WriteBack for hook in module._load_state_dict_post_hooks.values())
+
+
+def forbidden_globals(pickles: IO[bytes], count: int) -> set[str]:
+    """The names in the next `count` pickles that torch's restricted loader would refuse now. Runs nothing."""
+    from torch import _weights_only_unpickler as restricted
+
+    named = set().union(*(restricted.get_globals_in_pkl(pickles) for _ in range(count)))
+    return named - set(restricted._get_allowed_globals()) - set(restricted._get_user_allowed_globals())
+
+
+def ignorable_keys(model: Any) -> tuple[list[str], list[str]]:
+    """Patterns for the keys that a transformers model may lack in a file, and may find there in excess."""
+    return list(model._keys_to_ignore_on_load_missing or ()), list(model._keys_to_ignore_on_load_unexpected or ())
+
+
+def has_own_adapters(model: nn.Module) -> bool:
+    """Whether a transformers model was given PEFT adapters through its own `add_adapter`."""
+    return bool(vars(model).get("_hf_peft_config_loaded"))
+
+
+def has_remote_code(model: Any) -> bool:
+    return model._auto_class is not None
+
+
+def mixin_config(model: Any) -> Any:
+    """The arguments that a PyTorchModelHubMixin model was built with, or None."""
+    return model._hub_mixin_config
 
 
 def config_root(config: Any) -> Any:

@@ -12,11 +12,11 @@ from safeckpt.core import kinds
 from safeckpt.core.capture import child_path
 from safeckpt.core.kinds.base import Kind, Refusal, described
 from safeckpt.core.kinds.torch_values import constant
+from safeckpt.core.sharing import view_of
 from safeckpt.errors import RESTORE, CheckpointError, CorruptCheckpointError, UnsupportedValueError
-from safeckpt.format.dtypes import DTYPES
 from safeckpt.format.entries import Entry
-from safeckpt.format.strides import checked_sizes, span
-from safeckpt.format.tree import MAPPINGS, Node, Tree, pairs, tag_of
+from safeckpt.format.structure import joined
+from safeckpt.format.tree import MAPPINGS, Node, Tree, pairs, tag_of, view_fields
 
 _COPIED = (str, bytes, list, tuple, dict, np.ndarray)
 
@@ -43,10 +43,10 @@ class Rebuilder:
             if tag in MAPPINGS:
                 return self._mapping(node, path)
             if tag == "list" or tag == "tuple":
-                items = [self.build(item, f"{path}.{n}" if path else str(n)) for n, item in enumerate(node[1:])]
+                items = [self.build(item, joined(path, str(n))) for n, item in enumerate(node[1:])]
                 return items if tag == "list" else tuple(items)
             if tag == "view":
-                return self._view(*[self.build(part, path) for part in node[1:]])
+                return self._view(node)
             if tag not in kinds.BY_TAG:
                 raise Refusal(f"it is of the kind {tag!r}, which this safeckpt does not know. Upgrade safeckpt")
             return self._joined(kinds.BY_TAG[tag], node[1:], path)
@@ -66,7 +66,7 @@ class Rebuilder:
         return self._shared[index]
 
     def _mapping(self, node: Node, path: str) -> dict[Any, Any]:
-        mapping: dict[Any, Any] = {} if node[0] == "dict" else OrderedDict()
+        mapping: dict[Any, Any] = OrderedDict() if node[0] == "OrderedDict" else {}
         for position, (key_node, value) in enumerate(pairs(node, self._entries)):
             key = self.build(key_node, path)
             mapping[key] = self.build(value, "" if tag_of(value) == "tensor" else child_path(path, key, position))
@@ -85,13 +85,9 @@ class Rebuilder:
             raise TypeError(f"it has a part of type {type(part).__name__} where none belongs")
         return part
 
-    def _view(self, index: int, offset: int, dtype: str, shape: Any, strides: Any) -> Tensor:
-        key = (index, offset, dtype, checked_sizes(shape), checked_sizes(strides))
+    def _view(self, node: Node) -> Tensor:
+        offset, dtype, shape, strides = fields = view_fields(node)
+        key = (node[1], *fields)
         if key not in self._views:
-            base, itemsize = self._values[index], DTYPES[dtype].itemsize
-            stop = offset + span(shape, strides) * itemsize
-            if not 0 <= offset < stop <= self._entries[index].nbytes or offset % itemsize:
-                raise ValueError("a view lies outside its tensor")
-            memory = base.as_strided((base.numel(),), (1,)).view(torch.uint8)[offset:stop]
-            self._views[key] = memory.view(constant(dtype)).as_strided(shape, strides).detach()
+            self._views[key] = view_of(self._values[node[1]], offset, constant(dtype), shape, strides)
         return self._views[key]

@@ -1,10 +1,11 @@
 """Finding which tensors are the same memory, or lie inside another's."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -24,6 +25,8 @@ def storage_key(tensor: Tensor) -> Hashable:
     """Equal for tensors that have one storage; None for an empty tensor, which shares with nothing."""
     if not tensor.numel():
         return None
+    if tensor.is_meta:
+        return tensor.untyped_storage()
     try:
         storage = tensor.untyped_storage()
         address, available = storage.data_ptr(), storage.nbytes()
@@ -85,6 +88,26 @@ def _views_among(tensors: Sequence[Tensor], group: list[int]) -> dict[int, Home]
         elif not has_gaps:
             home, home_start, home_stop = index, start, -negative_stop
     return homes
+
+
+def view_of(base: Tensor, offset: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """A window on a dense tensor's memory, from `offset` bytes into it."""
+    memory = base.as_strided((base.numel(),), (1,)).view(torch.uint8)
+    return (
+        memory[offset : offset + span(shape, strides) * dtype.itemsize].view(dtype).as_strided(shape, strides).detach()
+    )
+
+
+def homes_by_name(tensors: Mapping[str, Tensor]) -> dict[str, tuple[str, int | None]]:
+    """`find_homes` for named plain tensors: the home's name, and the offset of a view."""
+    names, values, storages = list(tensors), list(tensors.values()), []
+    for name, tensor in tensors.items():
+        try:
+            storages.append(storage_key(tensor))
+        except Refusal as refusal:
+            raise refusal.at(name) from None
+    homes = find_homes(values, storages)
+    return {names[n]: (names[home.tensor], home.offset) for n, home in homes.items()}
 
 
 def overlap(first: Tensor, second: Tensor) -> bool:

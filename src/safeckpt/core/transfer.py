@@ -38,13 +38,15 @@ def host_bytes(tensor: Tensor) -> memoryview | None:
     return _view_of_memory(address, tensor.nbytes, _WRITABLE) if address else None
 
 
-def gather(value: Tensor | NDArray[Any], start: int, out: memoryview) -> None:
+def gather(value: Tensor | NDArray[Any] | Callable[[int, memoryview], None], start: int, out: memoryview) -> None:
     """Fill `out` with the row-major bytes of `value` from `start`, and never copy more than that."""
     if isinstance(value, np.ndarray):
         first, lead = divmod(start, value.itemsize)
         stop = -(-(start + len(out)) // value.itemsize)
         part = value.reshape(-1)[first:stop] if value.flags.c_contiguous else value.flat[first:stop]
         copy_bytes(out, part.view(np.uint8).data[lead : lead + len(out)])
+    elif not isinstance(value, Tensor):
+        value(start, out)
     elif (memory := host_bytes(value)) is not None:
         copy_bytes(out, memory[start : start + len(out)])
     else:

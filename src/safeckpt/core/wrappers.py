@@ -5,13 +5,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from safeckpt.core import internals
 from safeckpt.errors import UnsupportedValueError
 
 # No model names a child like this, so in a key these mark a wrapper wherever they stand.
-_UNMISTAKABLE = frozenset(internals.WRAPPERS.values()) - {"module"}
+UNMISTAKABLE = frozenset(internals.WRAPPERS.values()) - {"module"}
 
 
 def _wrapped_name(module: nn.Module) -> str | None:
@@ -97,7 +97,10 @@ def _gathered_state_dict(module: nn.Module) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", category=FutureWarning, message=".*state_dict_type")
         with FullyShardedDataParallel.state_dict_type(module, StateDictType.FULL_STATE_DICT, everywhere):
-            return module.state_dict()
+            state = module.state_dict()
+    # FSDP leaves marks of its own on the tensors.
+    state.update({key: value.detach() for key, value in state.items() if isinstance(value, Tensor)})
+    return state
 
 
 def renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> OrderedDict[str, Any]:
@@ -121,7 +124,7 @@ def prefix_stripper(keys: Collection[str]) -> Callable[[str], str]:
     """Strips wrapper names where there is no live model to ask. `module` goes only if it leads every key."""
 
     def parts(key: str) -> list[str]:
-        return [part for part in key.split(".") if part not in _UNMISTAKABLE]
+        return [part for part in key.split(".") if part not in UNMISTAKABLE]
 
     def leading(key: str) -> int:
         *path, _ = parts(key) or [""]

@@ -1,6 +1,6 @@
-"""Reading a checkpoint's entries into tensors."""
+"""Reading a checkpoint's entries into tensors, and its nodes into values."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,13 +12,15 @@ from safeckpt.core import transfer
 from safeckpt.core.devices import CPU, Placement, local_rank
 from safeckpt.core.kinds.base import Refusal
 from safeckpt.core.kinds.torch_values import constant
+from safeckpt.core.rebuild import Rebuilder
 from safeckpt.engine.blocks import BUFFER
 from safeckpt.engine.checkpoint import Checkpoint
 from safeckpt.engine.reader import Target
 from safeckpt.errors import UnsupportedValueError
 from safeckpt.format.entries import HOST, Entry
 from safeckpt.format.strides import row_major
-from safeckpt.storage.syscalls import prefer_huge_pages
+from safeckpt.format.tree import Node
+from safeckpt.storage.syscalls import address_of, prefer_huge_pages
 
 
 def dtype_of(checkpoint: Checkpoint, entry: Entry) -> torch.dtype:
@@ -29,8 +31,21 @@ def dtype_of(checkpoint: Checkpoint, entry: Entry) -> torch.dtype:
     return dtype
 
 
-def read_values(checkpoint: Checkpoint, wanted: Iterable[int], placement: Placement) -> dict[int, Any]:
-    """A new tensor for each wanted entry, or for a blob an array of its bytes."""
+def build(checkpoint: Checkpoint, nodes: Mapping[str, Node], placement: Placement | None = None) -> dict[str, Any]:
+    """The value of each node, by its path, reading only what they need. On the CPU by default."""
+    structure = checkpoint.structure
+    values = read_values(checkpoint, structure.entries_under(nodes.values()), placement or Placement(CPU))
+    rebuilder = Rebuilder(checkpoint.name, structure.tree, checkpoint.entries, values)
+    return {path: rebuilder.build(node, path) for path, node in nodes.items()}
+
+
+def read_values(
+    checkpoint: Checkpoint, wanted: Iterable[int], placement: Placement, *, mmap: bool = False, verify: bool = True
+) -> dict[int, Any]:
+    """A new tensor for each wanted entry, or for a blob an array of its bytes.
+
+    With `mmap`, tensors stay in the file where they can, and are read only if they are to be verified.
+    """
     values: dict[int, Any] = {}
     targets: dict[int, Target] = {}
     devices = set()
@@ -42,15 +57,16 @@ def read_values(checkpoint: Checkpoint, wanted: Iterable[int], placement: Placem
             continue
         device = CPU if placement.function else placement.device(entry.device)
         dtype = dtype_of(checkpoint, entry)
-        values[index] = torch.empty_strided(
-            entry.shape, entry.strides or row_major(entry.shape), dtype=dtype, device=device
-        )
+        if mmap and device == CPU and (mapped := _mapped(checkpoint, index, dtype)) is not None:
+            values[index] = mapped
+            if verify and checkpoint.has_checksums:
+                targets[index] = None
+            continue
+        values[index] = new_tensor(entry.shape, entry.strides, dtype, device)
         if entry.nbytes and device.type != "meta":
             devices.add(device)
             targets[index] = target_for(values[index], dtype)
-            if isinstance(memory := targets[index], memoryview):
-                prefer_huge_pages(memory)
-    read_targets(checkpoint, targets, devices)
+    read_targets(checkpoint, targets, devices, cached=mmap)
     if placement.function:
         for index, value in values.items():
             if isinstance(value, Tensor):
@@ -58,11 +74,31 @@ def read_values(checkpoint: Checkpoint, wanted: Iterable[int], placement: Placem
     return values
 
 
+def new_tensor(shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A tensor that is about to be filled."""
+    tensor = torch.empty_strided(shape, strides or row_major(tuple(shape)), dtype=dtype, device=device)
+    if tensor.nbytes >= 1 << 20 and (memory := transfer.host_bytes(tensor)) is not None:
+        prefer_huge_pages(memory)
+    return tensor
+
+
+def _mapped(checkpoint: Checkpoint, index: int, dtype: torch.dtype) -> Tensor | None:
+    entry = checkpoint.entries[index]
+    memory = checkpoint.mapped(index) if entry.nbytes and entry.strides is None else None
+    if isinstance(memory, Tensor):
+        return memory if not memory.storage_offset() else None
+    if memory is None or address_of(memory) % dtype.itemsize:
+        return None
+    return torch.frombuffer(memory, dtype=torch.uint8).view(dtype).view(entry.shape).detach()
+
+
 def target_for(tensor: Tensor, stored: torch.dtype) -> Target:
     memory = transfer.host_bytes(tensor) if tensor.dtype == stored else None
     return partial(transfer.scatter, tensor, stored) if memory is None else memory
 
 
-def read_targets(checkpoint: Checkpoint, targets: Mapping[int, Target], devices: Iterable[torch.device]) -> None:
+def read_targets(
+    checkpoint: Checkpoint, targets: Mapping[int, Target], devices: Iterable[torch.device], *, cached: bool = False
+) -> None:
     with transfer.staging(devices, BUFFER) as allocate:
-        checkpoint.read(targets, allocate, shared=local_rank() is not None)
+        checkpoint.read(targets, allocate, shared=cached or local_rank() is not None)

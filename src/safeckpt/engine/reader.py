@@ -11,7 +11,7 @@ from safeckpt.engine.blocks import BLOCK, IN_FLIGHT, Block, Piece, plan_blocks
 from safeckpt.engine.buffers import Allocator, Buffers
 from safeckpt.engine.workers import Workers
 from safeckpt.errors import RESTORE, CorruptCheckpointError
-from safeckpt.format.checksums import CHUNK, digests
+from safeckpt.format.checksums import CHUNK, chunk_count, digests
 from safeckpt.format.header import Header
 from safeckpt.format.memory import copy_bytes
 from safeckpt.storage.base import PAGE, Source
@@ -71,6 +71,17 @@ class Reader:
                     pending.append((workers.submit(job), block, buffer))
             while pending:
                 finish_oldest()
+
+    def read_range(self, index: int, start: int, out: memoryview) -> None:
+        """Fill `out` from `start` bytes into an entry, checking the chunks that this touches."""
+        entry = self._header.entries[index]
+        first = start - start % CHUNK
+        size = min(entry.nbytes, chunk_count(start + len(out)) * CHUNK) - first
+        whole = out if size == len(out) else memoryview(bytearray(size))
+        self._source.read_into(whole, self._header.data_start + entry.start + first)
+        self._check(Piece(index, first, size), whole)
+        if whole is not out:
+            copy_bytes(out, whole[start - first : start - first + len(out)])
 
     def _threads(self, nbytes: int, direct: bool) -> int:
         if nbytes <= BLOCK or not self._source.concurrent:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from safeckpt.core import transfer
-from safeckpt.core.flatten import Flat
+from safeckpt.core.flat import Flat
 from safeckpt.engine.blocks import BUFFER
 from safeckpt.engine.writer import write_file
 from safeckpt.format.header import Draft

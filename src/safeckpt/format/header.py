@@ -44,6 +44,8 @@ class Header:
     checksums: bytes | None
     data_start: int
     file_size: int
+    digest: str | None
+    """The header's checksum, which covers the data's and so stands for the whole file."""
 
 
 class Draft:
@@ -83,6 +85,11 @@ class Draft:
         self._text[self._checksums_at : self._checksums_at + len(packed)] = packed
         self._text[_OWN_DIGEST] = header_digest(self._text, _OWN_DIGEST)
         return memoryview(self._text)
+
+    @property
+    def digest(self) -> str:
+        """The header's checksum, once it is sealed."""
+        return self._text[_OWN_DIGEST].decode()
 
 
 def _describe(entry: Entry) -> bytes:
@@ -185,7 +192,7 @@ def _parse(
     checksums = base64.b64decode(own.pop("checksums"), validate=True) if own else None
     if checksums is not None and len(checksums) != DIGEST * number_chunks(entries):
         raise ValueError("it has the wrong number of checksums")
-    return Header(entries, metadata, own, checksums, data_start, data_start + data_size(entries))
+    return Header(entries, metadata, own, checksums, data_start, data_start + data_size(entries), own.get("header"))
 
 
 def _check_size(source: Source, expected: int) -> None:

@@ -5,13 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from safeckpt.format import json_text
+from safeckpt.format.dtypes import DTYPES
 from safeckpt.format.entries import HOST, Entry
 from safeckpt.format.limits import MAX_NESTING
+from safeckpt.format.strides import checked_sizes, span
 
 Node: TypeAlias = Any
 
-# Where the keys and values start in each kind of mapping. An OrderedDict has its attributes first.
-MAPPINGS = {"dict": 1, "OrderedDict": 2}
+# Where the keys and values start in each kind of mapping. An OrderedDict has its attributes first, and
+# an optimizer's state the names of its parameters.
+MAPPINGS = {"dict": 1, "OrderedDict": 2, "optimizer": 2}
 
 # A tensor's own nodes sit below the deepest container.
 _MAX_HEIGHT = MAX_NESTING + 4
@@ -45,8 +48,6 @@ def pairs(mapping: Node, entries: Sequence[Entry]) -> Iterator[tuple[Node, Node]
     first = MAPPINGS[mapping[0]]
     for key, value in zip(mapping[first::2], mapping[first + 1 :: 2], strict=True):
         if tag_of(key) == "names":
-            if tag_of(value) != "tensors":
-                raise ValueError("a run has no tensors")
             for index in range(value[1], value[2]):
                 yield entries[index].name[key[1] :], ["tensor", index]
         else:
@@ -89,9 +90,13 @@ class _Checker:
 
     def _check_entries(self, node: Node) -> None:
         tag = node[0]
+        if tag in MAPPINGS:
+            _check_pairs(node[MAPPINGS[tag] :] if len(node) >= MAPPINGS[tag] else [None])
         if tag not in ("tensor", "view", "blob", "tensors"):
             return
         first = _index(node, len(self._entries))
+        if tag == "view":
+            _check_view(node, self._entries[first])
         stop = node[2] if tag == "tensors" and len(node) == 3 else first + 1
         if type(stop) is not int or not first < stop <= len(self._entries):
             raise ValueError("a run of tensors is out of range")
@@ -101,6 +106,30 @@ class _Checker:
             self._claimed[first:stop] = b"\1" * (stop - first)
         if any((entry.device == HOST) != (tag == "blob") for entry in self._entries[first:stop]):
             raise ValueError("a tensor is used as a blob, or a blob as a tensor")
+
+
+def view_fields(view: Node) -> tuple[int, str, tuple[int, ...], tuple[int, ...]]:
+    """A view's offset, dtype, shape and strides."""
+    _, _, offset, dtype, shape, strides = view
+    return offset, dtype, checked_sizes(shape[1:]), checked_sizes(strides[1:])
+
+
+def _check_view(view: Node, base: Entry) -> None:
+    offset, dtype, shape, strides = view_fields(view)
+    itemsize = DTYPES[dtype].itemsize
+    stop = offset + span(shape, strides) * itemsize
+    if type(offset) is not int or not 0 <= offset < stop <= base.nbytes or offset % itemsize:
+        raise ValueError("a view lies outside its tensor")
+
+
+def _check_pairs(items: list[Node]) -> None:
+    if len(items) % 2:
+        raise ValueError("a key has no value")
+    for key, value in zip(items[::2], items[1::2], strict=True):
+        if type(key) is list and key[:1] == ["names"]:
+            is_run = type(value) is list and len(value) == 3 and value[0] == "tensors"
+            if not is_run or len(key) != 2 or type(key[1]) is not int:
+                raise ValueError("a run is malformed")
 
 
 def _index(node: Node, count: int) -> int:

@@ -41,6 +41,14 @@ class Source(ABC):
         """Read `size` bytes. `out` and `offset` are page-aligned, and `out` has room for whole pages."""
         self.read_into(out[:size], offset)
 
+    def mapping(self) -> memoryview | None:
+        """The whole file, mapped so that writes stay private. None where it cannot be."""
+        return None
+
+    def reopenable_path(self) -> str | None:
+        """A path to this very file, for a library that takes nothing else. None where there is none."""
+        return None
+
     def leave_at(self, offset: int) -> None:  # noqa: B027
         """Note where the checkpoint ends, for whoever reads a stream next."""
 

@@ -73,6 +73,15 @@ class LocalSource(_Descriptors, Source):
             self._file.seek(offset)
             return self._file.readinto(out) or 0
 
+    def mapping(self) -> memoryview:
+        with naming(self.name):
+            return memoryview(syscalls.map_privately(self.fd))
+
+    def reopenable_path(self) -> str | None:
+        # Not its name, which a newer file may have taken, and from which torch would guess a format.
+        path = f"/proc/self/fd/{self.fd}"
+        return path if os.path.exists(path) else None
+
     def start_bulk_read(self, nbytes: int) -> bool:
         if nbytes < DIRECT_FROM or not self._is_cold():
             return False

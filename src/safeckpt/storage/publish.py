@@ -13,12 +13,12 @@ from safeckpt.storage.local import LocalSink
 
 
 @contextlib.contextmanager
-def atomic_file(path: str, size: int, *, durable: bool) -> Iterator[Sink]:
+def atomic_file(path: str, size: int, *, durable: bool, follow_link: bool = True) -> Iterator[Sink]:
     """A sink whose contents replace `path` when the block ends, and vanish if it raises."""
-    target = os.path.realpath(path)  # through a symlink, as a plain write would go
+    target = os.path.realpath(path) if follow_link else os.path.abspath(path)
     folder = os.path.dirname(target)
     with naming(path, saving=True):
-        old = _writable_status(target)
+        old = None if os.path.islink(target) and not follow_link else _writable_status(target)
         litter.sweep(folder)
         temporary = ""
         try:
@@ -81,3 +81,16 @@ def _inherit_access(path: str, old: os.stat_result) -> None:
         except OSError as error:
             if error.errno not in refusals:
                 raise
+
+
+def make_folder(path: str, *, durable: bool) -> None:
+    """Create a folder and its parents, so that they too outlast a power cut."""
+    path = os.path.abspath(path)
+    if os.path.isdir(path):
+        return
+    parent = os.path.dirname(path)
+    if parent != path:
+        make_folder(parent, durable=durable)
+    os.makedirs(path, exist_ok=True)
+    if durable:
+        syscalls.sync_folder(parent)

@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import stat
+import sys
 import tempfile
 from typing import Any
 
@@ -82,6 +83,34 @@ class SpooledSource(SeekableSource):
 
     def close(self) -> None:
         self._file.close()
+
+
+class SourceFile(io.RawIOBase):
+    """A source as a file object, for libraries that need one."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origin = self._source.extent(sys.maxsize) if whence == os.SEEK_END else self._position if whence else 0
+        if origin + offset < 0:
+            raise OSError(errno.EINVAL, "seek before the start")
+        self._position = origin + offset
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        out = memoryview(buffer).cast("B")
+        count = max(0, self._source.extent(self._position + len(out)) - self._position)
+        self._source.read_into(out[:count], self._position)
+        self._position += count
+        return count
 
 
 class StreamSink(Sink):

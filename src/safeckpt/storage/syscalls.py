@@ -95,7 +95,7 @@ def cached_pages(fd: int, offsets: list[int]) -> list[bool] | None:
         return None
     try:
         # Never touched, so it costs no memory; writable because ctypes gives no other mapping's address.
-        mapping = mmap.mmap(fd, 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        mapping = map_privately(fd)
     except (OSError, ValueError):
         return None
     with mapping:
@@ -109,8 +109,11 @@ def cached_pages(fd: int, offsets: list[int]) -> list[bool] | None:
         return answers
 
 
-# Lets a file larger than memory be mapped. Python names it only from 3.13 on.
-_NO_RESERVE: int = getattr(mmap, "MAP_NORESERVE", 0x4000)
+def map_privately(fd: int) -> mmap.mmap:
+    if _libc is None:
+        return mmap.mmap(fd, 0, access=mmap.ACCESS_COPY)
+    # This flag lets a file larger than memory be mapped. Python names it only from 3.13 on.
+    return mmap.mmap(fd, 0, flags=mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000))
 
 
 def prefer_huge_pages(memory: memoryview) -> None:

@@ -81,10 +81,10 @@ def _split_defaultdict(value: defaultdict[Any, Any]) -> tuple[str | None, dict[A
     return None if factory is None else factory.__name__, dict(value)
 
 
-def _join_path(name: str, text: str) -> pathlib.PurePath:
+def path_of(name: str, *parts: str) -> pathlib.PurePath:
     pure = {"PosixPath": pathlib.PurePosixPath, "WindowsPath": pathlib.PureWindowsPath}[name.removeprefix("Pure")]
     # The other operating system's paths can exist here only in their pure form.
-    return pathlib.Path(text) if name == ("WindowsPath" if os.name == "nt" else "PosixPath") else pure(text)
+    return pathlib.Path(*parts) if name == ("WindowsPath" if os.name == "nt" else "PosixPath") else pure(*parts)
 
 
 def _join_namespace(name: str, attributes: dict[str, Any]) -> object:
@@ -188,7 +188,7 @@ KINDS = (
         "path",
         (pathlib.PosixPath, pathlib.WindowsPath, pathlib.PurePosixPath, pathlib.PureWindowsPath),
         lambda value: (type(value).__name__, str(value)),
-        _join_path,
+        path_of,
         (str, str),
     ),
     _moment(dt.datetime),

@@ -1,0 +1,87 @@
+"""`convert`."""
+
+import json
+import os
+from collections.abc import Mapping
+
+import torch
+
+from safeckpt.api.saving import folder_of
+from safeckpt.core.kinds.torch_values import constant, name_of
+from safeckpt.engine.checkpoint import Checkpoint
+from safeckpt.engine.extract import CASTABLE, extract
+from safeckpt.engine.opening import open_checkpoint, under
+from safeckpt.engine.store import store_file
+from safeckpt.engine.store_folder import store_folder
+from safeckpt.errors import CheckpointError
+from safeckpt.format import index as layout
+from safeckpt.format.header import checked_metadata
+from safeckpt.storage.places import Place, local_path
+
+
+def convert(
+    src: Place,
+    dst: Place,
+    *,
+    entry: str | None = None,
+    dtype: torch.dtype | str | None = None,
+    max_shard_size: int | str | None = None,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """Write any readable checkpoint as a safeckpt file or folder, streaming. The source is never changed.
+
+    Args:
+        src: As for `load`.
+        dst: As for `save`. A folder gets every name in full, and the configs of a source folder.
+        entry: The dotted path of the part to keep.
+        dtype: A floating-point dtype for the floating-point tensors. Step counters keep theirs.
+        max_shard_size: As for `save`.
+        metadata: Strings for the header, beside those of the source.
+    """
+    if dtype is not None and name_of(dtype) not in CASTABLE:
+        raise ValueError(f"dtype is {dtype!r}. Pass one of {', '.join(CASTABLE)}.")
+    cast = None if dtype is None else constant(name_of(dtype))
+    folder = folder_of(dst, max_shard_size)
+    shard_size = None if max_shard_size is None else layout.parse_size(max_shard_size)
+    with open_checkpoint(src, wanted=under(entry)) as checkpoint:
+        _refuse_overwriting(checkpoint, local_path(dst), folder)
+        flat = extract(checkpoint, checkpoint.structure.subtree(entry or ""), every_name=folder is not None, dtype=cast)
+        merged = checked_metadata(checkpoint.metadata) | checked_metadata(metadata)
+        if folder is None:
+            store_file(flat, dst, merged, durable=True)
+            return
+        whole_model = entry == "model" if checkpoint.format == "training folder" else not entry
+        configs = _configs(checkpoint.folder, cast) if whole_model and checkpoint.folder else {}
+        is_adapter = whole_model and os.path.basename(checkpoint.parts[0].name).startswith("adapter_model.")
+        name = layout.ADAPTER_WEIGHTS if is_adapter else layout.WEIGHTS
+        shard_size = None if is_adapter else shard_size  # PEFT reads one file only
+        store_folder(flat, folder, merged, name=name, configs=configs, shard_size=shard_size, durable=True)
+
+
+def _refuse_overwriting(checkpoint: Checkpoint, path: str | None, folder: str | None) -> None:
+    if path is None or not os.path.exists(path):
+        return
+    replaced = [path]
+    if folder is not None and os.path.isdir(folder):
+        usual = layout.WEIGHT_NAMES[:3]
+        names = [name for name in os.listdir(folder) if name in usual or layout.SHARD_NAME.fullmatch(name)]
+        replaced = [os.path.join(folder, name) for name in names]
+    sources = {os.path.realpath(name) for name in (checkpoint.name, *(part.name for part in checkpoint.parts))}
+    if not sources.isdisjoint(os.path.realpath(name) for name in replaced if not os.path.isdir(name)):
+        raise CheckpointError(f"{path}: converting would replace the source. Choose another destination.")
+
+
+def _configs(folder: str, dtype: torch.dtype | None) -> dict[str, bytes]:
+    configs = {}
+    for name in layout.CONFIGS:
+        if os.path.isfile(path := os.path.join(folder, name)):
+            with open(path, "rb") as file:
+                configs[name] = file.read()
+    if dtype is not None and "config.json" in configs:  # or from_pretrained would cast the weights back
+        try:
+            config = json.loads(configs["config.json"])
+        except ValueError as error:
+            raise CheckpointError(f"{folder}: config.json is not valid JSON ({error}). Mend or remove it.") from error
+        config |= {key: name_of(dtype) for key in ("dtype", "torch_dtype") if key in config}
+        configs["config.json"] = json.dumps(config, indent=2).encode() + b"\n"
+    return configs

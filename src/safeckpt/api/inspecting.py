@@ -1,0 +1,84 @@
+"""`inspect`."""
+
+import math
+import struct
+from dataclasses import dataclass, field
+from typing import Any
+
+from safeckpt.engine.checkpoint import Checkpoint
+from safeckpt.engine.opening import open_checkpoint
+from safeckpt.format.dtypes import DTYPES
+from safeckpt.format.tree import Node, tag_of
+from safeckpt.storage.places import Place
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    kind: str
+    """`tensor`, `view`, or for one that is stored in parts its tag, such as `sparse`."""
+    dtype: str | None
+    shape: tuple[int, ...] | None
+    """With `dtype`, None for a tensor that is stored in parts."""
+    nbytes: int
+    device: str
+    """Where it was saved from."""
+    tied_to: str | None
+    """The path of the tensor whose memory it shares."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    format: str
+    """`safeckpt`, `safetensors`, `torch.save`, or `training folder` for a stock Trainer's or Accelerate's."""
+    files: dict[str, int]
+    """The size of each file."""
+    checksummed: bool
+    metadata: dict[str, str]
+    tensors: dict[str, TensorInfo] = field(default_factory=dict)
+    """By dotted path."""
+    values: dict[str, Any] = field(default_factory=dict)
+    """Everything else, by dotted path: numbers, strings and None as they are, the rest as `<kind>`."""
+
+
+def inspect(f: Place) -> Summary:
+    """Describe a checkpoint from its headers, without reading its tensors or building any of its values."""
+    with open_checkpoint(f) as checkpoint:
+        files = {part.name: part.size for part in checkpoint.parts}
+        checksummed = not any(part.unchecked for part in checkpoint.parts)
+        summary = Summary(checkpoint.format, files, checksummed, dict(checkpoint.metadata))
+        structure = checkpoint.structure
+        leaves = list(structure.leaves(checkpoint.root))
+        holders: dict[int, str] = {}
+        for path, node in leaves:
+            if tag_of(data := structure.data(node)) == "tensor":
+                holders.setdefault(data[1], path)
+        for path, node in leaves:
+            if structure.is_tensor(node):
+                summary.tensors[path] = _described(checkpoint, structure.data(node), path, holders)
+            else:
+                summary.values[path] = plain_value(node)
+    return summary
+
+
+def _described(checkpoint: Checkpoint, node: Node, path: str, holders: dict[int, str]) -> TensorInfo:
+    entries = [checkpoint.entries[index] for index in sorted(checkpoint.structure.entries_under([node]))]
+    device = entries[0].device if entries else "cpu"
+    layout = checkpoint.structure.layout(node)
+    if layout is None:
+        return TensorInfo(str(tag_of(node)), None, None, sum(entry.nbytes for entry in entries), device, None)
+    dtype, shape = layout
+    holder = holders.get(node[1], entries[0].name)
+    nbytes = math.prod(shape) * DTYPES[dtype].itemsize
+    return TensorInfo(node[0], dtype, shape, nbytes, device, None if holder == path else holder)
+
+
+def plain_value(node: Node) -> Any:
+    tag = tag_of(node)
+    try:
+        if tag == "int":
+            return int(node[1], 16)
+        if tag == "float":
+            return struct.unpack(">d", bytes.fromhex(node[1]))[0]
+    except (ValueError, TypeError, IndexError, struct.error):
+        return f"<invalid {tag}>"
+    return node if tag is None else f"<{tag}>"

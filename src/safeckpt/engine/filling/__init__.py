@@ -1,0 +1,1 @@
+"""Loading into live objects: a plan that changes nothing, then its execution."""

@@ -1,0 +1,181 @@
+"""Planning the load of an optimizer's state."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from safeckpt.core import hollow
+from safeckpt.core.kinds.base import Refusal
+from safeckpt.core.parameter_names import parameters_of
+from safeckpt.engine.filling.locating import Spot, locate
+from safeckpt.engine.filling.pairing import Models, Pairing, spans
+from safeckpt.engine.filling.plan import Plan
+from safeckpt.engine.materialize import build, dtype_of, new_tensor
+from safeckpt.errors import UnsupportedValueError, some_of
+from safeckpt.format.strides import is_dense
+from safeckpt.format.tree import Node, tag_of
+
+# State that torch's optimizers keep for each element. Other state may have any shape.
+_ELEMENTWISE = frozenset(
+    {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg", "grad_avg"}
+    | {"acc_delta", "sum", "ax", "prev", "step_size"}
+)
+_NOT_HYPERPARAMETERS = frozenset(
+    {"params", "param_names", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
+)
+
+
+def plan_optimizer(plan: Plan, optimizer: torch.optim.Optimizer, start: Spot, path: str, models: Models) -> None:
+    try:
+        hollow.check_optimizer(optimizer)
+    except Refusal:
+        raise UnsupportedValueError(
+            f"Cannot load into {path or 'the target'!r}: this optimizer holds only one rank's part of the state. "
+            "Use the engine's own way to load it."
+        ) from None
+    structure = plan.checkpoint.structure
+    spot = locate(plan.checkpoint, start, lambda node: ({"state", "param_groups"} <= set(structure.by_label(node)),))
+    if spot is None:
+        plan.problems.append(f"The checkpoint has no optimizer state for {path or 'the target'!r}.")
+    else:
+        _OptimizerFilling(plan, optimizer, spot, path, models).schedule()
+
+
+class _OptimizerFilling:
+    def __init__(self, plan: Plan, optimizer: torch.optim.Optimizer, spot: Spot, path: str, models: Models) -> None:
+        self._plan = plan
+        self._checkpoint = plan.checkpoint
+        self._structure = plan.checkpoint.structure
+        self._optimizer = optimizer
+        self._parameters = parameters_of(optimizer)
+        nodes = self._structure.by_label(spot.node)
+        self._states = {
+            child.key: child.node
+            for child in self._structure.children(nodes.pop("state"))
+            if type(child.key) is not list
+        }
+        self._rest = build(self._checkpoint, nodes, plan.placement)
+        self._groups: list[dict[str, Any]] = self._rest["param_groups"]
+        self._pairing = Pairing(plan, optimizer, spot, self._groups, path or "optimizer", models)
+
+    def schedule(self) -> None:
+        groups = self._optimizer.param_groups
+        if len(groups) != len(self._groups):
+            self._pairing.problem(
+                f"has {len(self._groups)} parameter groups in the checkpoint and {len(groups)} in the target."
+            )
+            return
+        self._check_type()
+        sources = self._pairing.sources()
+        if sources is None:
+            return
+        keys = [key for group in self._groups for key in group["params"]]
+        states = {
+            position: self._structure.children(self._states[keys[source]])
+            for position, source in sources.items()
+            if keys[source] in self._states
+        }
+        streamed: dict[tuple[int, Any], int] = {}
+        eager: dict[str, Node] = {}
+        for position, children in states.items():
+            for child in children:
+                self._check_shape(position, child.label, child.node)
+                data = self._structure.resolve(child.node)
+                if tag_of(data) == "tensor" and type(child.key) is str and child.key != "step":
+                    streamed[position, child.key] = data[1]
+                else:
+                    eager[f"{position}.{child.label}"] = ["tuple", child.key, child.node]
+        # State that belongs to no parameter.
+        eager |= {f"state.{key}": ["tuple", key, node] for key, node in self._states.items() if key not in set(keys)}
+        built = build(self._checkpoint, eager, self._plan.placement)
+        state: dict[Any, Any] = dict(pair for name, pair in built.items() if name.startswith("state."))
+
+        def prepare() -> None:
+            for position, children in states.items():
+                state[position] = dict(
+                    (child.key, self._receiver(position, child.key, streamed[position, child.label]))
+                    if (position, child.label) in streamed
+                    else built[f"{position}.{child.label}"]
+                    for child in children
+                )
+
+        self._plan.preparations.append(prepare)
+        self._plan.completions.append(lambda: self._complete(state))
+
+    def _check_type(self) -> None:
+        """torch would take another optimizer's settings without a word. Versions differ in one direction only."""
+        saved, own = set(self._groups[0]), self._optimizer.param_groups[0]
+        lacking = [key for key in self._optimizer.defaults if key not in saved]
+        foreign = sorted(saved - set(own) - _NOT_HYPERPARAMETERS)
+        if lacking and foreign:
+            self._pairing.problem(
+                f"was saved from another kind of optimizer than {type(self._optimizer).__name__}: it has the "
+                f"settings {some_of(foreign)} and lacks {some_of(lacking)}."
+            )
+
+    def _check_shape(self, position: int, key: str, node: Node) -> None:
+        parameter, layout = self._parameters[position], self._structure.layout(node)
+        if key in _ELEMENTWISE and layout and not nn.parameter.is_lazy(parameter) and layout[1] != parameter.shape:
+            self._pairing.problem(
+                f"has a {key} of shape {list(layout[1])} for {self._pairing.label(position)!r}, whose shape is "
+                f"{list(parameter.shape)}."
+            )
+
+    def _receiver(self, position: int, key: str, index: int) -> Tensor:
+        """A tensor of the saved dtype, laid out like its parameter. The present one is reused if it is that."""
+        parameter, entry = self._parameters[position], self._checkpoint.entries[index]
+        dtype = dtype_of(self._checkpoint, entry)
+        alike = entry.shape == parameter.shape and parameter.layout is torch.strided
+        strides = parameter.stride() if alike and is_dense(entry.shape, parameter.stride()) else entry.strides
+        wanted = torch.empty(entry.shape, device="meta").stride() if strides is None else strides
+        tensor = self._optimizer.state.get(parameter, {}).get(key)
+        reusable = (
+            isinstance(tensor, Tensor) and tensor.layout is torch.strided and not hasattr(tensor, "__tensor_flatten__")
+        )
+        traits = (entry.shape, wanted, dtype, parameter.device)
+        if not reusable or (tensor.shape, tensor.stride(), tensor.dtype, tensor.device) != traits:
+            tensor = new_tensor(*traits)
+        self._plan.stream(self._checkpoint, index, tensor)
+        receiver: Tensor = tensor
+        return receiver
+
+    def _complete(self, state: dict[Any, Any]) -> None:
+        groups = []
+        for saved, own, span in zip(
+            self._groups, self._optimizer.param_groups, spans(self._optimizer.param_groups), strict=True
+        ):
+            # The saved names are in the saved order.
+            names = {"param_names": own["param_names"]} if "param_names" in own else {}
+            groups.append({k: v for k, v in saved.items() if k != "param_names"} | names | {"params": list(span)})
+        with _keeping_dtypes(self._optimizer, self._parameters):
+            self._optimizer.load_state_dict(self._rest | {"state": state, "param_groups": groups})
+
+
+@contextlib.contextmanager
+def _keeping_dtypes(optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor]) -> Iterator[None]:
+    """torch casts state to its parameter's dtype, and garbles strings. Keep both out of its sight."""
+    while isinstance(inner := vars(optimizer).get("optimizer"), torch.optim.Optimizer):
+        optimizer = inner  # Accelerate and Lightning wrap the real one
+    held: dict[tuple[int, Any], Any] = {}
+
+    def hold_back(_: object, saved: dict[str, Any]) -> None:
+        for position, parameter in enumerate(parameters):
+            state = saved["state"].get(position, {})
+            for key, value in state.items():
+                if isinstance(value, Tensor) and key != "step" and value.dtype != parameter.dtype:
+                    held[position, key], state[key] = value.to(parameter.device), value.new_empty(0)
+                elif isinstance(value, str):
+                    held[position, key], state[key] = value, None
+
+    def put_back(_: object) -> None:
+        for (position, key), value in held.items():
+            optimizer.state[parameters[position]][key] = value
+
+    with (
+        optimizer.register_load_state_dict_pre_hook(hold_back),
+        optimizer.register_load_state_dict_post_hook(put_back, prepend=True),
+    ):
+        yield

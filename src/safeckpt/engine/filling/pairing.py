@@ -1,0 +1,150 @@
+"""Which saved parameter each of an optimizer's parameters is: by name where names can be had, else by position."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from safeckpt.core.parameter_names import names_by_parameter, parameters_of
+from safeckpt.engine.filling.keys import KeyMatch
+from safeckpt.engine.filling.locating import Spot
+from safeckpt.engine.filling.plan import Plan
+from safeckpt.engine.materialize import build
+from safeckpt.format.structure import joined
+from safeckpt.format.tree import tag_of
+
+Models: TypeAlias = Mapping[str, tuple[nn.Module, Spot]]
+"""The target's modules by path, each with the place where its state was found."""
+
+_Identities: TypeAlias = tuple[list[str | None], list[str | None]]
+"""A name or None for each saved parameter, and for each of the target's."""
+
+
+def spans(groups: Sequence[Mapping[str, Any]]) -> list[range]:
+    spans = [range(0)]
+    for group in groups:
+        spans.append(range(spans[-1].stop, spans[-1].stop + len(group["params"])))
+    return spans[1:]
+
+
+class Pairing:
+    def __init__(
+        self,
+        plan: Plan,
+        optimizer: torch.optim.Optimizer,
+        spot: Spot,
+        saved_groups: list[dict[str, Any]],
+        path: str,
+        models: Models,
+    ) -> None:
+        self._plan = plan
+        self._checkpoint = plan.checkpoint
+        self._structure = plan.checkpoint.structure
+        self._optimizer = optimizer
+        self._spot = spot
+        self._groups = saved_groups
+        self._path = path
+        self._models = models
+        self._names = names_by_parameter((owner, module) for owner, (module, _) in models.items())
+        self._parameters = parameters_of(optimizer)
+
+    def label(self, position: int) -> str:
+        names = self._names.get(self._parameters[position])
+        return joined(*names[0]) if names else f"parameter {position}"
+
+    def problem(self, text: str) -> None:
+        self._plan.problems.append(f"{self._path!r} {text}")
+
+    def sources(self) -> dict[int, int] | None:
+        """For the position of each of the target's parameters, its position in the checkpoint."""
+        identities = self._recorded_identities() or self._own_names() or self._inferred_identities()
+        saved, own = identities or (
+            [None] * sum(len(g["params"]) for g in self._groups),
+            [None] * len(self._parameters),
+        )
+        sources: dict[int, int] = {}
+        saved_spans = spans(self._groups)
+        for number, (theirs, ours) in enumerate(zip(saved_spans, spans(self._optimizer.param_groups), strict=True)):
+            by_identity = {saved[position]: position for position in theirs if saved[position] is not None}
+            sources |= {position: by_identity[own[position]] for position in ours if own[position] in by_identity}
+            nameless = [position for position in theirs if saved[position] is None]
+            unmatched = [position for position in ours if position not in sources]
+            if len(nameless) == len(unmatched):
+                sources |= dict(zip(unmatched, nameless, strict=True))
+            elif nameless:
+                self.problem(
+                    f"has {len(theirs)} parameters in group {number} in the checkpoint and {len(ours)} in the target."
+                )
+                return None
+        used = set(sources.values())
+        unused = {saved[position] for position in range(len(saved)) if position not in used}
+        for position in range(len(own)):
+            if position not in sources and own[position] in unused:
+                self.problem(f"has {self.label(position)!r} in another parameter group than the checkpoint does.")
+                unused.discard(own[position])
+            elif position not in sources:
+                self._plan.report.missing.append(f"{self._path}.state.{self.label(position)}")
+        self._plan.report.unexpected.extend(sorted(f"{self._path}.state.{identity}" for identity in unused))
+        if self._parameters and not sources:
+            self.problem("has no parameter in common with the checkpoint, so nothing would be loaded.")
+        return sources
+
+    def _recorded_identities(self) -> _Identities | None:
+        """From the names that `save` records when it is given the live model too."""
+        node = self._structure.resolve(self._spot.node)
+        if tag_of(node) != "optimizer" or not self._models:
+            return None
+        recorded = build(self._checkpoint, {"": node[1]})[""]
+        if len(recorded) != sum(len(group["params"]) for group in self._groups):
+            return None
+        owners = {spot.path: owner for owner, (_, spot) in self._models.items()}
+        first_names = {name: joined(*names[0]) for names in self._names.values() for name in names}
+        by_name_alone: dict[str, set[str]] = {}
+        for (_, name), first in first_names.items():
+            by_name_alone.setdefault(name, set()).add(first)
+
+        def identity(owner: str, name: str) -> str | None:
+            if owner in owners:
+                return first_names.get((owners[owner], name), joined(owners[owner], name))
+            # Its module is not in the target under that path. Without a name of its own it goes by position.
+            return next(iter(by_name_alone[name])) if len(by_name_alone.get(name, ())) == 1 else None
+
+        saved = [identity(*name) if name else None for name in recorded]
+        own = [self.label(n) if parameter in self._names else None for n, parameter in enumerate(self._parameters)]
+        return saved, own
+
+    def _own_names(self) -> _Identities | None:
+        """From `param_names`, which an optimizer has if it was built from `named_parameters()`."""
+        if not all("param_names" in group for group in self._groups):
+            return None
+        saved = [name for group in self._groups for name in group["param_names"]]
+        own = [name for group in self._optimizer.param_groups for name in group.get("param_names", ())]
+        if not own and all(parameter in self._names for parameter in self._parameters):
+            own = [self._names[parameter][0][1] for parameter in self._parameters]
+        if len(own) != len(self._parameters) or len(set(own)) < len(own) or len(set(saved)) < len(saved):
+            return None
+        matched = KeyMatch(saved, set(own), str).names
+        return ([matched[name] for name in saved], list(own)) if set(matched.values()) & set(own) else None
+
+    def _inferred_identities(self) -> _Identities | None:
+        """From the order of the saved model's keys, where the optimizer simply follows the model's order."""
+        if [len(span) for span in spans(self._groups)] != [len(span) for span in spans(self._optimizer.param_groups)]:
+            return None
+        saved_order: dict[Tensor, int] = {}
+        for owner, (_, spot) in self._models.items():
+            if self._structure.versions(spot.node) is None:
+                continue  # only a module's own state dict is sure to be in its order; safetensors sorts
+            parameters = {name: p for p, names in self._names.items() for path, name in names if path == owner}
+            for name in KeyMatch(self._structure.by_label(spot.node), parameters, str).names.values():
+                if name in parameters:
+                    saved_order.setdefault(parameters[name], len(saved_order))
+        own_order = {parameter: position for position, parameter in enumerate(self._names)}
+        saved: list[str | None] = []
+        for span in spans(self._optimizer.param_groups):
+            group = [self._parameters[position] for position in span]
+            ranks = [own_order.get(parameter, -1) for parameter in group]
+            follows = all(parameter in saved_order for parameter in group) and ranks == sorted(ranks)
+            order = sorted(span, key=lambda position: saved_order[self._parameters[position]]) if follows else span
+            saved += map(self.label, order)
+        return saved, [self.label(position) for position in range(len(self._parameters))]

@@ -1,0 +1,70 @@
+"""Modules with loading code of their own, which may rename keys, resize buffers or upgrade old versions."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from safeckpt.core import internals
+
+
+def hooked_modules(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
+    """By name: the modules whose code sees a state before it is loaded, and those with any hook at all."""
+    before, hooked = {}, {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        earlier, later = internals.has_load_hooks(module)
+        if earlier or (not name and type(module).load_state_dict is not nn.Module.load_state_dict):
+            before[name] = module
+        if later or name in before:
+            hooked[name] = module
+    return before, hooked
+
+
+def outermost(modules: Mapping[str, nn.Module], key: str) -> str | None:
+    """The name of the outermost of `modules` that `key` lies in."""
+    prefixes = ("", *(key[:dot] for dot, letter in enumerate(key) if letter == "."))
+    return next((prefix for prefix in prefixes if prefix in modules), None) if modules else None
+
+
+def as_state_dict(values: Mapping[str, Any], versions: Mapping[str, Any] | None) -> OrderedDict[str, Any]:
+    state = OrderedDict(values)
+    if versions is not None:
+        internals.set_module_versions(state, copy.deepcopy(versions))
+    return state
+
+
+def load_leniently(module: nn.Module, state: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """The missing and the unexpected keys. A model's own `load_state_dict` may report neither."""
+    result = module.load_state_dict(state, strict=False)
+    return list(getattr(result, "missing_keys", ())), list(getattr(result, "unexpected_keys", ()))
+
+
+def rehearse(
+    module: nn.Module, name: str, values: Mapping[str, Any], versions: Mapping[str, Any] | None
+) -> tuple[list[str], list[str]]:
+    """Load into a copy on the CPU, to learn what the module's code makes of keys that do not match.
+
+    All names are relative to the model in which `module` is called `name`.
+    """
+    prefix = f"{name}." if name else ""
+    copies: dict[int, Any] = {}
+    for inner in module.modules():
+        for value in (*internals.own_tensors(inner).values(), *vars(inner).values()):
+            if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
+                data = (
+                    value.detach().new_zeros(value.shape, device="cpu")
+                    if value.is_meta
+                    else value.detach().to("cpu", copy=True)
+                )
+                copies[id(value)] = nn.Parameter(data, value.requires_grad) if isinstance(value, nn.Parameter) else data
+    if versions is not None:
+        versions = {
+            (key + ".").removeprefix(prefix)[:-1]: v
+            for key, v in versions.items()
+            if (key + ".").startswith(prefix) or not name
+        }
+    state = as_state_dict({key.removeprefix(prefix): value for key, value in values.items()}, versions)
+    missing, unexpected = load_leniently(copy.deepcopy(module, copies), state)
+    return [prefix + key for key in missing], [prefix + key for key in unexpected]

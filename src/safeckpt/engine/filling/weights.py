@@ -1,0 +1,243 @@
+"""Planning the load of a module's weights, or of a dict of tensors."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from safeckpt.core import internals
+from safeckpt.core.devices import Placement
+from safeckpt.engine.checkpoint import Checkpoint
+from safeckpt.engine.filling import rehearsal
+from safeckpt.engine.filling.fit import Ties, holds_plain_values, misfit
+from safeckpt.engine.filling.keys import KeyMatch, likely_cause
+from safeckpt.engine.filling.locating import Spot
+from safeckpt.engine.filling.meta import materialize
+from safeckpt.engine.filling.plan import PARTLY_WRITTEN, Plan
+from safeckpt.engine.materialize import build
+from safeckpt.engine.pretrained import conversion
+from safeckpt.errors import CheckpointError, MismatchError, some_of
+from safeckpt.format.structure import joined
+from safeckpt.format.tree import Node, tag_of
+
+
+class Weights:
+    """What a target expects. `model` is None for a dict of tensors."""
+
+    def __init__(self, model: nn.Module | None, expected: Mapping[str, Any]) -> None:
+        self.model = model
+        self.expected = expected
+        self.live: dict[str, Tensor] = dict(expected) if model is None else {}
+        """Every parameter and buffer, also those that no state dict holds."""
+        for prefix, module in () if model is None else model.named_modules(remove_duplicate=False):
+            self.live |= {joined(prefix, name): tensor for name, tensor in internals.own_tensors(module).items()}
+        self.ties = Ties(self.live)
+        self.is_pretrained = model is not None and conversion.is_pretrained(model)
+
+    def match(self, labels: Mapping[str, Node]) -> KeyMatch:
+        def last_resort(key: str) -> str:
+            return conversion.live_key(self.model, key, self.expected) if self.is_pretrained else key
+
+        return KeyMatch(labels, self.expected, last_resort)
+
+    def fit(self, checkpoint: Checkpoint, node: Node) -> tuple[int, int]:
+        """How many of the target's tensors a saved dict has in their shapes, and how many at all."""
+        labels = checkpoint.structure.by_label(node)
+        found = {name: labels[key] for key, name in self.match(labels).names.items() if name in self.expected}
+        shaped = set()
+        for name, child in found.items():
+            layout, tensor = checkpoint.structure.layout(child), self.live.get(name)
+            if layout and tensor is not None and holds_plain_values(tensor) and layout[1] == tensor.shape:
+                shaped.add(self.ties.home(name))
+        return len(shaped), len(set(map(self.ties.home, found)))
+
+
+class Filling:
+    """One saved dict against one target. Making it changes nothing."""
+
+    def __init__(
+        self, weights: Weights, checkpoint: Checkpoint, spot: Spot, computed: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """`computed` has values for buffers that no file holds, should they be on the meta device."""
+        self._weights = weights
+        self._checkpoint = checkpoint
+        self._spot = spot
+        self._computed = computed or {}
+        labels = checkpoint.structure.by_label(spot.node)
+        self._match = weights.match(labels)
+        self.saved = {name: labels[key] for key, name in self._match.names.items()}
+        self._guessed = {name for key, name in self._match.names.items() if key in checkpoint.guessed_ties}
+        self.ignored: list[str] = []
+        self._spared: set[str] = set()
+        if weights.is_pretrained:
+            self._spare_by_design(labels)
+        self._misfits = {
+            name: reason
+            for name, node in self.saved.items()
+            if name in weights.expected and name in weights.live
+            if (reason := misfit(checkpoint, node, weights.live[name]))
+        }
+        fitting = {name: node for name, node in self.saved.items() if name not in self._misfits}
+        self._settled = weights.ties.settle(checkpoint, fitting, self._guessed)
+        for name in self._guessed.intersection(self._settled.covered):
+            self._misfits.pop(name, None)
+        supplied = {*self.saved, *self._settled.covered, *self._spared}
+        self.missing = [name for name in weights.expected if name not in supplied]
+        # Metadata may only look like a record of a tie.
+        self.saved = {k: v for k, v in self.saved.items() if k in weights.expected or k not in self._guessed}
+        self.unexpected = [name for name in self.saved if name not in weights.expected]
+        self._before, self._hooked = rehearsal.hooked_modules(weights.model) if weights.model is not None else ({}, {})
+        self._versions = self._read_versions()
+        self._rehearse_differences()
+
+    def _spare_by_design(self, labels: Mapping[str, Node]) -> None:
+        model, expected = self._weights.model, self._weights.expected
+        self._spared = {name for name in expected if name not in self.saved and conversion.may_lack(model, name)}
+        extra = [name for name in self.saved if name not in expected]
+        spare = conversion.spare_keys(model, extra, list(labels), other_heads=self._checkpoint.format != "safeckpt")
+        self.ignored = [name for name in extra if name in spare]
+        self.saved = {name: node for name, node in self.saved.items() if name not in spare}
+
+    def _read_versions(self) -> dict[str, Any] | None:
+        node, model = self._checkpoint.structure.versions(self._spot.node), self._weights.model
+        if node is None or model is None:
+            return None
+        modules = [name for name, _ in model.named_modules(remove_duplicate=False)]
+        return self._match.versions(build(self._checkpoint, {"": node})[""], modules)
+
+    def _rehearse_differences(self) -> None:
+        """Where a module's own code might mend what differs, let it try on a copy, and take its word."""
+        differing: dict[str | None, set[str]] = defaultdict(set)
+        for name in (*self.missing, *self.unexpected, *self._misfits):
+            differing[rehearsal.outermost(self._hooked, name)].add(name)
+        self._failed_rehearsals: list[str] = []
+        for scope, names in differing.items():
+            if scope is None:
+                continue
+            inside = {k: v for k, v in self.saved.items() if rehearsal.outermost(self._hooked, k) == scope}
+            values = build(self._checkpoint, inside)
+            try:
+                missing, unexpected = rehearsal.rehearse(self._hooked[scope], scope, values, self._versions)
+            except Exception as error:  # the differences stand, and the error goes into the report with them
+                if names.isdisjoint(self._misfits):
+                    self._failed_rehearsals.append(f"The load hooks of {scope or 'the model'!r} raised {error!r}.")
+                continue
+            excused = {*self._settled.covered, *self._spared}
+            self.missing = [k for k in self.missing if k not in names] + [k for k in missing if k not in excused]
+            self.unexpected = [k for k in self.unexpected if k not in names] + unexpected
+            # torch itself checks shapes only, so a clash of dtypes stands.
+            self._misfits = {k: why for k, why in self._misfits.items() if k not in names or "shape" not in why}
+
+    @property
+    def unfilled_meta(self) -> list[str]:
+        """Tensors on the meta device that no state dict holds, or that the model allows a file to lack."""
+        weights, settled = self._weights, self._settled
+        return [
+            name
+            for name, tensor in weights.live.items()
+            if tensor.is_meta and name not in settled.covered and name not in self._computed
+            if name not in weights.expected or name in self._spared
+        ]
+
+    def add_to(self, plan: Plan, path: str) -> None:
+        def named(names: list[str]) -> list[str]:
+            return [joined(path, name) for name in names]
+
+        plan.report.missing.extend(named(self.missing))
+        plan.report.unexpected.extend(named(self.unexpected))
+        plan.report.ignored.extend(named(self.ignored))
+        plan.problems += [f"{joined(path, name)!r} {reason}." for name, reason in self._misfits.items()]
+        plan.problems += self._failed_rehearsals
+        plan.problems += [
+            f"The target ties {joined(path, name)!r} to {joined(path, source)!r}, and the checkpoint has different "
+            "values for them. Untie them in the target."
+            for source, name in self._settled.conflicts
+        ]
+        if unfilled := named(self.unfilled_meta):
+            plan.report.missing.extend(unfilled)
+            plan.hints.append(
+                f"{some_of(unfilled)} would stay on the meta device: no state dict holds such buffers. Build the "
+                "model under accelerate.init_empty_weights(), which keeps buffers real."
+            )
+        if self._weights.expected and len(self.saved) <= len(self.unexpected):
+            plan.problems.append(f"No key matches, so nothing would be loaded into {path or 'the target'!r}.")
+        if hint := likely_cause(self.missing, self.unexpected, self._spot.path):
+            plan.hints.append(hint)
+        if not plan.problems:
+            self._schedule(plan)
+
+    def _schedule(self, plan: Plan) -> None:
+        weights, structure = self._weights, self._checkpoint.structure
+        streamed: dict[str, int] = {}
+        tensors: dict[str, Node] = {}
+        others: dict[str, Node] = {}
+        for name, node in self.saved.items():
+            own_code = rehearsal.outermost(self._before, name) is not None
+            if not own_code and (name in self._settled.covered or name not in weights.expected):
+                continue
+            data, target = structure.data(node), weights.live.get(name)
+            if not own_code and tag_of(data) == "tensor" and target is not None and _takes_a_stream(target):
+                streamed[name] = data[1]
+            elif name not in self._guessed or name not in self._settled.covered:
+                (others if target is None else tensors)[name] = node
+        values = build(self._checkpoint, tensors) | build(self._checkpoint, others, plan.placement)
+
+        def prepare() -> None:
+            self._materialize(plan.placement)
+            for name, entry in streamed.items():
+                plan.stream(self._checkpoint, entry, weights.live[name].detach())
+
+        plan.preparations.append(prepare)
+        plan.completions.append(lambda: self._complete(values, [*streamed, *self._settled.covered], plan.strict))
+
+    def _materialize(self, placement: Placement) -> None:
+        weights, structure = self._weights, self._checkpoint.structure
+        left = {weights.ties.home(name) for name in (*self.missing, *self.unfilled_meta)}
+        wanted = {
+            k: tensor for k, tensor in weights.live.items() if tensor.is_meta and weights.ties.home(k) not in left
+        }
+        if not wanted:
+            return
+        anywhere = sorted(structure.entries_under(self.saved.values()))
+
+        def device_of(name: str) -> torch.device:
+            entries = list(structure.entries_under([self.saved.get(self._settled.covered.get(name, name))])) or anywhere
+            return placement.device(self._checkpoint.entries[entries[0]].device if entries else "cpu")
+
+        # A load hook may count on the present value of what the file lacks, as BatchNorm's does.
+        unsaved = [name for name in wanted if name not in self.saved and name not in self._settled.covered]
+        initial = {name: self._computed.get(name, torch.zeros((), device="cpu")) for name in unsaved}
+        materialize(wanted, weights.ties, device_of, initial)
+
+    def _complete(self, values: dict[str, Any], in_place: list[str], strict: bool) -> None:
+        weights = self._weights
+        if weights.model is None:
+            for name, value in values.items():
+                weights.live[name].detach().copy_(
+                    value.reshape(weights.live[name].shape) if not value.is_sparse else value
+                )
+            return
+        # Copying a tensor onto itself is free, and lets torch run the hooks and set the extra state.
+        own = {name: weights.live[name].detach() for name in in_place if name in weights.expected}
+        state = rehearsal.as_state_dict(own | values, self._versions)
+        try:
+            missing, unexpected = rehearsal.load_leniently(weights.model, state)
+        except RuntimeError as error:
+            if isinstance(error, (CheckpointError, torch.OutOfMemoryError)):
+                raise
+            raise MismatchError(f"{self._checkpoint.name}: {error} {PARTLY_WRITTEN}") from error
+        surprises = {*missing, *unexpected} - {*self.missing, *self.unexpected, *self._spared, *self._settled.covered}
+        if surprises and strict:
+            raise MismatchError(
+                f"{self._checkpoint.name}: the model's own load hooks left {some_of(sorted(surprises))} "
+                f"unmatched. {PARTLY_WRITTEN}"
+            )
+
+
+def _takes_a_stream(target: Tensor) -> bool:
+    """Plain tensors do, and so do the stand-ins that a backend written in Python has for them."""
+    if nn.parameter.is_lazy(target) or hasattr(target, "__tensor_flatten__"):
+        return False
+    return target.layout is torch.strided and not target.is_quantized and not target.is_nested

@@ -1,0 +1,1 @@
+"""Checkpoints that safeckpt did not write."""

@@ -1,0 +1,43 @@
+"""A flattened state, read as if it were a file."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from safeckpt.core import transfer
+from safeckpt.core.flat import Flat
+from safeckpt.engine.blocks import BLOCK
+from safeckpt.engine.buffers import Allocator, Buffers
+from safeckpt.engine.checkpoint import OnDamage, Part
+from safeckpt.engine.reader import Target
+
+
+class MemoryPart(Part):
+    def __init__(self, name: str, flat: Flat, *, size: int = 0, unchecked: str | None = None) -> None:
+        self.name = name
+        self.entries = flat.entries
+        self.size = size
+        self.unchecked = unchecked
+        self._values = flat.values
+
+    def read(
+        self, targets: Mapping[int, Target], allocate: Allocator | None, shared: bool, on_damage: OnDamage | None
+    ) -> None:
+        buffer = None
+        for index, target in targets.items():
+            nbytes = self.entries[index].nbytes
+            for start in range(0, nbytes, BLOCK) if target is not None else ():
+                if isinstance(target, memoryview):
+                    self.read_range(index, start, target[start : start + BLOCK])
+                elif target is not None:
+                    buffer = buffer or Buffers(BLOCK, allocate).take()
+                    self.read_range(index, start, data := buffer[: min(BLOCK, nbytes - start)])
+                    target(start, data)
+
+    def read_range(self, index: int, start: int, out: memoryview) -> None:
+        transfer.gather(self._values[index], start, out)
+
+    def mapped(self, index: int) -> Any:
+        value = self._values[index]
+        return value if isinstance(value, Tensor) and transfer.host_bytes(value) is not None else None

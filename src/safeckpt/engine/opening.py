@@ -1,0 +1,102 @@
+"""From whatever a user points at to an open checkpoint. Formats are told by content."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TypeAlias
+
+from safeckpt.engine import shards
+from safeckpt.engine.checkpoint import Checkpoint, SafetensorsPart, stored_tree
+from safeckpt.engine.foreign import folders, hub, plain
+from safeckpt.errors import CorruptCheckpointError
+from safeckpt.format.index import parse_index
+from safeckpt.format.limits import MAX_HEADER_BYTES
+from safeckpt.format.sniff import SNIFFED_BYTES, FileKind, sniff
+from safeckpt.storage.base import Source
+from safeckpt.storage.places import Place, local_path, open_source
+
+Wanted: TypeAlias = Callable[[str], bool]
+"""Picks top-level entries. Where each is a file of its own, the others are not even opened."""
+
+# An overwrite may remove shards between our reading the index and opening them.
+_ATTEMPTS = 10
+
+
+def under(entry: str | None) -> Wanted | None:
+    """Picks the top-level entry that a dotted path starts with."""
+    return entry.partition(".")[0].__eq__ if entry else None
+
+
+@contextmanager
+def open_checkpoint(
+    f: Place, *, verify: bool = True, wanted: Wanted | None = None, encoding: str = "utf-8"
+) -> Iterator[Checkpoint]:
+    """`encoding` is that of the strings in a pickle from Python 2."""
+    snapshot = None
+    if isinstance(f, str) and f.startswith(hub.SCHEME):
+        f = hub.download(f)
+        snapshot = os.path.dirname(f)
+    path = local_path(f)
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        before = None if path is None else folders.version(path)
+        with ExitStack() as files:
+            opener = _Opener(files, verify, encoding)
+            try:
+                checkpoint = opener.file(f) if path is None else opener.path(path, wanted)
+            except (CorruptCheckpointError, FileNotFoundError):
+                if attempts_left and path is not None and folders.version(path) != before:
+                    continue
+                raise
+            checkpoint.folder = checkpoint.folder or snapshot
+            yield checkpoint
+            return
+
+
+class _Opener:
+    """Every file stays open until the end, so a checkpoint that is replaced meanwhile is still read whole."""
+
+    def __init__(self, files: ExitStack, verify: bool, encoding: str) -> None:
+        self._files = files
+        self._verify = verify
+        self._encoding = encoding
+
+    def path(self, path: str, wanted: Wanted | None) -> Checkpoint:
+        if not os.path.isdir(path):
+            return self.file(path)
+        folder = folders.behind_cache_entry(path)
+        if members := folders.training_members(folder):
+            opened = {key: self.file(file) for key, file in members.items() if wanted is None or wanted(key)}
+            checkpoint = folders.training_checkpoint(folder, members, opened)
+        else:
+            checkpoint = self.file(folders.weights_in(folder))
+        checkpoint.folder = folder
+        return checkpoint
+
+    def file(self, f: Place, *, as_shard: bool = False) -> Checkpoint:
+        source, kind = self._source(f)
+        if kind == "index":
+            return self._index(source, local_path(f), as_shard)
+        if kind == "safetensors":
+            part = SafetensorsPart(source, verify=self._verify)
+            self._files.callback(source.leave_at, part.size)
+            if part.header.own and "shard" not in part.header.own:
+                return Checkpoint(part.name, "safeckpt", [part], stored_tree, part.header.metadata)
+            return plain.checkpoint_of(part)
+        from safeckpt.engine.foreign.pickles import open_pickle  # the only path that needs torch
+
+        return open_pickle(source, zipped=kind == "zip", verify=self._verify, encoding=self._encoding)
+
+    def _source(self, f: Place) -> tuple[Source, FileKind]:
+        source = self._files.enter_context(open_source(f))
+        return source, sniff(source.name, bytes(source.read(0, source.extent(SNIFFED_BYTES))))
+
+    def _index(self, source: Source, path: str | None, as_shard: bool) -> Checkpoint:
+        index = parse_index(source.name, source.read(0, source.extent(MAX_HEADER_BYTES)))
+        if path is None or as_shard:
+            raise CorruptCheckpointError(f"{source.name}: this is an index of shards. Pass its path, or its folder.")
+        folder = os.path.dirname(path)
+        shards.check_present(path, index)
+        members = {shard: self.file(os.path.join(folder, shard), as_shard=True) for shard in index.shards}
+        checkpoint = shards.joined(path, index, members, verify=self._verify)
+        checkpoint.folder = folder or os.curdir
+        return checkpoint

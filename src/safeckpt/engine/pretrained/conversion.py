@@ -1,0 +1,106 @@
+"""Reading a Hub file as `from_pretrained` does, for a transformers model that is already built."""
+
+import contextlib
+import copy
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from safeckpt.core import internals
+
+_OLD_NAMES = {"gamma": "weight", "beta": "bias"}
+
+
+def is_pretrained(model: nn.Module) -> bool:
+    return internals.is_instance(model, *internals.PRETRAINED_MODEL)
+
+
+def live_key(model: Any, key: str, expected: Collection[str]) -> str:
+    """`key`, with or without the base model's prefix and with today's names for a norm's weights."""
+    stem, _, last = key.rpartition(".")
+    prefix = model.base_model_prefix + "."
+    for spelling in (key, f"{stem}.{_OLD_NAMES.get(last, last)}"):
+        for candidate in (spelling, prefix + spelling, spelling.removeprefix(prefix)):
+            if candidate in expected:
+                return str(candidate)
+    return key
+
+
+def may_lack(model: Any, key: str) -> bool:
+    return any(re.search(pattern, key) for pattern in internals.ignorable_keys(model)[0])
+
+
+def spare_keys(model: Any, unexpected: Collection[str], saved: Collection[str], *, other_heads: bool) -> set[str]:
+    """The keys that the model has no use for by design: another task's head, and buffers that it computes."""
+    prefix = model.base_model_prefix + "."
+    has_base = any(key.startswith(prefix) for key in saved)
+    computed = {".".join(name.split(".")[-2:]) for name, _ in model.named_buffers()}
+    patterns = internals.ignorable_keys(model)[1]
+
+    def is_spare(key: str) -> bool:
+        if ".".join(key.split(".")[-2:]) in computed and key.endswith(("position_ids", "inv_freq")):
+            return True
+        if any(re.search(pattern, key) for pattern in patterns):
+            return True
+        if not other_heads:
+            return False
+        if has_base and not key.startswith(prefix):
+            return any(_child(model, key) is gone for gone in (_ABSENT, None)) or _is_other_part_of_head(model, key)
+        return _child(model.base_model, key.removeprefix(prefix)) is None  # as BERT's pooler, when left out
+
+    return set(filter(is_spare, unexpected))
+
+
+_ABSENT = object()
+
+
+def _child(module: nn.Module, key: str) -> object:
+    return getattr(module, key.partition(".")[0], _ABSENT)
+
+
+def _is_other_part_of_head(model: nn.Module, key: str) -> bool:
+    """As `cls.seq_relationship` is, beside the `cls.predictions` of a masked language model."""
+    head, _, rest = key.partition(".")
+    return "." in rest and not rest[0].isdigit() and _child(getattr(model, head), rest) is _ABSENT
+
+
+def converted(model: Any, saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """`saved` under the model's own keys, and the buffers that no file holds.
+
+    transformers renames and fuses keys only while it builds a model, so this builds a second one.
+    """
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), _quiet():
+        twin, report = type(model).from_pretrained(
+            None,
+            config=copy.deepcopy(model.config),
+            state_dict=dict(saved),
+            dtype=model.dtype,
+            output_loading_info=True,
+        )
+    state = twin.state_dict()
+    missing = set(report["missing_keys"])
+    loaded = {key: value for key, value in state.items() if key not in missing and not may_lack(model, key)}
+    loaded |= {key: value for key, value in saved.items() if key in state and key not in loaded}
+    # transformers reports these under their new names, and only the names matter to the error.
+    loaded |= {key: saved.get(key) for key in report["unexpected_keys"]}
+    return loaded, {name: buffer for name, buffer in twin.named_buffers(remove_duplicate=False) if name not in loaded}
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The second model's report would speak of weights that were newly initialized, and then thrown away."""
+    from transformers.utils import logging
+
+    hf_logging: Any = logging
+    verbosity, bars = hf_logging.get_verbosity(), hf_logging.is_progress_bar_enabled()
+    hf_logging.set_verbosity_error()
+    hf_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        hf_logging.set_verbosity(verbosity)
+        if bars:
+            hf_logging.enable_progress_bar()

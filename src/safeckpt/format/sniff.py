@@ -1,0 +1,60 @@
+"""Telling what a file is from its first bytes."""
+
+import codecs
+from typing import Literal, TypeAlias
+
+from safeckpt.errors import RESTORE, CorruptCheckpointError, UnsafePickleError
+from safeckpt.format.header import SIGNATURE
+
+FileKind: TypeAlias = Literal["safetensors", "zip", "legacy", "index"]
+
+SNIFFED_BYTES = 64
+
+# The number that torch.save pickled first, before it wrote zips.
+_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_PICKLE_STARTS = tuple(bytes([0x80, protocol]) for protocol in (2, 3, 4, 5))
+
+_UNPACK = "Unpack it first."
+_OTHER_THINGS = (
+    (b"version https://git-lfs", "a Git LFS pointer, not the file it points to. Run `git lfs pull`."),
+    (b"/annex/objects/", "a git-annex pointer, not the file it points to. Run `git annex get`."),
+    (
+        (b"<!doctype", b"<html", b"<head", b"<?xml", b"<!--"),
+        "an HTML page, so a download failed or fetched the page around the file. Download the file itself.",
+    ),
+    ((b"\x1f\x8b", b"bzh", b"\xfd7zxz", b"\x28\xb5\x2f\xfd"), f"a compressed file. {_UNPACK}"),
+    (b"gguf", "a GGUF file, which safeckpt does not read. Load the model's safetensors weights."),
+    (b"\x89hdf", "an HDF5 file, which safeckpt does not read. Load the model's safetensors weights."),
+    (b"\x93numpy", "a NumPy array. Read it with numpy.load."),
+)
+
+
+def sniff(name: str, head: bytes) -> FileKind:
+    """Raises for something that is no checkpoint, and says what it is."""
+    # One of ours with a damaged length must not pass for another format.
+    if len(head) <= 8 or head.startswith(SIGNATURE, 8) or head[4:9] == b"\0\0\0\0{":
+        return "safetensors"
+    if head.startswith(b"PK\x03\x04"):
+        return "zip"
+    if head.startswith(_PICKLE_STARTS):
+        if _LEGACY_MAGIC in head or _LEGACY_MAGIC.startswith(head[4:]):
+            return "legacy"
+        raise UnsafePickleError(
+            f"{name}: this is a plain pickle, or a damaged checkpoint. If you trust it, read it with pickle.load "
+            "and save the result with safeckpt.save."
+        )
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "index"
+    text = head.removeprefix(codecs.BOM_UTF8).lstrip().lower()
+    if text.startswith(b"{") and b"\0" not in head[:8]:
+        return "index"
+    for starts, description in _OTHER_THINGS:
+        if text.startswith(starts):
+            raise CorruptCheckpointError(f"{name}: this is {description}")
+    if not any(head):
+        raise CorruptCheckpointError(f"{name}: the file starts with zeros, as after a crash or a cut copy. {RESTORE}")
+    if head[4:8] == b"\0\0\0\0":
+        return "safetensors"
+    raise CorruptCheckpointError(
+        f"{name}: the file is damaged, or is no checkpoint: it starts {head[:24]!r}. {RESTORE}"
+    )

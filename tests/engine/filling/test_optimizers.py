@@ -1,0 +1,188 @@
+import pytest
+import torch
+from torch import nn
+
+import safeckpt
+from tests.support.compare import assert_same
+from tests.support.models import snapshot, train
+from tests.support.optimizers import every_optimizer, step, with_embedding
+
+BATCHES = list(torch.randn(6, 2, 3, generator=torch.Generator().manual_seed(0)))
+
+
+class TwoLayers(nn.Module):
+    def __init__(self, order="ab"):
+        super().__init__()
+        for name in order:
+            self.add_module(name, nn.Linear(3, 3))
+
+    def forward(self, batch):
+        return self.b(self.a(batch).tanh())
+
+
+def run(order="ab", parameters=nn.Module.parameters, cls=torch.optim.AdamW, steps=0):
+    model = TwoLayers(order)
+    state = {"model": model, "optimizer": cls(parameters(model), lr=0.1)}
+    train(*state.values(), BATCHES[:steps])
+    return state
+
+
+def assert_go_on_alike(first, second, batches=BATCHES[3:]):
+    for state in (first, second):
+        train(state["model"], state["optimizer"], batches)
+    assert_same(sorted(snapshot(first["model"]).items()), sorted(snapshot(second["model"]).items()))
+
+
+def save_state_dicts(state, path):
+    torch.save({key: value.state_dict() for key, value in state.items()}, path)
+
+
+@every_optimizer
+def test_every_optimizer_resumes_identically(path, cls):
+    saved, target = with_embedding(cls), with_embedding(cls)
+    step(*saved)
+    safeckpt.save(saved, path)
+    safeckpt.load_into(target, path)
+    for pair in (saved, target):
+        step(*pair)
+    assert_same(target[0].weight, saved[0].weight)
+
+
+@pytest.mark.parametrize("write", [safeckpt.save, save_state_dicts])
+def test_same_shaped_parameters_that_changed_order(path, write):
+    saved, target = run("ab", steps=3), run("ba")
+    write(saved, path)
+    safeckpt.load_into(target, path)
+    assert_go_on_alike(saved, target)
+
+
+def test_an_optimizer_whose_own_order_changed(path):
+    saved, target = run(steps=3), run(parameters=lambda model: list(model.parameters())[::-1])
+    safeckpt.save({"optimizer": saved["optimizer"], "model": nn.DataParallel(saved["model"])}, path)
+    safeckpt.load_into(target, path)
+    assert_go_on_alike(saved, target)
+
+
+def test_an_order_of_the_users_own_is_not_second_guessed(path):
+    saved, target = (run(parameters=lambda model: list(model.parameters())[::-1], steps=n) for n in (3, 0))
+    save_state_dicts(saved, path)
+    safeckpt.load_into(target, path)
+    assert_go_on_alike(saved, target)
+
+
+def test_torchs_own_parameter_names_serve_without_the_model(path):
+    saved, target = run("ab", nn.Module.named_parameters, steps=3), run("ba", nn.Module.named_parameters)
+    save_state_dicts(saved, path)
+    for part in target.values():
+        safeckpt.load_into(part, path)
+    assert target["optimizer"].param_groups[0]["param_names"][0] == "b.weight"
+    assert_go_on_alike(saved, target)
+
+
+def test_one_optimizer_over_two_models_and_a_loose_parameter(path):
+    def build(reverse):
+        models, loose = [nn.Linear(3, 3), nn.Linear(3, 3)], nn.Parameter(torch.rand(3))
+        parameters = [*models[0].parameters(), loose, *models[1].parameters()]
+        optimizer = torch.optim.Adam(parameters[::-1] if reverse else parameters)
+        return {"models": models, "loose": loose, "optimizer": optimizer}, parameters
+
+    (saved, saved_parameters), (target, parameters) = build(False), build(True)
+    sum((p * torch.rand_like(p)).sum() for p in saved_parameters).backward()
+    saved["optimizer"].step()
+    safeckpt.save(saved, path)
+    safeckpt.load_into(target, path)
+    assert_same(
+        [target["optimizer"].state[p] for p in parameters], [saved["optimizer"].state[p] for p in saved_parameters]
+    )
+
+
+def test_fp32_moments_of_bf16_weights_keep_their_dtype(path):
+    saved, target = run(steps=3), run()
+    saved["optimizer"].state[saved["model"].a.weight]["note"] = "text"
+    target["model"].bfloat16()
+    safeckpt.save(saved, path)
+    safeckpt.load_into(target, path)
+    assert_same(target["optimizer"].state_dict(), saved["optimizer"].state_dict())
+
+
+def test_fused_state_takes_the_strides_of_a_parameter_since_made_channels_last(path):
+    def build(layout):
+        model = nn.Conv2d(3, 4, 3).to(memory_format=layout)
+        return model, torch.optim.AdamW(model.parameters(), lr=0.1, fused=True)
+
+    def step_with(gradient, model, optimizer):
+        model.weight.grad = torch.empty_like(model.weight).copy_(gradient)
+        optimizer.step()
+
+    saved, target, gradients = build(torch.contiguous_format), build(torch.channels_last), torch.randn(4, 4, 3, 3, 3)
+    step_with(gradients[0], *saved)
+    safeckpt.save(saved, path)
+    safeckpt.load_into(target, path)
+    assert target[1].state[target[0].weight]["exp_avg"].stride() == target[0].weight.stride()
+    for gradient in gradients[1:]:
+        step_with(gradient, *saved)
+        step_with(gradient, *target)
+    torch.testing.assert_close(target[0].weight, saved[0].weight)
+
+
+def test_state_that_exists_is_filled_where_it_is(path):
+    saved, target = run(steps=3), run(steps=1)
+    moment = target["optimizer"].state[target["model"].a.weight]["exp_avg"]
+    safeckpt.save(saved, path)
+    safeckpt.load_into(target, path)
+    assert target["optimizer"].state[target["model"].a.weight]["exp_avg"] is moment
+    assert_go_on_alike(saved, target)
+
+
+def test_an_optimizer_built_on_the_meta_device(path):
+    saved = run(steps=3)
+    with torch.device("meta"):
+        target = run()
+    safeckpt.save(saved, path)
+    safeckpt.load_into(target, path)
+    assert_go_on_alike(saved, target)
+
+
+def test_accelerates_wrapper(path):
+    accelerate = pytest.importorskip("accelerate")
+    saved, target = run("ab", steps=3), run("ba")
+    accelerator = accelerate.Accelerator(cpu=True)
+    for state in (saved, target):
+        state["optimizer"] = accelerator.prepare(state["optimizer"])
+    safeckpt.save(saved, path)
+    safeckpt.load_into(target, path)
+    assert_go_on_alike(saved, target)
+
+
+def groups(*names):
+    return lambda model: [{"params": getattr(model, name).parameters()} for name in names]
+
+
+@pytest.mark.parametrize(
+    ("saved", "target", "pattern"),
+    [
+        ({}, {"cls": torch.optim.SGD}, "another kind of optimizer than SGD"),
+        ({}, {"parameters": groups("a", "b")}, "1 parameter groups in the checkpoint and 2"),
+        ({"parameters": groups("a", "b")}, {"parameters": groups("b", "a")}, "'model.b.weight' in another"),
+        ({"parameters": groups("a")}, {}, "Missing from the checkpoint: 'optimizer.state.model.b.weight'"),
+        ({}, {"parameters": groups("a")}, "Unexpected in the checkpoint: 'optimizer.state.model.b.bias'"),
+    ],
+)
+def test_an_optimizer_that_does_not_fit_leaves_the_model_alone_too(path, saved, target, pattern):
+    safeckpt.save(run(**saved, steps=1), path)
+    target = run(**target)
+    before = snapshot(target["model"])
+    with pytest.raises(safeckpt.MismatchError, match=pattern):
+        safeckpt.load_into(target, path)
+    assert_same(snapshot(target["model"]), before)
+
+
+def test_by_position_the_counts_and_shapes_must_agree(path):
+    safeckpt.save(run(steps=1)["optimizer"], path)
+    with pytest.raises(safeckpt.MismatchError, match="4 parameters in group 0 in the checkpoint and 2"):
+        safeckpt.load_into(run(parameters=groups("a"))["optimizer"], path)
+    with pytest.raises(safeckpt.MismatchError, match=r"exp_avg of shape \[3, 3\] for 'parameter 0'"):
+        safeckpt.load_into(run(parameters=lambda model: list(model.parameters())[::-1])["optimizer"], path)
+    safeckpt.save(TwoLayers(), path)
+    with pytest.raises(safeckpt.MismatchError, match="no optimizer state"):
+        safeckpt.load_into(run()["optimizer"], path, strict=False)

@@ -1,0 +1,84 @@
+import copy
+import os
+
+import pytest
+import torch
+
+import safeckpt
+from tests.support.compare import assert_same
+from tests.support.files import stock_tensors
+from tests.support.models import tiny
+
+peft = pytest.importorskip("peft")
+TOKENS = torch.arange(8)[None]
+
+CONFIGS = {
+    "lora": lambda rank=2: peft.LoraConfig(r=rank, modules_to_save=["lm_head"], task_type="CAUSAL_LM"),
+    "prompt": lambda rank=2: peft.PromptTuningConfig(num_virtual_tokens=rank, task_type="CAUSAL_LM"),
+}
+
+
+@pytest.fixture
+def base():
+    return tiny("LlamaForCausalLM")
+
+
+def adapted(base, config, own=False):
+    model = copy.deepcopy(base)
+    if own:
+        model.add_adapter(config)
+    return model if own else peft.get_peft_model(model, config)
+
+
+def as_if_trained(model):
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad or "layernorm" in name:  # the norms are unfrozen by hand
+            parameter.requires_grad_().data.normal_()
+    return model.eval()
+
+
+@pytest.mark.parametrize(("kind", "own"), [("lora", False), ("prompt", False), ("lora", True)])
+def test_an_adapter_folder_opens_in_peft_and_in_load_into(tmp_path, base, kind, own):
+    model = as_if_trained(adapted(base, CONFIGS[kind](), own))
+    safeckpt.save(model, tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["adapter_config.json", "adapter_model.safetensors"]
+    assert not any("mlp" in name for name in stock_tensors(tmp_path / "adapter_model.safetensors"))
+    assert not model.peft_config["default"].inference_mode
+    target = adapted(base, CONFIGS[kind](), own).eval()
+    safeckpt.load_into(target, tmp_path)
+    for loaded in (peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path), target):
+        assert_same(loaded(TOKENS).logits.detach(), model(TOKENS).logits.detach())
+
+
+def test_pefts_own_folder_and_one_that_does_not_fit(tmp_path, base):
+    model, target = (adapted(base, peft.LoraConfig(r=2, init_lora_weights=False)).eval() for _ in range(2))
+    model.save_pretrained(tmp_path)
+    safeckpt.load_into(target, tmp_path)
+    assert_same(target(TOKENS).logits, model(TOKENS).logits)
+    with pytest.raises(safeckpt.MismatchError, match=r"lora_A.weight' has shape \[2, 16\]"):
+        safeckpt.load_into(adapted(base, peft.LoraConfig(r=3)), tmp_path)
+
+
+def test_a_single_file_holds_the_whole_model(path, base):
+    model, target = (
+        as_if_trained(adapted(base, CONFIGS["lora"]())),
+        adapted(tiny("LlamaForCausalLM"), CONFIGS["lora"]()),
+    )
+    safeckpt.save(model, path)
+    safeckpt.load_into(target, path)
+    assert_same(target.state_dict(), model.state_dict())
+
+
+def test_further_adapters_get_their_own_folders(tmp_path, base):
+    model = adapted(base, peft.LoraConfig(r=2))
+    model.add_adapter("second", peft.LoraConfig(r=3, init_lora_weights=False))
+    model.set_adapter("second")
+    safeckpt.save(model.eval(), tmp_path)
+    loaded = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "second")
+    assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_an_adapter_does_not_go_beside_full_weights(tmp_path, base):
+    safeckpt.save(base, tmp_path)
+    with pytest.raises(safeckpt.CheckpointError, match=r"holds model.safetensors.*another folder"):
+        safeckpt.save(adapted(base, CONFIGS["lora"]()), tmp_path)
