@@ -11,7 +11,7 @@ from safeckpt.engine.blocks import BLOCK, IN_FLIGHT, Block, Piece, plan_blocks
 from safeckpt.engine.buffers import Allocator, Buffers
 from safeckpt.engine.workers import Workers
 from safeckpt.errors import RESTORE, CorruptCheckpointError
-from safeckpt.format.checksums import CHUNK, chunk_count, digests
+from safeckpt.format.checksums import CHUNK, chunk_count, digest, digests
 from safeckpt.format.header import Header
 from safeckpt.format.memory import copy_bytes
 from safeckpt.storage.base import PAGE, Source
@@ -90,14 +90,19 @@ class Reader:
         return IN_FLIGHT if direct else min(IN_FLIGHT, max(2, os.cpu_count() or 1))
 
     def _read_in_place(self, block: Block, memories: list[memoryview]) -> None:
-        offset = block.offset
+        # Threads take turns at the interpreter between calls, so this loop does as little as it can.
+        offset, read_into, expected = block.offset, self._source.read_into, self._checksums
         for piece, memory in zip(block.pieces, memories, strict=True):
-            stop = piece.start + piece.size
-            for start in range(piece.start, stop, CHUNK):
-                out = memory[start : min(start + CHUNK, stop)]
-                self._source.read_into(out, offset)
-                self._check(Piece(piece.entry, start, len(out)), out)
-                offset += len(out)
+            memory = memory[piece.start : piece.start + piece.size]
+            found = []
+            for start in range(0, piece.size, CHUNK):
+                out = memory[start : start + CHUNK]
+                read_into(out, offset + start)
+                if expected is not None:
+                    found.append(digest(out))
+            if expected is not None:
+                self._compare(piece, b"".join(found), expected)
+            offset += piece.size
 
     def _read_staged(self, block: Block, targets: Mapping[int, Target], buffer: memoryview, direct: bool) -> None:
         lead = block.offset % PAGE
@@ -111,8 +116,12 @@ class Reader:
                 copy_bytes(target[piece.start : piece.start + piece.size], data)
 
     def _check(self, piece: Piece, data: memoryview) -> None:
+        if self._checksums is not None:
+            self._compare(piece, digests(data), self._checksums)
+
+    def _compare(self, piece: Piece, found: bytes, checksums: bytes) -> None:
         entries = self._header.entries
-        if self._checksums is None or digests(data) == self._checksums[piece.checksums(entries)]:
+        if found == checksums[piece.checksums(entries)]:
             return
         error = CorruptCheckpointError(
             f"{self._source.name}: tensor {entries[piece.entry].name!r} fails its checksum, so the file is "

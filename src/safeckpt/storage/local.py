@@ -59,12 +59,15 @@ class LocalSource(_Descriptors, Source):
 
     def read_into(self, out: memoryview, offset: int) -> None:
         done = 0
-        with naming(self.name):
+        try:
             while done < len(out):
                 count = self._read_some(out[done : done + _LARGEST_CALL], offset + done)
                 if not count:
                     raise self._cut_short()
                 done += count
+        except OSError:
+            with naming(self.name):  # entered only now, since this runs for every chunk
+                raise
 
     def _read_some(self, out: memoryview, offset: int) -> int:
         if hasattr(os, "preadv"):

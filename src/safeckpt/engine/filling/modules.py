@@ -50,9 +50,10 @@ def _spot(checkpoint: Checkpoint, weights: Weights, start: Spot) -> Spot:
     def tensor_count(spot: Spot) -> int:
         return sum(structure.is_tensor(child.node) for child in structure.children(spot.node))
 
+    candidates = list(dicts_from(structure, start))
+    found = locate(checkpoint, start, partial(weights.fit, checkpoint)) if len(candidates) > 1 else None
     # Where no key matches, the likeliest weights still serve to explain why.
-    found = locate(checkpoint, start, partial(weights.fit, checkpoint))
-    return found or max(dicts_from(structure, start), key=tensor_count, default=start)
+    return found or max(candidates, key=tensor_count, default=start)
 
 
 def _refuse_engines(module: nn.Module, path: str) -> None:

@@ -102,7 +102,7 @@ class Filling:
 
     def _read_versions(self) -> dict[str, Any] | None:
         node, model = self._checkpoint.structure.versions(self._spot.node), self._weights.model
-        if node is None or model is None:
+        if node is None or model is None or not self._hooked:
             return None
         modules = [name for name, _ in model.named_modules(remove_duplicate=False)]
         return self._match.versions(build(self._checkpoint, {"": node})[""], modules)
@@ -218,6 +218,8 @@ class Filling:
                 weights.live[name].detach().copy_(
                     value.reshape(weights.live[name].shape) if not value.is_sparse else value
                 )
+            return
+        if not values and not self._hooked:
             return
         # Copying a tensor onto itself is free, and lets torch run the hooks and set the extra state.
         own = {name: weights.live[name].detach() for name in in_place if name in weights.expected}
