@@ -8,8 +8,8 @@ export DS_BUILD_OPS := 0
 
 .PHONY: demo test lint bench wheel-check test-oldest
 
-demo: .venv/ready
-	$(BIN)/python examples/demo.py
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/demo.py
 
 test: .venv/ready
 	$(BIN)/python -m pytest $(ARGS)
@@ -35,6 +35,11 @@ test-oldest: .venv-oldest/ready
 	$(BIN)/pip install --quiet --constraint requirements/dev.txt torch
 	$(BIN)/pip install --quiet --requirement requirements/dev.txt --editable .
 	$(BIN)/pip install --quiet --requirement requirements/vision.txt --no-deps --upgrade --target .venv/vision
+	touch $@
+
+.venv-demo/ready: pyproject.toml requirements/dev.txt
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet --constraint requirements/dev.txt --editable '.[transformers]'
 	touch $@
 
 .venv-oldest/ready: pyproject.toml requirements/oldest.txt

@@ -43,6 +43,7 @@ def test_a_cast_takes_floating_point_tensors_only(path, tmp_path, large_state, d
     kept["quantized"] = torch.quantize_per_channel(
         torch.rand(1), torch.tensor([0.1]), torch.tensor([0]), 0, torch.qint8
     )
+    kept["optimizer"] = {"state": {0: {"exp_avg_sq": torch.tensor([1e-9])}}, "param_groups": [{"params": [0]}]}
     safeckpt.save(cast | kept, path)
     safeckpt.convert(path, tmp_path / "new", dtype=dtype)
     real = getattr(torch, dtype) if isinstance(dtype, str) else dtype

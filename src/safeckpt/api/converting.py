@@ -1,7 +1,9 @@
 """`convert`."""
 
 import json
+import logging
 import os
+import re
 from collections.abc import Mapping
 
 import torch
@@ -17,6 +19,11 @@ from safeckpt.errors import CheckpointError
 from safeckpt.format import index as layout
 from safeckpt.format.header import checked_metadata
 from safeckpt.storage.places import Place, local_path
+
+logger = logging.getLogger("safeckpt")
+
+# What PEFT and diffusers look for.
+_OTHER_STEMS = ("adapter_model", "diffusion_pytorch_model")
 
 
 def convert(
@@ -34,7 +41,7 @@ def convert(
         src: As for `load`.
         dst: As for `save`. A folder gets every name in full, and the configs of a source folder.
         entry: The dotted path of the part to keep.
-        dtype: A floating-point dtype for the floating-point tensors. Step counters keep theirs.
+        dtype: A floating-point dtype for the floating-point tensors. Optimizer state keeps its own.
         max_shard_size: As for `save`.
         metadata: Strings for the header, beside those of the source.
     """
@@ -52,9 +59,11 @@ def convert(
             return
         whole_model = entry == "model" if checkpoint.format == "training folder" else not entry
         configs = _configs(checkpoint.folder, cast) if whole_model and checkpoint.folder else {}
-        is_adapter = whole_model and os.path.basename(checkpoint.parts[0].name).startswith("adapter_model.")
-        name = layout.ADAPTER_WEIGHTS if is_adapter else layout.WEIGHTS
-        shard_size = None if is_adapter else shard_size  # PEFT reads one file only
+        stem = re.split(r"[.-]", os.path.basename(checkpoint.parts[0].name))[0]
+        name = f"{stem}.safetensors" if configs and stem in _OTHER_STEMS else layout.WEIGHTS
+        if name != layout.WEIGHTS and shard_size is not None:
+            logger.warning("%s gets one file: %s is not written in shards.", folder, name)
+            shard_size = None
         store_folder(flat, folder, merged, name=name, configs=configs, shard_size=shard_size, durable=True)
 
 
@@ -63,10 +72,12 @@ def _refuse_overwriting(checkpoint: Checkpoint, path: str | None, folder: str | 
         return
     replaced = [path]
     if folder is not None and os.path.isdir(folder):
-        usual = layout.WEIGHT_NAMES[:3]
+        usual = [name for name in layout.WEIGHT_NAMES if ".safetensors" in name]
         names = [name for name in os.listdir(folder) if name in usual or layout.SHARD_NAME.fullmatch(name)]
         replaced = [os.path.join(folder, name) for name in names]
     sources = {os.path.realpath(name) for name in (checkpoint.name, *(part.name for part in checkpoint.parts))}
+    if checkpoint.format == "training folder":  # not all of whose files are open
+        sources |= {os.path.realpath(entry.path) for entry in os.scandir(checkpoint.name)}
     if not sources.isdisjoint(os.path.realpath(name) for name in replaced if not os.path.isdir(name)):
         raise CheckpointError(f"{path}: converting would replace the source. Choose another destination.")
 

@@ -106,6 +106,16 @@ def is_fsdp_piece(tensor: Tensor) -> bool:
 ANNEALING = {"cos": SWALR._cosine_anneal, "linear": SWALR._linear_anneal}
 
 
+def inner_schedulers(state: Mapping[str, Any]) -> Any:
+    """The states that a SequentialLR's or a ChainedScheduler's state holds."""
+    return state.get("_schedulers", [])
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Unlike torch.utils.swap_tensors, this keeps each object's class and attributes, and allows weak references."""
+    torch._C._swap_tensor_impl(first, second)
+
+
 def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Indices and values. The public accessors refuse a tensor that is not coalesced."""
     return tensor._indices(), tensor._values()

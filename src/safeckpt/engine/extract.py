@@ -74,6 +74,8 @@ class _Extraction:
                 self._shared[node[1]] = self._walk(self._structure.resolve(node), path, castable=castable)
             return self._shared[node[1]]
         if tag in MAPPINGS:
+            # In float16, second moments would be flushed to zero.
+            castable = castable and not self._structure.is_optimizer_state(node)
             walked = [self._walk(part, path, castable=False) for part in node[: MAPPINGS[tag]]]
             for child in self._structure.children(node):
                 inner = joined(path, child.label)

@@ -24,6 +24,8 @@ _ATTEMPTS = 10
 
 def under(entry: str | None) -> Wanted | None:
     """Picks the top-level entry that a dotted path starts with."""
+    if entry is not None and not isinstance(entry, str):
+        raise TypeError(f"entry takes a dotted path as a string, such as 'models.1', not {entry!r}.")
     return entry.partition(".")[0].__eq__ if entry else None
 
 
@@ -64,11 +66,13 @@ class _Opener:
         if not os.path.isdir(path):
             return self.file(path)
         folder = folders.behind_cache_entry(path)
-        if members := folders.training_members(folder):
+        members, weights = folders.training_members(folder), folders.weights_in(folder)
+        # Beside weights that safeckpt wrote, another tool's state files are from an earlier save.
+        if members and not folders.is_ours(weights):
             opened = {key: self.file(file) for key, file in members.items() if wanted is None or wanted(key)}
             checkpoint = folders.training_checkpoint(folder, members, opened)
         else:
-            checkpoint = self.file(folders.weights_in(folder))
+            checkpoint = self.file(weights)
         checkpoint.folder = folder
         return checkpoint
 

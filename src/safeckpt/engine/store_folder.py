@@ -68,7 +68,7 @@ class _FolderWriter:
 
     def refuse_other_kind(self, name: str) -> None:
         """A folder with both a model and an adapter means different things to different readers."""
-        for other in (WEIGHTS, _INDEX) if name == ADAPTER_WEIGHTS else (ADAPTER_WEIGHTS,):
+        for other in (ADAPTER_WEIGHTS,) if name == WEIGHTS else (WEIGHTS, _INDEX, name + INDEX_SUFFIX):
             if os.path.lexists(self._path(other)):
                 raise CheckpointError(
                     f"{self._folder}: it holds {other}, which readers would take along with the new {name}, or "

@@ -61,6 +61,11 @@ class Structure:
     def by_label(self, node: Node) -> dict[str, Node]:
         return {child.label: child.node for child in self.children(node)}
 
+    def is_optimizer_state(self, node: Node) -> bool:
+        parts = self.by_label(node) if self.is_mapping(node) else {}
+        groups = self.children(parts.get("param_groups"))
+        return "state" in parts and bool(groups) and all("params" in self.by_label(group.node) for group in groups)
+
     def data(self, node: Node) -> Node:
         """The node of a tensor's values, without what makes it a Parameter."""
         node = self.resolve(node)
@@ -121,17 +126,17 @@ class Structure:
             if not found and path.startswith(child.label + "."):
                 found = self._descend(child.node, path[len(child.label) + 1 :])
         if not found and any(child.label.startswith(path + ".") for child in children):
-            found = [self._within(self.resolve(node), path)]
+            found = [self.within(self.resolve(node), path)]
         return found
 
-    def _within(self, mapping: Node, prefix: str) -> Node:
+    def within(self, mapping: Node, prefix: str) -> Node:
         """The items of a state dict that are under `prefix`, and their modules' versions, without it."""
         items = []
         for child in self.children(mapping):
             if child.label == prefix or child.label.startswith(prefix + "."):
                 items += [child.label[len(prefix) + 1 :], child.node]
         versions = self.versions(mapping)
-        return ["OrderedDict", versions and ["dict", "_metadata", self._within(versions, prefix)], *items]
+        return ["OrderedDict", versions and ["dict", "_metadata", self.within(versions, prefix)], *items]
 
     def versions(self, mapping: Node) -> Node:
         """What a state dict records about each module. None where it is not a module's own."""

@@ -32,3 +32,9 @@ def test_shapes_tell_a_student_from_its_teacher(path):
     safeckpt.save({"teacher": Tied(8), "student": student}, path)
     safeckpt.load_into(target, path)
     assert_same(snapshot(target), snapshot(student))
+
+
+def test_an_average_is_not_taken_just_because_the_weights_have_a_prefix(path):
+    safeckpt.save({"state_dict": torch.nn.ModuleDict({"model": Tied()}), "ema": Tied()}, path)
+    with pytest.raises(safeckpt.MismatchError, match=r"'ema', 'state_dict.model' all fit"):
+        safeckpt.load_into(Tied(), path)

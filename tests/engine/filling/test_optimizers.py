@@ -48,12 +48,42 @@ def test_every_optimizer_resumes_identically(path, cls):
     assert_same(target[0].weight, saved[0].weight)
 
 
-@pytest.mark.parametrize("write", [safeckpt.save, save_state_dicts])
-def test_same_shaped_parameters_that_changed_order(path, write):
+def test_same_shaped_parameters_that_changed_order(path):
     saved, target = run("ab", steps=3), run("ba")
-    write(saved, path)
+    safeckpt.save(saved, path)
     safeckpt.load_into(target, path)
     assert_go_on_alike(saved, target)
+
+
+def test_without_names_the_saved_models_order_is_followed_with_a_warning(path):
+    saved, target = run("ab", steps=3), run("ba")
+    save_state_dicts(saved, path)
+    with pytest.warns(UserWarning, match="taken to follow the saved model's order"):
+        safeckpt.load_into(target, path)
+    assert_go_on_alike(saved, target)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("moved", [["a.weight", "a.bias"], ["a.weight"]])
+def test_keys_that_were_only_moved_within_the_dict_do_not_count_as_a_new_order(path, moved):
+    saved, target = run(steps=3), run()
+    state = {key: value.state_dict() for key, value in saved.items()}
+    for key in moved:
+        state["model"].move_to_end(key)
+    safeckpt.save(state, path)
+    safeckpt.load_into(target, path)
+    assert_go_on_alike(saved, target)
+
+
+def test_a_layer_that_a_hook_renames_keeps_its_moments(path):
+    def rename(module, state, *_):
+        state.update({f"c.{name}": state.pop(f"a.{name}") for name in ("weight", "bias")})
+
+    saved, target = run(steps=3), run("cb")
+    target["model"].register_load_state_dict_pre_hook(rename)
+    safeckpt.save(saved, path)
+    safeckpt.load_into(target, path)
+    assert_same(target["optimizer"].state[target["model"].c.weight], saved["optimizer"].state[saved["model"].a.weight])
 
 
 def test_an_optimizer_whose_own_order_changed(path):
@@ -162,6 +192,9 @@ def groups(*names):
     ("saved", "target", "pattern"),
     [
         ({}, {"cls": torch.optim.SGD}, "another kind of optimizer than SGD"),
+        ({}, {"cls": torch.optim.Adamax}, "another kind of optimizer than Adamax"),
+        ({"cls": torch.optim.Adamax}, {}, "another kind of optimizer than AdamW"),
+        ({"cls": torch.optim.NAdam}, {"cls": torch.optim.RAdam}, "another kind of optimizer than RAdam"),
         ({}, {"parameters": groups("a", "b")}, "1 parameter groups in the checkpoint and 2"),
         ({"parameters": groups("a", "b")}, {"parameters": groups("b", "a")}, "'model.b.weight' in another"),
         ({"parameters": groups("a")}, {}, "Missing from the checkpoint: 'optimizer.state.model.b.weight'"),

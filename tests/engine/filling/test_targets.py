@@ -1,3 +1,6 @@
+import random
+
+import numpy as np
 import pytest
 import torch
 from torch.optim import lr_scheduler
@@ -49,7 +52,7 @@ def test_a_missing_entry_is_never_left_fresh(path):
         safeckpt.load_into(target, path)
     assert safeckpt.load_into(target, path, strict=False).missing == ["optimizer"]
     with pytest.raises(safeckpt.MismatchError, match="Nothing at all"):
-        safeckpt.load_into({"net": Tied()}, path, strict=False)
+        safeckpt.load_into({"net": Tied(), "opt": 0}, path, strict=False)
 
 
 @pytest.mark.parametrize(
@@ -80,3 +83,46 @@ def test_a_scheduler_alone_is_found_among_the_entries(path):
 def test_what_cannot_be_loaded_into(path, target):
     with pytest.raises(TypeError, match=r"load_into\(target, f\) takes"):
         safeckpt.load_into(target, path)
+
+
+def chain(*names):
+    optimizer = torch.optim.SGD(Tied().parameters())
+    inner = [getattr(lr_scheduler, name)(optimizer, 1) for name in names]
+    return lr_scheduler.SequentialLR(optimizer, inner, list(range(1, len(names))))
+
+
+@pytest.mark.parametrize(
+    ("names", "pattern"), [(["StepLR", "CosineAnnealingLR"], "'1.T_max'"), (["StepLR"] * 3, "chains 2 schedulers")]
+)
+def test_schedulers_within_a_scheduler_are_checked(path, names, pattern):
+    safeckpt.save(chain("StepLR", "StepLR"), path)
+    safeckpt.load_into(chain("StepLR", "StepLR"), path)
+    with pytest.raises(safeckpt.MismatchError, match=pattern):
+        safeckpt.load_into(chain(*names), path)
+
+
+def test_an_object_that_rejects_its_state_leaves_the_target_partly_written(path):
+    class Average:
+        def state_dict(self):
+            return {"shadow": torch.ones(2)}
+
+        def load_state_dict(self, state):
+            torch.ones(2).copy_(state["shadow"])
+
+    safeckpt.save({"shadow": torch.ones(3)}, path)
+    with pytest.raises(safeckpt.MismatchError, match=r"own load_state_dict raised RuntimeError.*partly written"):
+        safeckpt.load_into(Average(), path)
+
+
+def test_generators_are_restored_in_place(path):
+    def generators(seed):
+        numpy = [np.random.default_rng(seed), np.random.RandomState(seed)]
+        return [torch.Generator().manual_seed(seed), random.Random(seed), *numpy]
+
+    def draw(first, *others):
+        return [torch.rand(1, generator=first).item(), *(other.random() for other in others)]
+
+    safeckpt.save({"rng": generators(1)}, path)
+    held = generators(2)
+    safeckpt.load_into({"rng": list(held)}, path)
+    assert draw(*held) == draw(*generators(1))

@@ -335,3 +335,27 @@ def test_torchao_weights(path):
         safeckpt.load_into(target, path)
         assert torch.equal(target(batch), saved(batch))
     assert_refused(plain, path, "is a Int8Tensor in the checkpoint and plain in the target")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("build", [lambda: nn.LSTM(3, 3), lambda: nn.utils.weight_norm(nn.Linear(3, 3))])
+def test_meta_modules_that_keep_references_to_their_parameters(path, build):
+    saved, batch = build(), torch.rand(2, 3)
+    with torch.device("meta"):
+        target = build()
+    safeckpt.save(saved, path)
+    safeckpt.load_into(target, path)
+    output = target(batch)[0]
+    assert torch.equal(output, saved(batch)[0])
+    output.sum().backward()
+    assert all(parameter.grad is not None for parameter in target.parameters())
+
+
+def test_a_load_state_dict_of_the_models_own(path):
+    class Own(nn.Linear):
+        def load_state_dict(self, state):
+            super().load_state_dict({key: value * 2 for key, value in state.items()})
+
+    safeckpt.save(saved := nn.Linear(2, 2), path)
+    safeckpt.load_into(target := Own(2, 2), path)
+    assert torch.equal(target.weight, saved.weight * 2)

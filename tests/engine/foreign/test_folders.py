@@ -30,6 +30,10 @@ def test_a_stock_trainers_checkpoint(tmp_path):
     assert_optimizers_alike(fresh.optimizer, saved.optimizer)
     assert fresh.lr_scheduler.last_epoch == 2
 
+    for destination in (folder, folder / "model.safetensors"):
+        with pytest.raises(safeckpt.CheckpointError, match="would replace the source"):
+            safeckpt.convert(folder, destination, entry="optimizer")
+
     (folder / "optimizer.pt").write_bytes(b"damaged, and not needed for the weights")
     safeckpt.load_into(model := tiny("GPT2LMHeadModel"), folder)
     assert_same(snapshot(model), snapshot(saved.model))
@@ -92,3 +96,11 @@ def test_a_folder_with_weights_under_another_name(tmp_path):
     torch.save(2, tmp_path / "last.pt")
     with pytest.raises(safeckpt.CheckpointError, match=r"several checkpoints: 'best.pt', 'last.pt'"):
         safeckpt.load(tmp_path)
+
+
+@pytest.mark.parametrize("size", ["1GB", 200])
+def test_another_tools_leftovers_do_not_pass_for_part_of_what_we_saved(tmp_path, size):
+    torch.save({"stale": 1}, tmp_path / "optimizer.pt")
+    state = {"model": Tied().state_dict(), "optimizer": {"fresh": 2}}
+    safeckpt.save(state, tmp_path, max_shard_size=size)
+    assert_same(safeckpt.load(tmp_path), state)

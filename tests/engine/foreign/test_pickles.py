@@ -41,7 +41,7 @@ def test_the_types_of_real_checkpoints(path, zipped):
         "numpy": {name: value for name, value in test_arrays.VALUES.items() if "blocks" not in name},
         "args": argparse.Namespace(out=pathlib.Path("a/b"), other=pathlib.PureWindowsPath("C:/a"), mean=array),
         "collections": [deque([1, array], 5), defaultdict(list, a=[np.float32(1)]), defaultdict(deque), Counter("aab")],
-        "builtins": [{1}, frozenset({2}), b"", b"ab", 1j, slice(2), torch.__version__],
+        "builtins": [{1}, frozenset({2}), b"", b"ab", 1j, slice(2), range(3), torch.__version__],
         "tensors": [torch.nn.Parameter(torch.ones(1)), torch.eye(2).to_sparse(), torch.rand(2, 3).t()],
     }
     allowed = set(torch.serialization.get_safe_globals())

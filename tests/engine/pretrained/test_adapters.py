@@ -57,6 +57,8 @@ def test_pefts_own_folder_and_one_that_does_not_fit(tmp_path, base):
     assert_same(target(TOKENS).logits, model(TOKENS).logits)
     with pytest.raises(safeckpt.MismatchError, match=r"lora_A.weight' has shape \[2, 16\]"):
         safeckpt.load_into(adapted(base, peft.LoraConfig(r=3)), tmp_path)
+    with pytest.raises(safeckpt.MismatchError, match="lora_alpha=8 in the checkpoint and 32"):
+        safeckpt.load_into(adapted(base, peft.LoraConfig(r=2, lora_alpha=32)), tmp_path)
 
 
 def test_a_single_file_holds_the_whole_model(path, base):
@@ -70,10 +72,17 @@ def test_a_single_file_holds_the_whole_model(path, base):
 
 
 def test_further_adapters_get_their_own_folders(tmp_path, base):
-    model = adapted(base, peft.LoraConfig(r=2))
-    model.add_adapter("second", peft.LoraConfig(r=3, init_lora_weights=False))
-    model.set_adapter("second")
-    safeckpt.save(model.eval(), tmp_path)
+    def build():
+        model = adapted(base, peft.LoraConfig(r=2))
+        model.add_adapter("second", peft.LoraConfig(r=2, init_lora_weights=False))
+        model.set_adapter("second")
+        return model.eval()
+
+    safeckpt.save(model := build(), tmp_path)
+    safeckpt.load_into(target := build(), tmp_path)
+    assert_same(target.state_dict(), model.state_dict())
+    safeckpt.load_into(target := build(), tmp_path / "second")
+    assert torch.equal(target(TOKENS).logits, model(TOKENS).logits)
     loaded = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "second")
     assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
 

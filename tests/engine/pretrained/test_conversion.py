@@ -38,6 +38,8 @@ def test_another_tasks_head_is_ignored_and_a_new_head_is_missing(tmp_path):
     saved.save_pretrained(tmp_path)
     report = safeckpt.load_into(tiny("BertForMaskedLM"), tmp_path)
     assert {name.split(".")[1] for name in report.ignored} == {"pooler", "seq_relationship"}
+    safeckpt.convert(tmp_path, tmp_path / "converted")
+    assert safeckpt.load_into(tiny("BertForMaskedLM"), tmp_path / "converted") == report
     target = tiny("BertForSequenceClassification")
     with pytest.raises(safeckpt.MismatchError, match=r"Missing from the checkpoint: 'classifier.weight'"):
         safeckpt.load_into(target, tmp_path)

@@ -61,10 +61,10 @@ class KeyMatch:
 
 def likely_cause(missing: Sequence[str], unexpected: Sequence[str], entry: str) -> str | None:
     """`entry` is the path of the saved keys within the checkpoint."""
-    if prefix := _common_prefix(unexpected, missing):
+    if prefix := common_prefix(unexpected, missing):
         inner = f"{entry}.{prefix}" if entry else prefix
         return f"Likely cause: the checkpoint's keys have the prefix {prefix + '.'!r}. Pass entry={inner!r}."
-    if prefix := _common_prefix(missing, unexpected):
+    if prefix := common_prefix(missing, unexpected):
         return f"Likely cause: the target's keys have the prefix {prefix + '.'!r}. Load into its {prefix!r}."
     renamings: Counter[tuple[str, str]] = Counter()
     for old in (key.split(".") for key in unexpected[:_KEYS_FOR_HINTS]):
@@ -78,7 +78,7 @@ def likely_cause(missing: Sequence[str], unexpected: Sequence[str], entry: str) 
     return f"Likely cause: {before!r} was renamed to {after!r}. Rename it in a load_state_dict pre-hook."
 
 
-def _common_prefix(longer: Sequence[str], shorter: Sequence[str]) -> str | None:
+def common_prefix(longer: Sequence[str], shorter: Sequence[str]) -> str | None:
     """The prefix that turns most of `shorter` into keys of `longer`."""
     wanted = set(shorter)
     counts = Counter(

@@ -1,6 +1,6 @@
 """Finding a target's state among the other entries of a checkpoint."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from safeckpt.engine.checkpoint import Checkpoint
@@ -20,16 +20,22 @@ class Spot(NamedTuple):
     path: str
 
 
-def locate(checkpoint: Checkpoint, start: Spot, fit: Callable[[Node], tuple[int, ...]]) -> Spot | None:
-    """The dict at or below `start` that fits best. None if none fits at all; an error if two fit alike."""
+def locate(
+    checkpoint: Checkpoint, start: Spot, fit: Callable[[Node], tuple[int, ...]], rivals: Sequence[Spot] = ()
+) -> Spot | None:
+    """The dict at or below `start` that fits best. None if none fits at all; an error if two fit alike.
+
+    `rivals` are never chosen, but one that fits as well elsewhere makes the choice ambiguous.
+    """
     structure = checkpoint.structure
     fits = [(fit(spot.node), spot) for spot in dicts_from(structure, start)]
     best = max((score for score, _ in fits), default=())
     if not any(best):
         return None
     winners = {id(structure.resolve(spot.node)): spot for score, spot in reversed(fits) if score == best}
-    if len(winners) > 1:
-        paths = [spot.path for spot in reversed(winners.values())]
+    paths = [spot.path for spot in reversed(winners.values())]
+    paths += [spot.path for spot in rivals if not spot.path.startswith(joined(paths[0], "")) and fit(spot.node) >= best]
+    if len(paths) > 1:
         raise MismatchError(
             f"{checkpoint.name}: {some_of(paths)} all fit the target, and nothing was changed. Choose one, as in "
             f"entry={paths[0] or paths[1]!r}."

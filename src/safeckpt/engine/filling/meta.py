@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from safeckpt.core import internals
 from safeckpt.engine.filling.fit import Ties
 from safeckpt.engine.materialize import new_tensor
 from safeckpt.format.strides import is_dense
@@ -27,8 +28,5 @@ def materialize(
 
 
 def _swap_in(tensor: Tensor, data: Tensor) -> None:
-    replacement = nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
-    if type(data) is Tensor:
-        replacement.__class__ = type(tensor)
-    vars(replacement).update(vars(tensor))
-    torch.utils.swap_tensors(tensor, replacement)
+    data.requires_grad = tensor.requires_grad
+    internals.swap_contents(tensor, data)

@@ -12,9 +12,9 @@ from safeckpt.core.kinds.base import Refusal
 from safeckpt.core.parameter_names import parameters_of
 from safeckpt.engine.filling.locating import Spot, locate
 from safeckpt.engine.filling.pairing import Models, Pairing, spans
-from safeckpt.engine.filling.plan import Plan
+from safeckpt.engine.filling.plan import Plan, called
 from safeckpt.engine.materialize import build, dtype_of, new_tensor
-from safeckpt.errors import UnsupportedValueError, some_of
+from safeckpt.errors import UnsupportedValueError
 from safeckpt.format.strides import is_dense
 from safeckpt.format.tree import Node, tag_of
 
@@ -23,8 +23,10 @@ _ELEMENTWISE = frozenset(
     {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg", "grad_avg"}
     | {"acc_delta", "sum", "ax", "prev", "step_size"}
 )
-_NOT_HYPERPARAMETERS = frozenset(
-    {"params", "param_names", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
+# Settings that tell torch's optimizers apart. Flags such as `fused` come and go with its versions.
+_TELLING = frozenset(
+    {"amsgrad", "betas", "momentum", "nesterov", "momentum_decay", "rho", "lr_decay", "centered", "lambd", "etas"}
+    | {"beta2_decay", "history_size", "ns_steps"}
 )
 
 
@@ -33,13 +35,13 @@ def plan_optimizer(plan: Plan, optimizer: torch.optim.Optimizer, start: Spot, pa
         hollow.check_optimizer(optimizer)
     except Refusal:
         raise UnsupportedValueError(
-            f"Cannot load into {path or 'the target'!r}: this optimizer holds only one rank's part of the state. "
+            f"Cannot load into {called(path)}: this optimizer holds only one rank's part of the state. "
             "Use the engine's own way to load it."
         ) from None
     structure = plan.checkpoint.structure
-    spot = locate(plan.checkpoint, start, lambda node: ({"state", "param_groups"} <= set(structure.by_label(node)),))
+    spot = locate(plan.checkpoint, start, lambda node: (structure.is_optimizer_state(node),))
     if spot is None:
-        plan.problems.append(f"The checkpoint has no optimizer state for {path or 'the target'!r}.")
+        plan.problems.append(f"The checkpoint has no optimizer state for {called(path)}.")
     else:
         _OptimizerFilling(plan, optimizer, spot, path, models).schedule()
 
@@ -59,7 +61,9 @@ class _OptimizerFilling:
         }
         self._rest = build(self._checkpoint, nodes, plan.placement)
         self._groups: list[dict[str, Any]] = self._rest["param_groups"]
-        self._pairing = Pairing(plan, optimizer, spot, self._groups, path or "optimizer", models)
+        self._keys = [key for group in self._groups for key in group["params"]]
+        self._path = path or "optimizer"
+        self._pairing = Pairing(plan, optimizer, spot, self._groups, self._path, models)
 
     def schedule(self) -> None:
         groups = self._optimizer.param_groups
@@ -69,10 +73,16 @@ class _OptimizerFilling:
             )
             return
         self._check_type()
-        sources = self._pairing.sources()
+        sources = self._pairing.sources(self._fits)
         if sources is None:
             return
-        keys = [key for group in self._groups for key in group["params"]]
+        for position, source in sources.items():
+            for key, shape in self._misshapen(position, source):
+                self._pairing.problem(
+                    f"has a {key} of shape {list(shape)} for {self._pairing.label(position)!r}, whose shape is "
+                    f"{list(self._parameters[position].shape)}."
+                )
+        keys = self._keys
         states = {
             position: self._structure.children(self._states[keys[source]])
             for position, source in sources.items()
@@ -82,14 +92,13 @@ class _OptimizerFilling:
         eager: dict[str, Node] = {}
         for position, children in states.items():
             for child in children:
-                self._check_shape(position, child.label, child.node)
                 data = self._structure.resolve(child.node)
                 if tag_of(data) == "tensor" and type(child.key) is str and child.key != "step":
                     streamed[position, child.key] = data[1]
                 else:
                     eager[f"{position}.{child.label}"] = ["tuple", child.key, child.node]
         # State that belongs to no parameter.
-        eager |= {f"state.{key}": ["tuple", key, node] for key, node in self._states.items() if key not in set(keys)}
+        eager |= {f"state.{key}": ["tuple", key, self._states[key]] for key in self._states.keys() - set(keys)}
         built = build(self._checkpoint, eager, self._plan.placement)
         state: dict[Any, Any] = dict(pair for name, pair in built.items() if name.startswith("state."))
 
@@ -106,23 +115,32 @@ class _OptimizerFilling:
         self._plan.completions.append(lambda: self._complete(state))
 
     def _check_type(self) -> None:
-        """torch would take another optimizer's settings without a word. Versions differ in one direction only."""
-        saved, own = set(self._groups[0]), self._optimizer.param_groups[0]
-        lacking = [key for key in self._optimizer.defaults if key not in saved]
-        foreign = sorted(saved - set(own) - _NOT_HYPERPARAMETERS)
+        """torch would take another optimizer's settings without a word."""
+        saved, own = self._groups[0], self._optimizer.param_groups[0]
+        lacking, foreign = (sorted(_TELLING.intersection(a).difference(b)) for a, b in ((own, saved), (saved, own)))
+        decay = "decoupled_weight_decay"
+        if saved.get("weight_decay") and decay in saved and decay in own and saved[decay] != own[decay]:
+            foreign.append(f"{decay}={saved[decay]}")
+        if not lacking and not foreign:
+            return
+        cause = f"was saved from another kind of optimizer than {type(self._optimizer).__name__}."
+        self._plan.report.missing.extend(f"{self._path}.{key}" for key in lacking)
+        self._plan.report.unexpected.extend(f"{self._path}.{key}" for key in foreign)
         if lacking and foreign:
-            self._pairing.problem(
-                f"was saved from another kind of optimizer than {type(self._optimizer).__name__}: it has the "
-                f"settings {some_of(foreign)} and lacks {some_of(lacking)}."
-            )
+            self._pairing.problem(cause)
+        else:  # as between two libraries' AdamW, which strict=False may let pass
+            self._plan.hints.append(f"Likely cause: {self._path!r} {cause}")
 
-    def _check_shape(self, position: int, key: str, node: Node) -> None:
-        parameter, layout = self._parameters[position], self._structure.layout(node)
-        if key in _ELEMENTWISE and layout and not nn.parameter.is_lazy(parameter) and layout[1] != parameter.shape:
-            self._pairing.problem(
-                f"has a {key} of shape {list(layout[1])} for {self._pairing.label(position)!r}, whose shape is "
-                f"{list(parameter.shape)}."
-            )
+    def _misshapen(self, position: int, source: int) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """The saved state of parameter `source` that the parameter at `position` cannot have."""
+        parameter = self._parameters[position]
+        for child in self._structure.children(self._states.get(self._keys[source])):
+            layout = self._structure.layout(child.node) if child.label in _ELEMENTWISE else None
+            if layout and not nn.parameter.is_lazy(parameter) and layout[1] != parameter.shape:
+                yield child.label, layout[1]
+
+    def _fits(self, position: int, source: int) -> bool:
+        return not any(self._misshapen(position, source))
 
     def _receiver(self, position: int, key: str, index: int) -> Tensor:
         """A tensor of the saved dtype, laid out like its parameter. The present one is reused if it is that."""

@@ -1,6 +1,7 @@
 """Which saved parameter each of an optimizer's parameters is: by name where names can be had, else by position."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -11,6 +12,7 @@ from safeckpt.engine.filling.keys import KeyMatch
 from safeckpt.engine.filling.locating import Spot
 from safeckpt.engine.filling.plan import Plan
 from safeckpt.engine.materialize import build
+from safeckpt.errors import some_of
 from safeckpt.format.structure import joined
 from safeckpt.format.tree import tag_of
 
@@ -56,20 +58,29 @@ class Pairing:
     def problem(self, text: str) -> None:
         self._plan.problems.append(f"{self._path!r} {text}")
 
-    def sources(self) -> dict[int, int] | None:
-        """For the position of each of the target's parameters, its position in the checkpoint."""
-        identities = self._recorded_identities() or self._own_names() or self._inferred_identities()
+    def sources(self, fits: Callable[[int, int], bool]) -> dict[int, int] | None:
+        """For the position of each of the target's parameters, its position in the checkpoint.
+
+        `fits` says whether the parameter at one position could take the saved state at another.
+        """
+        identities = self._recorded_identities() or self._own_names() or self._inferred_identities(fits)
         saved, own = identities or (
             [None] * sum(len(g["params"]) for g in self._groups),
             [None] * len(self._parameters),
         )
         sources: dict[int, int] = {}
         saved_spans = spans(self._groups)
+        missing = set(self._plan.report.missing)
+        known = {*own, *(joined(*name) for names in self._names.values() for name in names)}
         for number, (theirs, ours) in enumerate(zip(saved_spans, spans(self._optimizer.param_groups), strict=True)):
             by_identity = {saved[position]: position for position in theirs if saved[position] is not None}
             sources |= {position: by_identity[own[position]] for position in ours if own[position] in by_identity}
             nameless = [position for position in theirs if saved[position] is None]
             unmatched = [position for position in ours if position not in sources]
+            # A layer that the model's own hooks have renamed was loaded, though the checkpoint lacks its name.
+            if not nameless and missing.isdisjoint(own[position] for position in unmatched):
+                renamed = [position for position in theirs if saved[position] not in known]
+                nameless = renamed if len(renamed) == len(unmatched) and self._models else []
             if len(nameless) == len(unmatched):
                 sources |= dict(zip(unmatched, nameless, strict=True))
             elif nameless:
@@ -127,24 +138,41 @@ class Pairing:
         matched = KeyMatch(saved, set(own), str).names
         return ([matched[name] for name in saved], list(own)) if set(matched.values()) & set(own) else None
 
-    def _inferred_identities(self) -> _Identities | None:
-        """From the order of the saved model's keys, where the optimizer simply follows the model's order."""
-        if [len(span) for span in spans(self._groups)] != [len(span) for span in spans(self._optimizer.param_groups)]:
+    def _inferred_identities(self, fits: Callable[[int, int], bool]) -> _Identities | None:
+        """From the order of the saved model's parameters, where the optimizer simply follows the model's order."""
+        own_spans = spans(self._optimizer.param_groups)
+        if spans(self._groups) != own_spans:
             return None
-        saved_order: dict[Tensor, int] = {}
-        for owner, (_, spot) in self._models.items():
-            if self._structure.versions(spot.node) is None:
-                continue  # only a module's own state dict is sure to be in its order; safetensors sorts
-            parameters = {name: p for p, names in self._names.items() for path, name in names if path == owner}
-            for name in KeyMatch(self._structure.by_label(spot.node), parameters, str).names.values():
-                if name in parameters:
-                    saved_order.setdefault(parameters[name], len(saved_order))
-        own_order = {parameter: position for position, parameter in enumerate(self._names)}
-        saved: list[str | None] = []
-        for span in spans(self._optimizer.param_groups):
+        saved_rank = self._saved_ranks()
+        own_rank = {parameter: position for position, parameter in enumerate(self._names)}
+        order: list[int] = []
+        for span in own_spans:
             group = [self._parameters[position] for position in span]
-            ranks = [own_order.get(parameter, -1) for parameter in group]
-            follows = all(parameter in saved_order for parameter in group) and ranks == sorted(ranks)
-            order = sorted(span, key=lambda position: saved_order[self._parameters[position]]) if follows else span
-            saved += map(self.label, order)
-        return saved, [self.label(position) for position in range(len(self._parameters))]
+            ranks = [own_rank.get(parameter, -1) for parameter in group]
+            follows = all(parameter in saved_rank for parameter in group) and ranks == sorted(ranks)
+            order += sorted(span, key=lambda position: saved_rank[self._parameters[position]]) if follows else span
+        moved = [self.label(position) for source, position in enumerate(order) if source != position]
+        if not moved or not all(fits(position, source) for source, position in enumerate(order)):
+            return None
+        warnings.warn(
+            f"{self._checkpoint.name}: {some_of(moved)} are in another order than in the saved model. The state of "
+            f"{self._path!r} has no names, so it is taken to follow the saved model's order.",
+            stacklevel=2,
+        )
+        return list(map(self.label, order)), list(map(self.label, range(len(order))))
+
+    def _saved_ranks(self) -> dict[Tensor, tuple[int, int, int]]:
+        """Where each parameter stood in its saved model.
+
+        Keys get renamed, moved and sorted. A state dict's record of module versions keeps the true order.
+        """
+        ranks: dict[Tensor, tuple[int, int, int]] = {}
+        for number, (owner, (_, spot)) in enumerate(self._models.items()):
+            modules = {key: n for n, key in enumerate(self._structure.by_label(self._structure.versions(spot.node)))}
+            parameters = {name: p for p, names in self._names.items() for path, name in names if path == owner}
+            matched = KeyMatch(self._structure.by_label(spot.node), parameters, str).names
+            for position, (key, name) in enumerate(matched.items()):
+                if name in parameters and (module := key.rpartition(".")[0]) in modules:
+                    rank = (number, modules[module], position)
+                    ranks[parameters[name]] = min(rank, ranks.get(parameters[name], rank))
+        return ranks

@@ -12,10 +12,14 @@ from safeckpt.core.devices import Placement
 from safeckpt.engine.checkpoint import Checkpoint
 from safeckpt.engine.materialize import dtype_of, read_targets, target_for
 from safeckpt.engine.reader import Target
-from safeckpt.errors import CorruptCheckpointError, MismatchError, some_of
+from safeckpt.errors import CheckpointError, CorruptCheckpointError, MismatchError, some_of
 
 PARTLY_WRITTEN = "The target is partly written: load a sound checkpoint into it before using it."
 _MOST_LISTED = 20
+
+
+def called(path: str) -> str:
+    return repr(path) if path else "the target"
 
 
 @dataclass(frozen=True)
@@ -85,8 +89,15 @@ class Plan:
             for streams in self._streams.values():  # autograd must learn of writes that bypassed torch
                 written = [tensor for tensors in streams.values() for tensor in tensors if not tensor.is_inference()]
                 torch.autograd.graph.increment_version(written)
-        for step in self.completions:
-            step()
+        try:
+            for step in self.completions:
+                step()
+        except (CheckpointError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # what an object's own code accepts cannot be known beforehand
+            raise MismatchError(
+                f"{self.checkpoint.name}: the target's own load_state_dict raised {error!r}. {PARTLY_WRITTEN}"
+            ) from error
 
 
 def _target(tensors: Sequence[Tensor], stored: torch.dtype) -> Target:

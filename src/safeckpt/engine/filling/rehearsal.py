@@ -1,6 +1,7 @@
 """Modules with loading code of their own, which may rename keys, resize buffers or upgrade old versions."""
 
 import copy
+import inspect
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
@@ -37,7 +38,9 @@ def as_state_dict(values: Mapping[str, Any], versions: Mapping[str, Any] | None)
 
 def load_leniently(module: nn.Module, state: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     """The missing and the unexpected keys. A model's own `load_state_dict` may report neither."""
-    result = module.load_state_dict(state, strict=False)
+    parameters = inspect.signature(module.load_state_dict).parameters.values()
+    lenient = any(parameter.name == "strict" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    result = module.load_state_dict(state, strict=False) if lenient else module.load_state_dict(state)
     return list(getattr(result, "missing_keys", ())), list(getattr(result, "unexpected_keys", ()))
 
 

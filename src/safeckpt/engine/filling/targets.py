@@ -1,28 +1,39 @@
 """Walking a target, and planning each object in it."""
 
-from collections.abc import Mapping, MutableMapping, MutableSequence
+import random
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from safeckpt.core import internals
 from safeckpt.core.capture import child_path
 from safeckpt.core.kinds.classes import is_stateful
 from safeckpt.engine.filling.locating import Spot, locate
 from safeckpt.engine.filling.modules import plan_module, plan_tensors
 from safeckpt.engine.filling.optimizers import plan_optimizer
-from safeckpt.engine.filling.plan import Plan
+from safeckpt.engine.filling.plan import Plan, called
 from safeckpt.engine.materialize import build
 from safeckpt.errors import some_of
 from safeckpt.format.structure import joined
+from safeckpt.format.tree import Node
+
+_GENERATORS: dict[type, Callable[[Any, Any], Any]] = {
+    torch.Generator: lambda target, saved: target.set_state(saved.get_state()),
+    random.Random: lambda target, saved: target.setstate(saved.getstate()),
+    np.random.RandomState: lambda target, saved: target.set_state(saved.get_state(legacy=False)),
+    np.random.Generator: lambda target, saved: setattr(target.bit_generator, "state", saved.bit_generator.state),
+}
 
 
 def is_live(value: Any) -> bool:
-    """Whether `value` is loaded in place, being or holding a tensor or a stateful object."""
+    """Whether `value` is loaded in place, being or holding a tensor, a generator or a stateful object."""
     if isinstance(value, (dict, list, tuple)) and not is_stateful(value):
         return any(map(is_live, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, Tensor) or is_stateful(value)
+    return isinstance(value, Tensor) or type(value) in _GENERATORS or is_stateful(value)
 
 
 def plan_target(plan: Plan, target: Any, start: Spot) -> None:
@@ -31,6 +42,10 @@ def plan_target(plan: Plan, target: Any, start: Spot) -> None:
     # After the modules, which name the parameters and may yet have to give them memory.
     for optimizer, spot, path in walk.optimizers:
         plan_optimizer(plan, optimizer, spot, path, walk.models)
+
+
+def _labels(state: Mapping[Any, Any]) -> set[str]:
+    return {child_path("", key, position) for position, key in enumerate(state)}
 
 
 def _is_lasting(key: str) -> bool:
@@ -52,6 +67,8 @@ class _Walk:
             self.optimizers.append((target, spot, path))
         elif is_stateful(target):
             self._stateful(target, spot, path)
+        elif type(target) in _GENERATORS:
+            self._generator(target, spot, path)
         elif isinstance(target, Tensor):
             parent, _, name = (path or "tensor").rpartition(".")
             plan_tensors(self._plan, {name: target}, Spot(["dict", name, spot.node], spot.path), parent)
@@ -77,32 +94,58 @@ class _Walk:
                 plan.problems.append(
                     f"{inner!r} is in a {type(target).__name__}, where it cannot be replaced. Use a list."
                 )
-        left = [joined(path, label) for label in saved if label not in set(labels)]
+        asked = set(labels)
+        left = [joined(path, label) for label in saved if label not in asked]
         # The caller chooses among a checkpoint's entries. Further down, what is left over is a difference.
         (plan.report.unexpected if path or not isinstance(target, Mapping) else plan.report.ignored).extend(left)
+        live = [label for label, (_, value) in zip(labels, items, strict=True) if is_live(value)]
+        if not path and live and saved.keys().isdisjoint(live):
+            plan.problems.append("Nothing at all would be loaded, other than plain values.")
         if any(label not in saved for label in labels):
             plan.hints.append(f"{spot.path or 'The checkpoint'} holds {some_of(list(saved), 10) or 'no entries'}.")
 
     def _stateful(self, target: Any, start: Spot, path: str) -> None:
         plan, own, spot = self._plan, target.state_dict(), start
         if isinstance(own, Mapping):
-            keys = {child_path("", key, n) for n, key in enumerate(own)}
-            spot = (
-                locate(plan.checkpoint, start, lambda node: (len(keys & set(self._structure.by_label(node))),)) or start
-            )
-            saved = set(self._structure.by_label(spot.node))
-            fixed = isinstance(target, (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler))
-            plan.report.missing.extend(
-                joined(path, key) for key in sorted(keys - saved) if not fixed or _is_lasting(key)
-            )
-            if fixed:  # the keys of other objects may grow as they run
-                plan.report.unexpected.extend(joined(path, key) for key in sorted(saved - keys) if _is_lasting(key))
-            if keys and keys.isdisjoint(saved):
-                plan.problems.append(
-                    f"The checkpoint has no state of a {type(target).__name__} for {path or 'the target'!r}."
-                )
+            keys = _labels(own)
+            spot = locate(plan.checkpoint, start, lambda node: (len(keys & self._saved_keys(node)),)) or start
+            if keys and keys.isdisjoint(self._saved_keys(spot.node)):
+                plan.problems.append(f"The checkpoint has no state of a {type(target).__name__} for {called(path)}.")
                 return
+            if isinstance(target, (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)):
+                self._compare_fixed_keys(own, spot.node, path)
+            else:  # the keys of other objects may grow as they run
+                plan.report.missing.extend(joined(path, key) for key in sorted(keys - self._saved_keys(spot.node)))
         state = build(plan.checkpoint, {spot.path: spot.node}, plan.placement)[spot.path]
         if isinstance(own, Mapping) and isinstance(state, dict) and not plan.strict:
             state.update({key: value for key, value in own.items() if key not in state})
         plan.completions.append(partial(target.load_state_dict, state))
+
+    def _saved_keys(self, node: Node) -> set[str]:
+        return set(self._structure.by_label(node))
+
+    def _compare_fixed_keys(self, own: Mapping[Any, Any], node: Node, path: str) -> None:
+        plan, keys, saved = self._plan, _labels(own), self._structure.by_label(node)
+        plan.report.missing.extend(joined(path, key) for key in sorted(keys - set(saved)) if _is_lasting(key))
+        plan.report.unexpected.extend(joined(path, key) for key in sorted(set(saved) - keys) if _is_lasting(key))
+        ours, theirs = (
+            internals.inner_schedulers(own),
+            self._structure.children(internals.inner_schedulers(saved) or None),
+        )
+        if len(ours) != len(theirs):
+            plan.problems.append(
+                f"{called(path)} chains {len(theirs)} schedulers in the checkpoint and {len(ours)} in the target."
+            )
+            return
+        for inner, child in zip(ours, theirs, strict=True):
+            self._compare_fixed_keys(inner, child.node, joined(path, child.label))
+
+    def _generator(self, target: Any, spot: Spot, path: str) -> None:
+        """Others, such as a DataLoader, hold the generator too, so replacing it would not restore them."""
+        saved = build(self._plan.checkpoint, {path: spot.node})[path]
+        if type(saved) is not type(target):
+            self._plan.problems.append(
+                f"{called(path)} is a {type(saved).__name__} in the checkpoint, not a generator."
+            )
+        else:
+            self._plan.completions.append(partial(_GENERATORS[type(target)], target, saved))

@@ -15,10 +15,10 @@ from safeckpt.engine.filling.fit import Ties, holds_plain_values, misfit
 from safeckpt.engine.filling.keys import KeyMatch, likely_cause
 from safeckpt.engine.filling.locating import Spot
 from safeckpt.engine.filling.meta import materialize
-from safeckpt.engine.filling.plan import PARTLY_WRITTEN, Plan
+from safeckpt.engine.filling.plan import PARTLY_WRITTEN, Plan, called
 from safeckpt.engine.materialize import build
 from safeckpt.engine.pretrained import conversion
-from safeckpt.errors import CheckpointError, MismatchError, some_of
+from safeckpt.errors import MismatchError, some_of
 from safeckpt.format.structure import joined
 from safeckpt.format.tree import Node, tag_of
 
@@ -71,6 +71,7 @@ class Filling:
         self._guessed = {name for key, name in self._match.names.items() if key in checkpoint.guessed_ties}
         self.ignored: list[str] = []
         self._spared: set[str] = set()
+        self.other_heads: list[str] = []
         if weights.is_pretrained:
             self._spare_by_design(labels)
         self._misfits = {
@@ -96,7 +97,11 @@ class Filling:
         model, expected = self._weights.model, self._weights.expected
         self._spared = {name for name in expected if name not in self.saved and conversion.may_lack(model, name)}
         extra = [name for name in self.saved if name not in expected]
-        spare = conversion.spare_keys(model, extra, list(labels), other_heads=self._checkpoint.format != "safeckpt")
+        spare = conversion.obsolete_keys(model, extra)
+        # What safeckpt saved from a live model is a run to resume, and none of it is spare.
+        if self._checkpoint.format != "safeckpt" or self._checkpoint.structure.versions(self._spot.node) is None:
+            self.other_heads = conversion.other_heads(model, [k for k in extra if k not in spare], list(labels))
+            spare.update(self.other_heads)
         self.ignored = [name for name in extra if name in spare]
         self.saved = {name: node for name, node in self.saved.items() if name not in spare}
 
@@ -122,7 +127,7 @@ class Filling:
                 missing, unexpected = rehearsal.rehearse(self._hooked[scope], scope, values, self._versions)
             except Exception as error:  # the differences stand, and the error goes into the report with them
                 if names.isdisjoint(self._misfits):
-                    self._failed_rehearsals.append(f"The load hooks of {scope or 'the model'!r} raised {error!r}.")
+                    self._failed_rehearsals.append(f"The load hooks of {called(scope)} raised {error!r}.")
                 continue
             excused = {*self._settled.covered, *self._spared}
             self.missing = [k for k in self.missing if k not in names] + [k for k in missing if k not in excused]
@@ -162,7 +167,7 @@ class Filling:
                 "model under accelerate.init_empty_weights(), which keeps buffers real."
             )
         if self._weights.expected and len(self.saved) <= len(self.unexpected):
-            plan.problems.append(f"No key matches, so nothing would be loaded into {path or 'the target'!r}.")
+            plan.problems.append(f"No key matches, so nothing would be loaded into {called(path)}.")
         if hint := likely_cause(self.missing, self.unexpected, self._spot.path):
             plan.hints.append(hint)
         if not plan.problems:
@@ -215,21 +220,15 @@ class Filling:
         weights = self._weights
         if weights.model is None:
             for name, value in values.items():
-                weights.live[name].detach().copy_(
-                    value.reshape(weights.live[name].shape) if not value.is_sparse else value
-                )
+                target = weights.live[name].detach()
+                target.copy_(value if target.dim() else value.reshape(()))
             return
         if not values and not self._hooked:
             return
         # Copying a tensor onto itself is free, and lets torch run the hooks and set the extra state.
         own = {name: weights.live[name].detach() for name in in_place if name in weights.expected}
         state = rehearsal.as_state_dict(own | values, self._versions)
-        try:
-            missing, unexpected = rehearsal.load_leniently(weights.model, state)
-        except RuntimeError as error:
-            if isinstance(error, (CheckpointError, torch.OutOfMemoryError)):
-                raise
-            raise MismatchError(f"{self._checkpoint.name}: {error} {PARTLY_WRITTEN}") from error
+        missing, unexpected = rehearsal.load_leniently(weights.model, state)
         surprises = {*missing, *unexpected} - {*self.missing, *self.unexpected, *self._spared, *self._settled.covered}
         if surprises and strict:
             raise MismatchError(

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 
 from safeckpt.engine.checkpoint import Checkpoint, combined
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, some_of
-from safeckpt.format.index import INDEX_SUFFIX, WEIGHT_NAMES
+from safeckpt.format.header import SIGNATURE
+from safeckpt.format.index import INDEX_SUFFIX, WEIGHT_NAMES, parse_index
 from safeckpt.format.structure import Structure
 from safeckpt.format.tree import Node
 
@@ -37,7 +38,7 @@ def version(path: str) -> object:
 def behind_cache_entry(folder: str) -> str:
     """The current snapshot, if `folder` is a `models--owner--name` folder of the Hub cache."""
     snapshots, main = os.path.join(folder, "snapshots"), os.path.join(folder, "refs", "main")
-    if not os.path.isdir(snapshots) or not os.path.isfile(main):
+    if not os.path.isdir(snapshots) or not os.path.isfile(main) or _usual_weights(os.listdir(folder)):
         return folder
     with open(main, encoding="utf-8") as file:
         commit = file.read().strip()
@@ -66,6 +67,13 @@ def weights_in(folder: str) -> str:
     inner = [name for name in names if os.path.isdir(os.path.join(folder, name))]
     hint = f". Pass one of its folders, if you meant that: {some_of(inner)}" if inner else ""
     raise FileNotFoundError(errno.ENOENT, f"There is no checkpoint in this folder{hint}", folder)
+
+
+def is_ours(weights: str) -> bool:
+    with open(weights, "rb") as file:
+        if weights.endswith(INDEX_SUFFIX):
+            return parse_index(weights, file.read()).digests is not None
+        return file.read(8 + len(SIGNATURE)).endswith(SIGNATURE)
 
 
 def training_members(folder: str) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import errno
 import glob
+import logging
 import os
 import posixpath
 import re
@@ -9,6 +10,8 @@ from collections.abc import Iterable
 from urllib.parse import unquote
 
 from safeckpt.format.index import CONFIGS, WEIGHT_NAMES, parse_index
+
+logger = logging.getLogger("safeckpt")
 
 SCHEME = "hf://"
 _URL = re.compile(r"hf://(?P<repository>[^/@]+/[^/@]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?(/(?P<file>.*))?")
@@ -21,7 +24,7 @@ def download(url: str) -> str:
         raise ValueError(f"{url!r} is not of the form hf://owner/name[@revision][/file].")
     repository = _Repository(match["repository"], match["revision"] and unquote(match["revision"]))
     file = (match["file"] or "").strip("/")
-    for name in ([file] if file else []) + [posixpath.join(file, name) for name in WEIGHT_NAMES]:
+    for name in repository.likely(([file] if file else []) + [posixpath.join(file, name) for name in WEIGHT_NAMES]):
         path = repository.fetch([name])
         if not os.path.isfile(found := os.path.join(path, name)):
             continue
@@ -42,6 +45,17 @@ class _Repository:
     def __init__(self, name: str, revision: str | None) -> None:
         self._name = name
         self._revision = revision
+
+    def likely(self, files: list[str]) -> list[str]:
+        """Those of `files` that the repository has, or all of them if it cannot be asked."""
+        from huggingface_hub import list_repo_files
+
+        try:
+            present = set(list_repo_files(self._name, revision=self._revision))
+        except Exception as error:  # `fetch` then finds them in the cache, or raises the Hub's own error
+            logger.debug("Could not list %s: %s", self._name, error)
+            return files
+        return [file for file in files if file in present]
 
     def fetch(self, files: Iterable[str]) -> str:
         """Bring those of `files` that exist into the cache, and return the snapshot's folder."""

@@ -172,7 +172,7 @@ def _unsafe(name: str, file: IO[bytes], archive: zipfile.ZipFile | None, error: 
             classes = internals.forbidden_globals(archive.open(record), 1)
     except UnpicklingError:  # an instruction that the restricted loader lacks, which `error` names
         classes = set()
-    convert = "safeckpt.save(torch.load(path, weights_only=False), new_path)"
+    convert = "read it with torch.load(path, weights_only=False), and give the entries you need to safeckpt.save"
     if classes:
         return UnsafePickleError(
             f"{name}: this pickle needs {some_of(sorted(classes), 20)}, and loading those could run any code. "

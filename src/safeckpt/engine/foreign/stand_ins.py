@@ -18,13 +18,14 @@ from torch.torch_version import TorchVersion
 
 from safeckpt.core.kinds.standard import path_of
 
-_BUILTINS = ("bool", "int", "float", "str", "bytes", "list", "tuple", "dict", "frozenset", "slice")
+_BUILTINS = ("bool", "int", "float", "str", "bytes", "list", "tuple", "dict", "frozenset", "slice", "range")
 _AS_THEY_ARE = (
     argparse.Namespace,
     types.SimpleNamespace,
     TorchVersion,
     datetime.date,
     datetime.datetime,
+    datetime.time,
     datetime.timedelta,
     datetime.timezone,
 )

@@ -19,11 +19,6 @@ def file_key(model: nn.Module, key: str) -> str:
     return _PREFIX + key if internals.has_own_adapters(model) else key
 
 
-def active_adapter(model: Any) -> str:
-    active = model.active_adapters
-    return str((active() if callable(active) else active)[0])
-
-
 def adapter_state(
     model: Any, state: Mapping[str, Any], name: str, *, embeddings: Literal[False, "auto"] = "auto"
 ) -> dict[str, Any]:
@@ -47,10 +42,8 @@ def trained_beside(model: Any, state: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def load_adapter(model: Any, values: Mapping[str, Any]) -> None:
+def load_adapter(model: Any, values: Mapping[str, Any], name: str) -> None:
     from peft import set_peft_model_state_dict
 
     prefix = file_key(model, "")
-    set_peft_model_state_dict(
-        model, {key.removeprefix(prefix): value for key, value in values.items()}, active_adapter(model)
-    )
+    set_peft_model_state_dict(model, {key.removeprefix(prefix): value for key, value in values.items()}, name)

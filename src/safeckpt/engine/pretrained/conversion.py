@@ -33,25 +33,29 @@ def may_lack(model: Any, key: str) -> bool:
     return any(re.search(pattern, key) for pattern in internals.ignorable_keys(model)[0])
 
 
-def spare_keys(model: Any, unexpected: Collection[str], saved: Collection[str], *, other_heads: bool) -> set[str]:
-    """The keys that the model has no use for by design: another task's head, and buffers that it computes."""
+def obsolete_keys(model: Any, unexpected: Collection[str]) -> set[str]:
+    """The keys that the model declares it has no use for, and buffers that it now computes."""
+    computed = {name.rpartition(".")[2] for name, _ in model.named_buffers()} & {"position_ids", "inv_freq"}
+    patterns = internals.ignorable_keys(model)[1]
+    return {
+        key
+        for key in unexpected
+        if key.rpartition(".")[2] in computed or any(re.search(pattern, key) for pattern in patterns)
+    }
+
+
+def other_heads(model: Any, unexpected: Collection[str], saved: Collection[str]) -> list[str]:
+    """The keys of parts that serve another task than the model's."""
     prefix = model.base_model_prefix + "."
     has_base = any(key.startswith(prefix) for key in saved)
-    computed = {".".join(name.split(".")[-2:]) for name, _ in model.named_buffers()}
-    patterns = internals.ignorable_keys(model)[1]
 
     def is_spare(key: str) -> bool:
-        if ".".join(key.split(".")[-2:]) in computed and key.endswith(("position_ids", "inv_freq")):
-            return True
-        if any(re.search(pattern, key) for pattern in patterns):
-            return True
-        if not other_heads:
-            return False
         if has_base and not key.startswith(prefix):
-            return any(_child(model, key) is gone for gone in (_ABSENT, None)) or _is_other_part_of_head(model, key)
+            head = _child(model, key)
+            return head is _ABSENT or head is None or _is_other_part_of_head(model, key)
         return _child(model.base_model, key.removeprefix(prefix)) is None  # as BERT's pooler, when left out
 
-    return set(filter(is_spare, unexpected))
+    return list(filter(is_spare, unexpected))
 
 
 _ABSENT = object()
