@@ -9,7 +9,7 @@ from safeckpt.storage.base import PAGE
 
 # Large enough for a disk's full bandwidth. A power of two, because pinned memory is rounded up to one.
 BUFFER = 8 << 20
-# Direct writes end on multiples of this. Ending on a mere page cost a sixth more on a virtual disk.
+# Direct writes end on multiples of this. On RAID and virtual disks, a part stripe is read before it is written.
 STRIPE = 256 << 10
 # Room in a buffer for what the previous block left over, a part page, and aligning the buffer itself.
 SLACK = STRIPE + 2 * PAGE
