@@ -105,3 +105,14 @@ def test_gpu_0_gets_no_context_from_another_rank(path):
         assert not torch._C._cuda_hasPrimaryContext(0)
     """
     run(python(code, os.fspath(path)), LOCAL_RANK="1", WORLD_SIZE="2")
+
+
+@pytest.mark.gpu
+def test_gpu_load_into_holds_no_second_copy(path):
+    saved, target = torch.nn.Linear(8000, 8000), torch.nn.Linear(8000, 8000, device="cuda", dtype=torch.bfloat16)
+    safeckpt.save(saved, path)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    safeckpt.load_into(target, path)
+    assert torch.cuda.max_memory_allocated() - before < 32 << 20
+    assert torch.equal(target.weight.cpu(), saved.weight.bfloat16())
