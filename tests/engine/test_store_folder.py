@@ -68,7 +68,7 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize(("before", "after"), itertools.product(SHARD_SIZES, repeat=2))
+@pytest.mark.parametrize(("before", "after"), list(itertools.product(SHARD_SIZES, repeat=2)))
 @pytest.mark.parametrize("disk_is_full", [False, True])
 def test_old_or_new_at_every_step_between_any_two_layouts(tmp_path, monkeypatch, before, after, disk_is_full):
     """For a kill, the folder is copied as it stands at that step, so no clean-up can help."""

@@ -7,7 +7,7 @@ from tests.support.models import snapshot, tiny
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
-@pytest.mark.parametrize("name", ["MixtralForCausalLM", "ViTModel", "LlamaForCausalLM"])
+@pytest.mark.parametrize("name", ["MixtralForCausalLM", "ViTModel", "GPTNeoXForCausalLM", "LlamaForCausalLM"])
 def test_keys_that_transformers_renames_or_fuses(tmp_path, name, device):
     saved = tiny(name)
     saved.save_pretrained(tmp_path, max_shard_size="20KB")

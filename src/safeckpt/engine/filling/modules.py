@@ -21,6 +21,7 @@ from safeckpt.engine.materialize import build
 from safeckpt.engine.pretrained import adapters, conversion
 from safeckpt.errors import CheckpointError, UnsupportedValueError, some_of
 from safeckpt.format.structure import joined
+from safeckpt.format.tree import Node
 
 logger = logging.getLogger("safeckpt")
 
@@ -41,12 +42,11 @@ def plan_module(plan: Plan, module: nn.Module, start: Spot, path: str) -> Spot:
     if adapters.has_adapters(model) and plan_adapters(plan, weights, spot, path):
         return spot
     filling = Filling(weights, checkpoint, spot)
+    if weights.is_pretrained and vars(model).get("hf_quantizer") is None:
+        filling = _best_reading(plan, weights, filling, spot)
     if filling.other_heads:
-        logger.warning(
-            "%s: %s has no place for %s.", checkpoint.name, type(model).__name__, some_of(filling.other_heads)
-        )
-    if weights.is_pretrained and ((filling.missing and filling.unexpected) or filling.unfilled_meta):
-        filling = _through_transformers(plan, weights, filling, spot)
+        unused = some_of(filling.other_heads)
+        logger.warning("%s: %s has no place for %s.", checkpoint.name, type(model).__name__, unused)
     filling.add_to(plan, path)
     return spot
 
@@ -93,12 +93,25 @@ def _partitioned(path: str, why: str) -> UnsupportedValueError:
     )
 
 
-def _through_transformers(plan: Plan, weights: Weights, direct: Filling, spot: Spot) -> Filling:
+def _best_reading(plan: Plan, weights: Weights, direct: Filling, spot: Spot) -> Filling:
     """transformers may know how the file's keys became the model's. If it does no better, `direct` stands."""
-    structure = plan.checkpoint.structure
-    if vars(weights.model).get("hf_quantizer") is not None:
-        return direct
-    saved = build(plan.checkpoint, {name: node for name, node in direct.saved.items() if structure.is_tensor(node)})
+
+    def gaps(filling: Filling) -> int:
+        return len(filling.missing) + len(filling.unfilled_meta)
+
+    best = direct
+    if (direct.missing and direct.unexpected) or direct.unfilled_meta:
+        best = min(best, _through_transformers(plan, weights, direct, spot, {}), key=gaps)
+    if best.missing and direct.other_heads:  # one of them may be this model's own, under an older name
+        best = min(best, _through_transformers(plan, weights, direct, spot, direct.other_heads), key=gaps)
+    return best
+
+
+def _through_transformers(
+    plan: Plan, weights: Weights, direct: Filling, spot: Spot, heads: Mapping[str, Node]
+) -> Filling:
+    checkpoint, nodes = plan.checkpoint, {**direct.saved, **heads}
+    saved = build(checkpoint, {name: node for name, node in nodes.items() if checkpoint.structure.is_tensor(node)})
     try:
         state, computed = conversion.converted(weights.model, saved)
     except (CheckpointError, MemoryError):
@@ -107,12 +120,8 @@ def _through_transformers(plan: Plan, weights: Weights, direct: Filling, spot: S
         plan.hints.append(f"transformers could not convert the checkpoint's keys: {error!r}.")
         return direct
     flat = flatten(state, unpickled={})
-    part = MemoryPart(plan.checkpoint.name, flat)
-    converted = Checkpoint(plan.checkpoint.name, plan.checkpoint.format, [part], lambda _: flat.tree)
+    converted = Checkpoint(checkpoint.name, checkpoint.format, [MemoryPart(checkpoint.name, flat)], lambda _: flat.tree)
     filling = Filling(weights, converted, Spot(converted.root, spot.path), computed)
-    filling.ignored += direct.ignored
-
-    def faults(candidate: Filling) -> int:
-        return len(candidate.missing) + len(candidate.unfilled_meta)
-
-    return filling if faults(filling) < faults(direct) else direct
+    filling.ignored += [name for name in direct.ignored if name not in heads]
+    filling.other_heads |= {name: node for name, node in direct.other_heads.items() if name not in heads}
+    return filling

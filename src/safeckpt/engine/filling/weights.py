@@ -71,7 +71,7 @@ class Filling:
         self._guessed = {name for key, name in self._match.names.items() if key in checkpoint.guessed_ties}
         self.ignored: list[str] = []
         self._spared: set[str] = set()
-        self.other_heads: list[str] = []
+        self.other_heads: dict[str, Node] = {}
         if weights.is_pretrained:
             self._spare_by_design(labels)
         self._misfits = {
@@ -100,7 +100,8 @@ class Filling:
         spare = conversion.obsolete_keys(model, extra)
         # What safeckpt saved from a live model is a run to resume, and none of it is spare.
         if self._checkpoint.format != "safeckpt" or self._checkpoint.structure.versions(self._spot.node) is None:
-            self.other_heads = conversion.other_heads(model, [k for k in extra if k not in spare], list(labels))
+            heads = conversion.other_heads(model, [name for name in extra if name not in spare], list(labels))
+            self.other_heads = {name: self.saved[name] for name in heads}
             spare.update(self.other_heads)
         self.ignored = [name for name in extra if name in spare]
         self.saved = {name: node for name, node in self.saved.items() if name not in spare}
