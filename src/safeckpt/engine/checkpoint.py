@@ -165,7 +165,8 @@ def combined(
         return tree
 
     parts = [part for member in members for part in member.parts]
-    return Checkpoint(name, format, parts, make_tree, dict(members[0].metadata) if members else {})
+    ties = frozenset().union(*(member.guessed_ties for member in members))
+    return Checkpoint(name, format, parts, make_tree, dict(members[0].metadata) if members else {}, ties)
 
 
 def _shifted(node: Node, entries: int, shared: int) -> Node:

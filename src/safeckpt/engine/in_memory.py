@@ -26,11 +26,13 @@ class MemoryPart(Part):
     ) -> None:
         buffer = None
         for index, target in targets.items():
+            if target is None:  # there is nothing left to check
+                continue
             nbytes = self.entries[index].nbytes
-            for start in range(0, nbytes, BLOCK) if target is not None else ():
+            for start in range(0, nbytes, BLOCK):
                 if isinstance(target, memoryview):
                     self.read_range(index, start, target[start : start + BLOCK])
-                elif target is not None:
+                else:
                     buffer = buffer or Buffers(BLOCK, allocate).take()
                     self.read_range(index, start, data := buffer[: min(BLOCK, nbytes - start)])
                     target(start, data)

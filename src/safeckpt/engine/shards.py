@@ -69,6 +69,4 @@ def _foreign(path: str, index: Index, members: Mapping[str, Checkpoint]) -> Chec
         return ["dict", *(part for item in items.items() for part in item)]
 
     opened = list(members.values())
-    checkpoint = combined(path, opened[0].format, opened, make_root)
-    checkpoint.guessed_ties = frozenset().union(*(member.guessed_ties for member in opened))
-    return checkpoint
+    return combined(path, opened[0].format, opened, make_root)

@@ -13,7 +13,7 @@ from safeckpt.core.flat import Flat
 from safeckpt.engine.store import write_values
 from safeckpt.errors import CheckpointError, CorruptCheckpointError
 from safeckpt.format import index as layout
-from safeckpt.format.header import SIGNATURE, Draft
+from safeckpt.format.header import SIGNED_BYTES, Draft, is_signed
 from safeckpt.format.index import ADAPTER_WEIGHTS, INDEX_SUFFIX, WEIGHTS
 from safeckpt.storage import syscalls
 from safeckpt.storage.base import Sink, naming
@@ -100,7 +100,8 @@ class _FolderWriter:
                 self._remove([WEIGHTS])
         except BaseException:
             with contextlib.suppress(OSError):  # the first failure is the one to report
-                self._remove([name for name in shards if name not in (self._listed_shards() or ())])
+                committed = self._listed_shards() or set()
+                self._remove([name for name in shards if name not in committed])
             raise
         self._remove_shards(listed, keep=set(shards))
 
@@ -132,7 +133,7 @@ class _FolderWriter:
         """Free the space that a killed save took, before taking more."""
         if (listed := self._listed_shards()) is not None:
             unlisted = (name for name in self._shard_like() if name not in listed)
-            self._remove([name for name in unlisted if SIGNATURE in (self._read(name, 8 + len(SIGNATURE)) or b"")])
+            self._remove([name for name in unlisted if is_signed(self._read(name, SIGNED_BYTES) or b"")])
 
     def _shard_like(self) -> list[str]:
         return list(filter(layout.SHARD_NAME.fullmatch, os.listdir(self._folder)))

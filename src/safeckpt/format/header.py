@@ -25,7 +25,8 @@ _OWN = "safeckpt."
 
 # Every version of the format starts this way, after the length, and goes on with the header's checksum.
 SIGNATURE = b'{"__metadata__":{"safeckpt.header":"'
-_OWN_DIGEST = slice(8 + len(SIGNATURE), 8 + len(SIGNATURE) + 2 * DIGEST)
+SIGNED_BYTES = 8 + len(SIGNATURE)
+_OWN_DIGEST = slice(SIGNED_BYTES, SIGNED_BYTES + 2 * DIGEST)
 
 _DATA_ALIGNMENT = 4096
 _REWIND = "After saving to a file object, call seek(0). After saving to its path, which replaces it, open it again."
@@ -119,10 +120,15 @@ def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
     return {key: value for key, value in metadata.items() if not key.startswith(_OWN)}
 
 
+def is_signed(head: bytes | bytearray) -> bool:
+    """Whether a file that starts this way is one of ours. `SIGNED_BYTES` are enough to tell."""
+    return head.startswith(SIGNATURE, 8)
+
+
 def read_header(source: Source, *, verify: bool = True) -> Header:
     """Parse and check the header. Nothing it says is believed beyond the bytes that the file has."""
     text = _read_text(source)
-    signed = text.startswith(SIGNATURE, 8)
+    signed = is_signed(text)
     intact = signed and text[_OWN_DIGEST] == header_digest(text, _OWN_DIGEST)
     if signed and not intact and verify:
         raise _altered(source)

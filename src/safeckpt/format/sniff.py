@@ -4,7 +4,7 @@ import codecs
 from typing import Literal, TypeAlias
 
 from safeckpt.errors import RESTORE, CorruptCheckpointError, UnsafePickleError
-from safeckpt.format.header import SIGNATURE
+from safeckpt.format.header import is_signed
 
 FileKind: TypeAlias = Literal["safetensors", "zip", "legacy", "index"]
 
@@ -32,7 +32,7 @@ _OTHER_THINGS = (
 def sniff(name: str, head: bytes) -> FileKind:
     """Raises for something that is no checkpoint, and says what it is."""
     # One of ours with a damaged length must not pass for another format.
-    if len(head) <= 8 or head.startswith(SIGNATURE, 8) or head[4:9] == b"\0\0\0\0{":
+    if len(head) <= 8 or is_signed(head) or head[4:9] == b"\0\0\0\0{":
         return "safetensors"
     if head.startswith(b"PK\x03\x04"):
         return "zip"

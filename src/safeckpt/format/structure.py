@@ -22,6 +22,11 @@ def joined(path: str, label: str) -> str:
     return f"{path}.{label}" if path else label
 
 
+def parents(path: str) -> Iterator[str]:
+    """`a` and `a.b`, for `a.b.c`."""
+    return (path[: dot.start()] for dot in re.finditer(r"\.", path))
+
+
 def label_of(key: object, position: int) -> str:
     """A key as part of a path. An unusual key goes by position, since its repr may differ from run to run."""
     plain = isinstance(key, (str, float)) or (isinstance(key, int) and abs(key) < 2**63)
@@ -147,7 +152,7 @@ class Structure:
     def selected(self, keys: Sequence[str]) -> Node:
         """The root, with only the paths that `keys` name or match, and all that is below those."""
         paths = [path for path, _ in self.leaves(self.tree.root)]
-        literal = {path[:end] for path in paths for end in (len(path), *_dots(path))}
+        literal = {name for path in paths for name in (path, *parents(path))}
         names = {key for key in keys if key in literal}
         patterns = {key: re.compile(fnmatch.translate(key)) for key in keys if key not in names}
         for key, pattern in patterns.items():
@@ -157,7 +162,7 @@ class Structure:
             names |= matches
 
         def wanted(path: str) -> bool:
-            return path in names or any(path[:end] in names for end in _dots(path))
+            return path in names or not names.isdisjoint(parents(path))
 
         if not self.children(self.tree.root):
             raise self._not_found("keys", "")
@@ -188,7 +193,3 @@ def _label(key: Node, position: int) -> str:
     if tag_of(key) == "enum" and type(key[-1]) is str:
         return str(key[-1])
     return label_of(key, position)
-
-
-def _dots(path: str) -> Iterator[int]:
-    return (match.start() for match in re.finditer(r"\.", path))

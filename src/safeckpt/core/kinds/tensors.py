@@ -10,7 +10,7 @@ from safeckpt.core import internals
 from safeckpt.core.kinds.base import Kind, Refusal, qualified_name
 from safeckpt.core.kinds.classes import is_safe_global, safe_class
 from safeckpt.core.kinds.registry import how_to_register
-from safeckpt.format.strides import checked_sizes
+from safeckpt.format.strides import checked_sizes, row_major
 
 
 def _split_variable(tensor: Tensor) -> tuple[Any, ...]:
@@ -161,7 +161,7 @@ def _join_quantized(dtype: torch.dtype, shape: Any, integers: Tensor, scheme: di
     if not fits:  # torch checks none of this, and would read out of bounds
         raise ValueError("its parts do not fit its shape")
     tensor = internals.empty_quantized([0], dtype, integers.device, **scheme)
-    strides = integers.stride() if dtype in _INTEGERS else torch.empty(shape, device="meta").stride()
+    strides = integers.stride() if dtype in _INTEGERS else row_major(shape)
     return tensor.set_(integers.untyped_storage(), integers.storage_offset(), shape, strides)
 
 

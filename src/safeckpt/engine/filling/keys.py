@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from safeckpt.core.wrappers import UNMISTAKABLE
+from safeckpt.format.structure import parents
 
 _WRAPPER_NAMES = UNMISTAKABLE | {"module"}
 _MOST_NESTED_WRAPPERS = 4
@@ -81,8 +82,6 @@ def likely_cause(missing: Sequence[str], unexpected: Sequence[str], entry: str) 
 def common_prefix(longer: Sequence[str], shorter: Sequence[str]) -> str | None:
     """The prefix that turns most of `shorter` into keys of `longer`."""
     wanted = set(shorter)
-    counts = Counter(
-        key[:dot] for key in longer for dot, letter in enumerate(key) if letter == "." and key[dot + 1 :] in wanted
-    )
+    counts = Counter(parent for key in longer for parent in parents(key) if key[len(parent) + 1 :] in wanted)
     prefix, count = counts.most_common(1)[0] if counts else (None, 0)
     return prefix if 2 * count >= min(len(longer), len(shorter)) else None

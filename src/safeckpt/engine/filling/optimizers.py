@@ -15,7 +15,7 @@ from safeckpt.engine.filling.pairing import Models, Pairing, spans
 from safeckpt.engine.filling.plan import Plan, called
 from safeckpt.engine.materialize import build, dtype_of, new_tensor
 from safeckpt.errors import UnsupportedValueError
-from safeckpt.format.strides import is_dense
+from safeckpt.format.strides import is_dense, row_major
 from safeckpt.format.tree import Node, tag_of
 
 # State that torch's optimizers keep for each element. Other state may have any shape.
@@ -148,7 +148,7 @@ class _OptimizerFilling:
         dtype = dtype_of(self._checkpoint, entry)
         alike = entry.shape == parameter.shape and parameter.layout is torch.strided
         strides = parameter.stride() if alike and is_dense(entry.shape, parameter.stride()) else entry.strides
-        wanted = torch.empty(entry.shape, device="meta").stride() if strides is None else strides
+        wanted = row_major(entry.shape) if strides is None else strides
         tensor = self._optimizer.state.get(parameter, {}).get(key)
         reusable = (
             isinstance(tensor, Tensor) and tensor.layout is torch.strided and not hasattr(tensor, "__tensor_flatten__")

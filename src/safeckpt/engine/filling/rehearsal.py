@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from safeckpt.core import internals
+from safeckpt.format.structure import parents
 
 
 def hooked_modules(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
@@ -25,8 +26,7 @@ def hooked_modules(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, nn
 
 def outermost(modules: Mapping[str, nn.Module], key: str) -> str | None:
     """The name of the outermost of `modules` that `key` lies in."""
-    prefixes = ("", *(key[:dot] for dot, letter in enumerate(key) if letter == "."))
-    return next((prefix for prefix in prefixes if prefix in modules), None) if modules else None
+    return next((prefix for prefix in ("", *parents(key)) if prefix in modules), None) if modules else None
 
 
 def as_state_dict(values: Mapping[str, Any], versions: Mapping[str, Any] | None) -> OrderedDict[str, Any]:

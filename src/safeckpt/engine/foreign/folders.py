@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from safeckpt.engine.checkpoint import Checkpoint, combined
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, some_of
-from safeckpt.format.header import SIGNATURE
+from safeckpt.format.header import SIGNED_BYTES, is_signed
 from safeckpt.format.index import INDEX_SUFFIX, WEIGHT_NAMES, parse_index
 from safeckpt.format.structure import Structure
 from safeckpt.format.tree import Node
@@ -73,7 +73,7 @@ def is_ours(weights: str) -> bool:
     with open(weights, "rb") as file:
         if weights.endswith(INDEX_SUFFIX):
             return parse_index(weights, file.read()).digests is not None
-        return file.read(8 + len(SIGNATURE)).endswith(SIGNATURE)
+        return is_signed(file.read(SIGNED_BYTES))
 
 
 def training_members(folder: str) -> dict[str, str]:
@@ -94,6 +94,4 @@ def training_checkpoint(folder: str, members: Mapping[str, str], opened: Mapping
         nodes = dict(zip(opened, roots, strict=True))
         return ["dict", *(part for key in members for part in (key, nodes.get(key)))]
 
-    checkpoint = combined(folder, "training folder", list(opened.values()), make_root)
-    checkpoint.guessed_ties = frozenset().union(*(member.guessed_ties for member in opened.values()))
-    return checkpoint
+    return combined(folder, "training folder", list(opened.values()), make_root)
