@@ -219,3 +219,12 @@ def test_by_position_the_counts_and_shapes_must_agree(path):
     safeckpt.save(TwoLayers(), path)
     with pytest.raises(safeckpt.MismatchError, match="no optimizer state"):
         safeckpt.load_into(run()["optimizer"], path, strict=False)
+
+
+def test_state_that_belongs_to_no_parameter(path):
+    saved, target = run(steps=1), run()
+    extra = {"calls": 3, ("group", 0): {"scale": torch.rand(2)}}
+    saved["optimizer"].state.update(extra)
+    safeckpt.save(saved, path)
+    safeckpt.load_into(target, path)
+    assert_same({key: target["optimizer"].state.get(key) for key in extra}, extra)

@@ -54,14 +54,19 @@ class _OptimizerFilling:
         self._optimizer = optimizer
         self._parameters = parameters_of(optimizer)
         nodes = self._structure.by_label(spot.node)
-        self._states = {
-            child.key: child.node
-            for child in self._structure.children(nodes.pop("state"))
-            if type(child.key) is not list
-        }
+        states = self._structure.children(nodes.pop("state"))
         self._rest = build(self._checkpoint, nodes, plan.placement)
         self._groups: list[dict[str, Any]] = self._rest["param_groups"]
         self._keys = [key for group in self._groups for key in group["params"]]
+        numbers = set(self._keys)
+        self._states: dict[Any, Node] = {}
+        self._ownerless: dict[str, Node] = {}
+        """State that belongs to no parameter, as pairs of key and value."""
+        for position, child in enumerate(states):
+            if type(child.key) is not list and child.key in numbers:
+                self._states[child.key] = child.node
+            else:
+                self._ownerless[f"state.{child.label}#{position}"] = ["tuple", child.key, child.node]
         self._path = path or "optimizer"
         self._pairing = Pairing(plan, optimizer, spot, self._groups, self._path, models)
 
@@ -97,10 +102,8 @@ class _OptimizerFilling:
                     streamed[position, child.key] = data[1]
                 else:
                     eager[f"{position}.{child.label}"] = ["tuple", child.key, child.node]
-        # State that belongs to no parameter.
-        eager |= {f"state.{key}": ["tuple", key, self._states[key]] for key in self._states.keys() - set(keys)}
-        built = build(self._checkpoint, eager, self._plan.placement)
-        state: dict[Any, Any] = dict(pair for name, pair in built.items() if name.startswith("state."))
+        built = build(self._checkpoint, eager | self._ownerless, self._plan.placement)
+        state: dict[Any, Any] = dict(built[name] for name in self._ownerless)
 
         def prepare() -> None:
             for position, children in states.items():
