@@ -18,23 +18,29 @@ if TYPE_CHECKING:
     from safeckpt.api.loading import load, load_into
     from safeckpt.api.normalizing import make_contiguous, normalize
     from safeckpt.api.safetensors_names import load_file, load_model, save_file, save_model
-    from safeckpt.api.saving import save
+    from safeckpt.api.saving import save, save_async
     from safeckpt.api.verifying import verify
     from safeckpt.core.devices import local_device
     from safeckpt.core.kinds.registry import register
     from safeckpt.core.wrappers import unwrap
+    from safeckpt.training.checkpointer import Checkpointer
+    from safeckpt.training.data.loader import ResumableLoader
+    from safeckpt.training.latest import latest
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CheckpointError",
+    "Checkpointer",
     "CorruptCheckpointError",
     "MismatchError",
+    "ResumableLoader",
     "UnsafePickleError",
     "UnsupportedValueError",
     "convert",
     "diff",
     "inspect",
+    "latest",
     "load",
     "load_file",
     "load_into",
@@ -44,6 +50,7 @@ __all__ = [
     "normalize",
     "register",
     "save",
+    "save_async",
     "save_file",
     "save_model",
     "unwrap",
@@ -52,9 +59,12 @@ __all__ = [
 
 # Imported on first use, so that checking a file does not wait for torch.
 _HOMES = {
+    "Checkpointer": "training.checkpointer",
+    "ResumableLoader": "training.data.loader",
     "convert": "api.converting",
     "diff": "api.diffing",
     "inspect": "api.inspecting",
+    "latest": "training.latest",
     "load": "api.loading",
     "load_into": "api.loading",
     "load_file": "api.safetensors_names",
@@ -64,6 +74,7 @@ _HOMES = {
     "normalize": "api.normalizing",
     "register": "core.kinds.registry",
     "save": "api.saving",
+    "save_async": "api.saving",
     "save_file": "api.safetensors_names",
     "save_model": "api.safetensors_names",
     "unwrap": "core.wrappers",

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 
@@ -57,7 +58,7 @@ def convert(
         if folder is None:
             store_file(flat, dst, merged, durable=True)
             return
-        whole_model = entry == "model" if checkpoint.format == "training folder" else not entry
+        whole_model = entry == "model" if checkpoint.has_entry_files else not entry
         configs = _configs(checkpoint.folder, cast) if whole_model and checkpoint.folder else {}
         stem = re.split(r"[.-]", os.path.basename(checkpoint.parts[0].name))[0]
         name = f"{stem}.safetensors" if configs and stem in _OTHER_STEMS else layout.WEIGHTS
@@ -76,8 +77,8 @@ def _refuse_overwriting(checkpoint: Checkpoint, path: str | None, folder: str | 
         names = [name for name in os.listdir(folder) if name in usual or layout.SHARD_NAME.fullmatch(name)]
         replaced = [os.path.join(folder, name) for name in names]
     sources = {os.path.realpath(name) for name in (checkpoint.name, *(part.name for part in checkpoint.parts))}
-    if checkpoint.format == "training folder":  # not all of whose files are open
-        sources |= {os.path.realpath(entry.path) for entry in os.scandir(checkpoint.name)}
+    if checkpoint.has_entry_files:  # not all of whose files are open
+        sources |= {os.path.realpath(file) for file in Path(checkpoint.name).rglob("*")}
     if not sources.isdisjoint(os.path.realpath(name) for name in replaced if not os.path.isdir(name)):
         raise CheckpointError(f"{path}: converting would replace the source. Choose another destination.")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from safeckpt.core.devices import MapLocation, Placement
+from safeckpt.core.devices import MapLocation, Placement, rank_and_count
 from safeckpt.core.kinds.classes import is_stateful
 from safeckpt.core.rebuild import Rebuilder
 from safeckpt.engine.filling.locating import Spot
@@ -15,6 +15,8 @@ from safeckpt.engine.filling.plan import LoadReport, Plan
 from safeckpt.engine.filling.targets import is_live, plan_target
 from safeckpt.engine.materialize import read_values
 from safeckpt.engine.opening import Wanted, open_checkpoint, under
+from safeckpt.engine.progress import shown
+from safeckpt.engine.training_folder import View
 from safeckpt.errors import some_of
 from safeckpt.storage.places import Place
 
@@ -31,6 +33,7 @@ def load(
     keys: str | Iterable[str] | None = None,
     verify: bool = True,
     mmap: bool | None = False,
+    progress: bool | None = None,
     weights_only: bool | None = None,
     **pickle_load_args: Any,
 ) -> Any:
@@ -45,6 +48,7 @@ def load(
         verify: False skips the checksums.
         mmap: Leave CPU tensors in the file. They are verified up front unless `verify` is False, and
             the process crashes if the file is later truncated. By default tensors own their memory.
+        progress: As for `save`.
 
     The other arguments are those of `torch.load`. None of them unlocks pickle.
 
@@ -61,12 +65,19 @@ def load(
     if chosen is not None and not all(isinstance(key, str) for key in chosen):
         raise TypeError("keys takes strings: dotted names such as 'optimizer.state.0', or glob patterns.")
     encoding = pickle_load_args.get("encoding", "utf-8")
-    with open_checkpoint(f, verify=verify, wanted=_reached_by(chosen), encoding=encoding) as checkpoint:
+    with open_checkpoint(
+        f, verify=verify, wanted=_reached_by(chosen), encoding=encoding, view=_own_view()
+    ) as checkpoint:
         structure = checkpoint.structure
         root = checkpoint.root if chosen is None else structure.selected(chosen)
         wanted = range(len(checkpoint.entries)) if chosen is None else sorted(structure.entries_under([root]))
-        values = read_values(checkpoint, wanted, Placement(map_location), mmap=bool(mmap), verify=verify)
+        with shown("Loading", f, progress):
+            values = read_values(checkpoint, wanted, Placement(map_location), mmap=bool(mmap), verify=verify)
     return Rebuilder(checkpoint.name, structure.tree, checkpoint.entries, values).build(root)
+
+
+def _own_view() -> View:
+    return View(rank=rank_and_count()[0])
 
 
 def _reached_by(keys: list[str] | None) -> Wanted | None:
@@ -85,6 +96,7 @@ def load_into(
     strict: bool = True,
     verify: bool = True,
     map_location: MapLocation = None,
+    progress: bool | None = None,
 ) -> LoadReport:
     """Load a checkpoint into objects that already exist, streaming into their own tensors.
 
@@ -97,6 +109,7 @@ def load_into(
             nothing at all, are errors even then.
         verify: False skips the checksums.
         map_location: Where tensors go that have no device yet: those on the meta device, and plain values.
+        progress: As for `save`.
 
     Raises:
         MismatchError: The checkpoint does not fit. It lists all that differs, and nothing was changed.
@@ -109,11 +122,13 @@ def load_into(
         )
     if callable(map_location):
         raise TypeError("load_into takes a device or a dict as map_location, not a function.")
-    with open_checkpoint(f, verify=verify, wanted=under(entry) or _needed_by(target)) as checkpoint:
+    with open_checkpoint(f, verify=verify, wanted=under(entry) or _needed_by(target), view=_own_view()) as checkpoint:
         plan = Plan(checkpoint, Placement(map_location), strict=strict)
         plan_target(plan, target, Spot(checkpoint.structure.subtree(entry or ""), entry or ""))
         plan.check()
-        plan.execute()
+        with shown("Loading", f, progress):
+            plan.read()
+        plan.complete()
     if plan.report.ignored:
         logger.info("%s: the target has no use for %s.", checkpoint.name, some_of(plan.report.ignored))
     return plan.report

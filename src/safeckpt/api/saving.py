@@ -1,21 +1,28 @@
-"""`save`."""
+"""`save` and `save_async`."""
 
 import errno
 import functools
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from typing import Any
 
+from safeckpt.core.flat import Flat
 from safeckpt.core.flatten import every_name, flatten
-from safeckpt.engine.pretrained.export import exports_of
+from safeckpt.engine import background
+from safeckpt.engine.pretrained.export import Export, exports_of
+from safeckpt.engine.progress import shown
 from safeckpt.engine.store import store_file
 from safeckpt.engine.store_folder import store_folder
 from safeckpt.format.header import checked_metadata
 from safeckpt.format.index import parse_size, split_into_shards
 from safeckpt.storage.places import Place, local_path
+from safeckpt.storage.streams import stream_name
 
 logger = logging.getLogger("safeckpt")
+
+_previous: background.Saving | None = None
 
 
 def save(
@@ -30,6 +37,7 @@ def save(
     max_shard_size: int | str | None = None,
     dedupe: bool | None = None,
     durable: bool = True,
+    progress: bool | None = None,
 ) -> None:
     """Save `obj` as safetensors, in place of `torch.save`. A path is replaced atomically.
 
@@ -45,21 +53,76 @@ def save(
             every name that `from_pretrained` would look for. They are tied again on load either way.
         durable: False skips waiting for the disk. A kill still leaves the old file or the new one,
             but a power cut may not.
+        progress: Whether to show a bar. By default a long save shows one in a terminal, on rank 0.
 
     The other arguments are those of `torch.save`. They have no effect, since no pickle is written.
 
     Raises:
         UnsupportedValueError: Something in `obj` could not be loaded again. Nothing has been written.
     """
+    background.wait_until_idle()  # or an earlier save_async could land on top of this one
+    flats, write = _prepared(obj, f, metadata, max_shard_size, dedupe, durable)
+    with shown("Saving", f, progress):
+        write(flats)
+
+
+def save_async(
+    obj: Any,
+    f: Place,
+    *,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_size: int | str | None = None,
+    dedupe: bool | None = None,
+    durable: bool = True,
+    progress: bool | None = None,
+) -> Future[None]:
+    """As `save`, but return as soon as `obj` is copied to host memory, and write in the background.
+
+    The checkpoint holds the values at the time of the call. A save that is still in flight is waited for
+    first, and the interpreter waits for the last. Where the copy would not fit in memory, the save is done
+    before this returns, with a warning; only then does `progress` apply.
+
+    A failure is raised by the future's `result()`. If nobody asks, the next `save_async` raises it and
+    saves nothing; if there is none, the process ends with status 1.
+    """
+    global _previous
+    path = local_path(f)
+    name = stream_name(f) if path is None else path
+    with background.turn() as snapshots:
+        if _previous is not None and _previous.has_failed():
+            _previous.result()
+        # The working directory may change meanwhile.
+        place = f if path is None else os.path.join(os.getcwd(), path)
+        flats, write = _prepared(obj, place, metadata, max_shard_size, dedupe, durable)
+        copies = snapshots.take(flats, name)
+        if copies is not None:
+            _previous = background.start(name, functools.partial(write, copies))
+            return _previous
+        with shown("Saving", f, progress):
+            write(flats)
+        return background.finished(name)
+
+
+def _prepared(
+    obj: Any,
+    f: Place,
+    metadata: Mapping[str, str] | None,
+    max_shard_size: int | str | None,
+    dedupe: bool | None,
+    durable: bool,
+) -> tuple[list[Flat], Callable[[list[Flat]], None]]:
+    """The flattened state, and what writes it or a copy of it. Every refusal comes before the first write."""
     checked = checked_metadata(metadata)
     folder = folder_of(f, max_shard_size)
-    if folder is not None:
-        shard_size = None if max_shard_size is None else parse_size(max_shard_size)
-        _save_folder(obj, folder, checked, shard_size, dedupe, durable)
-        return
-    store_file(flatten(obj, in_full=every_name if dedupe is False else None), f, checked, durable=durable)
-    if (local_path(f) or "").endswith((".pt", ".pth", ".bin")):
-        _mention_torch_load()
+    if folder is None:
+        flat = flatten(obj, in_full=every_name if dedupe is False else None)
+        if (local_path(f) or "").endswith((".pt", ".pth", ".bin")):
+            _mention_torch_load()
+        return [flat], lambda flats: store_file(flats[0], f, checked, durable=durable)
+    shard_size = None if max_shard_size is None else parse_size(max_shard_size)
+    exports = exports_of(obj)
+    flats = [flatten(e.state, in_full=None if dedupe else e.in_full if dedupe is None else every_name) for e in exports]
+    return flats, functools.partial(_write_folder, exports, folder, checked, shard_size, durable)
 
 
 def folder_of(f: Place, max_shard_size: object) -> str | None:
@@ -76,12 +139,14 @@ def folder_of(f: Place, max_shard_size: object) -> str | None:
     return path
 
 
-def _save_folder(
-    obj: Any, folder: str, metadata: dict[str, str], shard_size: int | None, dedupe: bool | None, durable: bool
+def _write_folder(
+    exports: list[Export],
+    folder: str,
+    metadata: dict[str, str],
+    shard_size: int | None,
+    durable: bool,
+    flats: list[Flat],
 ) -> None:
-    exports = exports_of(obj)
-    # Every refusal comes before the first write.
-    flats = [flatten(e.state, in_full=None if dedupe else e.in_full if dedupe is None else every_name) for e in exports]
     for export, flat in zip(exports, flats, strict=True):
         limit = shard_size
         if export.single_file_for and len(split_into_shards(flat.entries, limit)) > 1:

@@ -1,10 +1,14 @@
 """`verify`."""
 
+import os
 from dataclasses import dataclass, field
 
+from safeckpt.engine.foreign import hub
 from safeckpt.engine.opening import open_checkpoint
+from safeckpt.engine.training_folder import damage_in
 from safeckpt.errors import CorruptCheckpointError
-from safeckpt.storage.places import Place
+from safeckpt.format.manifest import MANIFEST
+from safeckpt.storage.places import Place, local_path
 
 
 @dataclass(frozen=True)
@@ -27,14 +31,16 @@ def verify(f: Place) -> VerifyReport:
     damage: list[CorruptCheckpointError] = []
     unchecked = []
     try:
+        path = local_path(f) if not str(f).startswith(hub.SCHEME) else None
+        if path is not None and os.path.lexists(os.path.join(path, MANIFEST)):
+            return VerifyReport(damage_in(path, configs=True))
         with open_checkpoint(f) as checkpoint:
             unchecked = [
                 f"{part.name}: {part.unchecked}, so its values were not checked."
                 for part in checkpoint.parts
                 if part.unchecked
             ]
-            checkpoint.read(dict.fromkeys(range(len(checkpoint.entries))), on_damage=damage.append)
-            checkpoint.make_tree(checkpoint)
+            checkpoint.check(damage.append)
     except CorruptCheckpointError as error:
         damage.append(error)
     return VerifyReport(sorted(set(map(str, damage))), unchecked)

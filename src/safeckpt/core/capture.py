@@ -4,7 +4,7 @@ import enum
 import math
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,14 +47,23 @@ def state_of(value: Any, path: str = "") -> Any:
 
 
 class Capture:
-    def __init__(self, state: Any, *, every_name: bool, unpickled: Mapping[int, Callable[[], Any]] | None) -> None:
+    def __init__(
+        self,
+        state: Any,
+        *,
+        every_name: bool,
+        unpickled: Mapping[int, Callable[[], Any]] | None,
+        modules: Iterable[tuple[str, nn.Module]] = (),
+    ) -> None:
         """`every_name` gives a Parameter that is held twice a leaf under each name, as a tensor has.
 
         `unpickled` is given for a state that is being read, not saved. By the id of each stand-in in
         it, it has a function that returns the real value.
+
+        `modules`, with their paths, are saved elsewhere, and name the parameters of the optimizers here.
         """
         self._stand_ins = unpickled or {}
-        self._parameter_names = ParameterNames()
+        self._parameter_names = ParameterNames(modules)
         self.leaves: list[Leaf] = []
         self.repeated: set[int] = set()
         """The ids of the nodes that stand in more than one place."""

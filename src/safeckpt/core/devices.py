@@ -35,9 +35,14 @@ def _number(variable: str) -> int | None:
     return number if number >= 0 else None
 
 
+def rank_and_count() -> tuple[int, int]:
+    """This process's rank, and the number of ranks. A lone process is a group of one."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
 def local_rank() -> int | None:
     """This process's rank for choosing a device. None for a lone process."""
-    ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    group_rank, ranks = rank_and_count()
     rank = _number("LOCAL_RANK")
     if rank is not None:
         return None if (rank, ranks, _number("WORLD_SIZE")) == (0, 1, 1) else rank
@@ -47,14 +52,14 @@ def local_rank() -> int | None:
         # With more ranks than tasks, each task has spawned several, and they all inherit its variables.
         if rank is not None and (tasks > 1 or rank > 0) and ranks <= tasks:
             return rank
-    return dist.get_rank() if ranks > 1 else None
+    return group_rank if ranks > 1 else None
 
 
 def _in_batch_script() -> bool:
     """Whether Slurm's variables are those of sbatch's script, which is told it is task 0 of the whole job."""
     if _number("SLURM_LOCALID") != 0:
         return False
-    if _number("SLURM_PROCID") == 0 and dist.is_available() and dist.is_initialized() and dist.get_rank():
+    if _number("SLURM_PROCID") == 0 and rank_and_count()[0]:
         return True
     return "SLURM_JOB_ID" in os.environ and not {"SLURM_STEP_ID", "SLURM_STEPID"} & set(os.environ)
 

@@ -1,9 +1,9 @@
 """From a live state to flat records."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from safeckpt.core.capture import Capture, Leaf
 from safeckpt.core.flat import Finisher, Flat, unique_names
@@ -25,13 +25,14 @@ def flatten(
     *,
     in_full: Callable[[str], bool] | None = None,
     unpickled: Mapping[int, Callable[[], Any]] | None = None,
+    modules: Iterable[tuple[str, nn.Module]] = (),
 ) -> Flat:
     """Take `state` apart without copying its tensors. Whatever cannot be saved is refused here.
 
     `in_full` picks the names that get an entry even where another entry has their values.
-    `unpickled` is as for `Capture`.
+    `unpickled` and `modules` are as for `Capture`.
     """
-    capture = Capture(state, every_name=in_full is not None, unpickled=unpickled)
+    capture = Capture(state, every_name=in_full is not None, unpickled=unpickled, modules=modules)
     leaves = capture.leaves
     # The first of equal tensors becomes their home, so those that are written anyway go first.
     ranked = leaves if in_full is None else sorted(leaves, key=lambda leaf: not in_full(leaf.path))

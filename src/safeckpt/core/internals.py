@@ -1,7 +1,8 @@
 """Every use of another library's private names. tests/core/test_internals.py fails when one moves."""
 
+import multiprocessing.util
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import torch
@@ -27,6 +28,7 @@ ZERO_OPTIMIZER = ("deepspeed.runtime.base_optimizer", "ZeROOptimizer")
 DEEPSPEED_ENGINE = ("deepspeed.runtime.engine", "DeepSpeedEngine")
 PRETRAINED_MODEL = ("transformers.modeling_utils", "PreTrainedModel")
 PEFT_MODEL = ("peft.peft_model", "PeftModel")
+STATEFUL_LOADER = ("torchdata.stateful_dataloader", "StatefulDataLoader")
 HUB_MIXIN = ("huggingface_hub.hub_mixin", "PyTorchModelHubMixin")
 
 # Each wrapper's class, and the name of the child that it wraps.
@@ -51,6 +53,11 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     """The module's own parameters and buffers, under each of their names, whatever it overrides."""
     named = {**module._parameters, **module._buffers}
     return {name: tensor for name, tensor in named.items() if tensor is not None}
+
+
+def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
+    skipped = module._non_persistent_buffers_set
+    return {name: buffer for name, buffer in module._buffers.items() if buffer is not None and name not in skipped}
 
 
 def with_children(module: nn.Module, replacements: Mapping[str, nn.Module | None]) -> nn.Module:
@@ -178,3 +185,32 @@ def config_parts(config: Any, keys: tuple[Any, ...] = ()) -> Iterator[tuple[tupl
         for key, node in content.items() if isinstance(content, dict) else enumerate(content):
             if "_content" in vars(node):
                 yield from config_parts(node, (*keys, key))
+
+
+def default_store() -> Any:
+    """The key-value store through which the ranks found each other."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def is_registered_group(group: Any) -> bool:
+    """False once the group, or the default group, has been destroyed."""
+    return group in torch.distributed.distributed_c10d._world.pg_map
+
+
+def when_loader_worker_starts(action: Callable[[], None]) -> None:
+    """In a forked child: run `action` if it turns out to be a DataLoader's worker, once torch has set its handlers."""
+    from torch.utils.data._utils import signal_handling
+
+    hooks: Any = signal_handling
+    original = hooks._set_worker_signal_handlers
+
+    def set_handlers() -> None:
+        original()
+        action()
+
+    hooks._set_worker_signal_handlers = set_handlers
+
+
+def before_children_are_joined(action: Callable[[], None]) -> None:
+    """Unlike an `atexit` handler, this also comes in time in a process that multiprocessing started."""
+    multiprocessing.util.Finalize(None, action, exitpriority=0)

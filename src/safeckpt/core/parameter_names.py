@@ -27,8 +27,8 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 class ParameterNames:
     """Collects the modules and optimizers of a state, which may come in any order."""
 
-    def __init__(self) -> None:
-        self._modules: list[tuple[str, nn.Module]] = []
+    def __init__(self, modules: Iterable[tuple[str, nn.Module]] = ()) -> None:
+        self._modules = list(modules)
         self._optimizers: list[tuple[torch.optim.Optimizer, Node]] = []
 
     def notice(self, value: Any, path: str, node: Node) -> None:

@@ -18,7 +18,11 @@ from safeckpt.format.memory import copy_bytes
 
 logger = logging.getLogger("safeckpt")
 
+Value: TypeAlias = Tensor | NDArray[Any] | Callable[[int, memoryview], None]
 _Box: TypeAlias = tuple[int | slice, ...]
+
+# Below this, setting up torch's copy costs more than its threads gain.
+_PARALLEL_FROM = 512 << 10
 
 # Copying as integers keeps every bit, and serves dtypes that have no copy kernel of their own.
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -38,8 +42,11 @@ def host_bytes(tensor: Tensor) -> memoryview | None:
     return _view_of_memory(address, tensor.nbytes, _WRITABLE) if address else None
 
 
-def gather(value: Tensor | NDArray[Any] | Callable[[int, memoryview], None], start: int, out: memoryview) -> None:
-    """Fill `out` with the row-major bytes of `value` from `start`, and never copy more than that."""
+def gather(value: Value, start: int, out: memoryview, *, every_core: bool = False) -> None:
+    """Fill `out` with the row-major bytes of `value` from `start`, and never copy more than that.
+
+    `every_core` is for a caller that has no threads of its own at work.
+    """
     if isinstance(value, np.ndarray):
         first, lead = divmod(start, value.itemsize)
         stop = -(-(start + len(out)) // value.itemsize)
@@ -47,7 +54,7 @@ def gather(value: Tensor | NDArray[Any] | Callable[[int, memoryview], None], sta
         copy_bytes(out, part.view(np.uint8).data[lead : lead + len(out)])
     elif not isinstance(value, Tensor):
         value(start, out)
-    elif (memory := host_bytes(value)) is not None:
+    elif not (every_core and len(out) >= _PARALLEL_FROM) and (memory := host_bytes(value)) is not None:
         copy_bytes(out, memory[start : start + len(out)])
     else:
         for box, staged in _matching_parts(value, value.dtype, start, out):
@@ -98,6 +105,22 @@ def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[_Box]:
             start += count
 
 
+def can_sum_bits(tensor: Tensor) -> bool:
+    return tensor.element_size() in INTEGERS and not tensor.is_conj() and not tensor.is_neg()
+
+
+def sums_of_bits(tensors: Sequence[Tensor]) -> list[int]:
+    """Each tensor's bits, added up where it lies, with no copy and one wait for the device."""
+    sums = []
+    for tensor in tensors:
+        bits = tensor.detach().view(INTEGERS[tensor.element_size()])
+        # A sum wraps around in its own dtype, and one in a wider dtype would copy the tensor.
+        if bits.is_contiguous() and not bits.nbytes % 8 and not bits.storage_offset() * bits.element_size() % 8:
+            bits = bits.view(-1).view(torch.int64)
+        sums.append(bits.sum(dtype=bits.dtype).to(tensors[0].device, torch.int64))
+    return torch.stack(sums).cpu().tolist() if sums else []
+
+
 def placed_by_function(tensor: Tensor, saved: str, placement: Placement) -> Tensor:
     """Let a `map_location` function move a CPU tensor's storage, as `torch.load` would."""
     assert placement.function is not None
@@ -110,24 +133,29 @@ def placed_by_function(tensor: Tensor, saved: str, placement: Placement) -> Tens
     return torch.empty(0, dtype=tensor.dtype, device=storage.device).set_(storage, 0, tensor.shape, tensor.stride())
 
 
-_idle_pinned: queue.SimpleQueue[Tensor] = queue.SimpleQueue()
+def needing_pinned(devices: Iterable[torch.device]) -> torch.device | None:
+    """One of `devices` whose copies are faster with pinned memory, if there is one."""
+    return next((device for device in devices if device.type not in ("cpu", "meta", "mps")), None)
+
+
+_idle_pinned: queue.SimpleQueue[memoryview] = queue.SimpleQueue()
 
 
 @contextlib.contextmanager
 def staging(devices: Iterable[torch.device], size: int) -> Iterator[Callable[[int], memoryview] | None]:
     """An allocator of pinned buffers of `size` bytes, kept from call to call. None if `devices` need none."""
-    device = next((device for device in devices if device.type not in ("cpu", "meta", "mps")), None)
+    device = needing_pinned(devices)
     if device is None:
         yield None
         return
-    taken: list[Tensor] = []
+    taken: list[memoryview] = []
 
     def allocate(wanted: int) -> memoryview:
         try:
             taken.append(_idle_pinned.get_nowait())
         except queue.Empty:
-            taken.append(_pinned(size, device))
-        return taken[-1].numpy().data[:wanted]
+            taken.append(pinned(size, device))
+        return taken[-1][:wanted]
 
     try:
         yield allocate
@@ -136,12 +164,12 @@ def staging(devices: Iterable[torch.device], size: int) -> Iterator[Callable[[in
             _idle_pinned.put(buffer)
 
 
-def _pinned(size: int, device: torch.device) -> Tensor:
+def pinned(size: int, device: torch.device) -> memoryview:
     # Pinning needs a context on the current device, which on most ranks would still be device 0.
     make_current = getattr(getattr(torch, device.type, None), "device", None)
     try:
         with make_current(device) if make_current else contextlib.nullcontext():
-            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy().data
     except RuntimeError as error:
         logger.info("Copies to and from %s will be slower, because memory cannot be pinned: %s", device, error)
-        return torch.empty(size, dtype=torch.uint8, device="cpu")
+        return torch.empty(size, dtype=torch.uint8, device="cpu").numpy().data

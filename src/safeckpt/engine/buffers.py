@@ -11,11 +11,12 @@ from safeckpt.storage.base import PAGE
 Allocator: TypeAlias = Callable[[int], memoryview]
 
 
-def _host_memory(size: int) -> memoryview:
+def host_memory(size: int) -> memoryview:
     # A mapping goes back to the system when dropped. Only a private one can have huge pages.
     private = hasattr(mmap, "MAP_PRIVATE")
     memory = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) if private else mmap.mmap(-1, size))
     syscalls.prefer_huge_pages(memory)
+    syscalls.keep_from_children(memory)
     return memory
 
 
@@ -24,7 +25,7 @@ class Buffers:
 
     def __init__(self, nbytes: int, allocate: Allocator | None = None) -> None:
         self._size = min(BUFFER, nbytes + SLACK)
-        self._allocate = allocate or _host_memory
+        self._allocate = allocate or host_memory
         self._free: list[memoryview] = []
 
     def take(self) -> memoryview:

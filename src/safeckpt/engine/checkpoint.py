@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, TypeAlias
 
+from safeckpt.engine import progress
 from safeckpt.engine.buffers import Allocator
 from safeckpt.engine.reader import Reader, Target
 from safeckpt.errors import RESTORE, CorruptCheckpointError
@@ -84,6 +85,8 @@ class Checkpoint:
     """Names that a foreign file's metadata ties to others. Its writer records a mere view in the same way."""
     folder: str | None = None
     """Where its configs would be."""
+    has_entry_files: bool = False
+    """Whether it is a training checkpoint, ours or not, whose entries are files of their own."""
 
     def __post_init__(self) -> None:
         self.entries = [entry for part in self.parts for entry in part.entries]
@@ -114,12 +117,18 @@ class Checkpoint:
         on_damage: OnDamage | None = None,
     ) -> None:
         """The arguments are those of `Reader`."""
+        progress.expect(sum(self.entries[index].nbytes for index in targets))
         by_part: dict[int, dict[int, Target]] = defaultdict(dict)
         for index, target in targets.items():
             number, within = self._locate(index)
             by_part[number][within] = target
         for number in sorted(by_part):
             self.parts[number].read(by_part[number], allocate, shared, on_damage)
+
+    def check(self, on_damage: OnDamage | None = None) -> None:
+        """Read every byte and the structure, and keep nothing."""
+        self.read(dict.fromkeys(range(len(self.entries))), on_damage=on_damage)
+        self.make_tree(self)
 
     def read_range(self, index: int, start: int, out: memoryview) -> None:
         number, within = self._locate(index)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from safeckpt.core import transfer
 from safeckpt.core.flat import Flat
+from safeckpt.engine import progress
 from safeckpt.engine.blocks import BLOCK
 from safeckpt.engine.buffers import Allocator, Buffers
 from safeckpt.engine.checkpoint import OnDamage, Part
@@ -36,6 +37,7 @@ class MemoryPart(Part):
                     buffer = buffer or Buffers(BLOCK, allocate).take()
                     self.read_range(index, start, data := buffer[: min(BLOCK, nbytes - start)])
                     target(start, data)
+            progress.advance(nbytes)
 
     def read_range(self, index: int, start: int, out: memoryview) -> None:
         transfer.gather(self._values[index], start, out)

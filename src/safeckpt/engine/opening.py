@@ -8,9 +8,11 @@ from typing import TypeAlias
 from safeckpt.engine import shards
 from safeckpt.engine.checkpoint import Checkpoint, SafetensorsPart, stored_tree
 from safeckpt.engine.foreign import folders, hub, plain
+from safeckpt.engine.training_folder import USUAL_VIEW, View, open_training_folder
 from safeckpt.errors import CorruptCheckpointError
 from safeckpt.format.index import parse_index
 from safeckpt.format.limits import MAX_HEADER_BYTES
+from safeckpt.format.manifest import MANIFEST
 from safeckpt.format.sniff import SNIFFED_BYTES, FileKind, sniff
 from safeckpt.storage.base import Source
 from safeckpt.storage.places import Place, local_path, open_source
@@ -31,9 +33,9 @@ def under(entry: str | None) -> Wanted | None:
 
 @contextmanager
 def open_checkpoint(
-    f: Place, *, verify: bool = True, wanted: Wanted | None = None, encoding: str = "utf-8"
+    f: Place, *, verify: bool = True, wanted: Wanted | None = None, encoding: str = "utf-8", view: View = USUAL_VIEW
 ) -> Iterator[Checkpoint]:
-    """`encoding` is that of the strings in a pickle from Python 2."""
+    """`encoding` is that of the strings in a pickle from Python 2. `view` applies to a training checkpoint."""
     snapshot = None
     if isinstance(f, str) and f.startswith(hub.SCHEME):
         f = hub.download(f)
@@ -44,7 +46,7 @@ def open_checkpoint(
         with ExitStack() as files:
             opener = _Opener(files, verify, encoding)
             try:
-                checkpoint = opener.file(f) if path is None else opener.path(path, wanted)
+                checkpoint = opener.file(f) if path is None else opener.path(path, wanted, view)
             except (CorruptCheckpointError, FileNotFoundError):
                 if attempts_left and path is not None and folders.version(path) != before:
                     continue
@@ -62,10 +64,12 @@ class _Opener:
         self._verify = verify
         self._encoding = encoding
 
-    def path(self, path: str, wanted: Wanted | None) -> Checkpoint:
+    def path(self, path: str, wanted: Wanted | None, view: View) -> Checkpoint:
         if not os.path.isdir(path):
             return self.file(path)
         folder = folders.behind_cache_entry(path)
+        if os.path.lexists(os.path.join(folder, MANIFEST)):
+            return open_training_folder(folder, self.file, wanted, view, verify=self._verify)
         members, weights = folders.training_members(folder), folders.weights_in(folder)
         # Beside weights that safeckpt wrote, another tool's state files are from an earlier save.
         if members and not folders.is_ours(weights):

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TypeAlias
 
+from safeckpt.engine import progress
 from safeckpt.engine.blocks import BLOCK, IN_FLIGHT, Block, Piece, plan_blocks
 from safeckpt.engine.buffers import Allocator, Buffers
 from safeckpt.engine.workers import Workers
@@ -52,6 +53,7 @@ class Reader:
         def finish_oldest() -> None:
             job, block, buffer = pending.popleft()
             job.result()
+            progress.advance(block.size)
             if buffer is not None:
                 for piece, data in block.parts(buffer[block.offset % PAGE :]):
                     if callable(target := targets[piece.entry]):

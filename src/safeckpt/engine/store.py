@@ -1,7 +1,7 @@
 """Writing a flattened state to a file."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
@@ -13,15 +13,27 @@ from safeckpt.format.header import Draft
 from safeckpt.storage.base import Sink
 from safeckpt.storage.places import Place, open_sink
 
+Observer: TypeAlias = Callable[[int, memoryview], None]
+"""Sees an entry's index and some of its bytes, in whole elements, on their way to the file."""
+
+
+def draft_of(flat: Flat, metadata: Mapping[str, str]) -> Draft:
+    tree = flat.stored_tree()
+    return Draft(flat.entries, metadata, {"tree": tree})
+
 
 def store_file(flat: Flat, f: Place, metadata: Mapping[str, str], *, durable: bool) -> None:
-    tree = flat.stored_tree()
-    draft = Draft(flat.entries, metadata, {"tree": tree})
+    draft = draft_of(flat, metadata)
     with open_sink(f, draft.file_size, durable=durable) as sink:
         write_values(sink, draft, flat.values)
 
 
-def write_values(sink: Sink, draft: Draft, values: Sequence[Any]) -> None:
+def write_values(sink: Sink, draft: Draft, values: Sequence[Any], observe: Observer | None = None) -> None:
+    def fill(index: int, start: int, out: memoryview) -> None:
+        transfer.gather(values[index], start, out)
+        if observe is not None:
+            observe(index, out)
+
     devices = (value.device for value in values if isinstance(value, Tensor) and not value.is_cpu)
     with transfer.staging(devices, BUFFER) as allocate:
-        write_file(sink, draft, lambda index, start, out: transfer.gather(values[index], start, out), allocate)
+        write_file(sink, draft, fill, allocate)

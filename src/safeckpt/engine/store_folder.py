@@ -10,11 +10,13 @@ import os
 from collections.abc import Iterator, Mapping
 
 from safeckpt.core.flat import Flat
+from safeckpt.engine import progress
 from safeckpt.engine.store import write_values
 from safeckpt.errors import CheckpointError, CorruptCheckpointError
 from safeckpt.format import index as layout
 from safeckpt.format.header import SIGNED_BYTES, Draft, is_signed
 from safeckpt.format.index import ADAPTER_WEIGHTS, INDEX_SUFFIX, WEIGHTS
+from safeckpt.format.manifest import MANIFEST
 from safeckpt.storage import syscalls
 from safeckpt.storage.base import Sink, naming
 from safeckpt.storage.folder_lock import locked
@@ -41,6 +43,7 @@ def store_folder(
         if len(spans) > 1:
             own["shard"] = f"{number}/{len(spans)}"
         drafts.append(Draft(flat.entries[span], metadata, own))
+    progress.expect(sum(entry.nbytes for entry in flat.entries))
     with naming(folder, saving=True):
         make_folder(folder, durable=durable)
         with locked(folder) as alone:
@@ -64,10 +67,18 @@ class _FolderWriter:
 
     def _file(self, name: str, size: int) -> contextlib.AbstractContextManager[Sink]:
         # A link here, as in the Hub cache, leads to a file that other folders share.
-        return atomic_file(self._path(name), size, durable=self._durable, follow_link=False)
+        return atomic_file(self._path(name), size, durable=self._durable, follow_link=False, sync_name=False)
+
+    def _sync(self) -> None:
+        if self._durable:
+            syscalls.sync_folder(self._folder)
 
     def refuse_other_kind(self, name: str) -> None:
         """A folder with both a model and an adapter means different things to different readers."""
+        if os.path.lexists(self._path(MANIFEST)):
+            raise CheckpointError(
+                f"{self._folder}: it is a training checkpoint, which other weights would damage. Save elsewhere."
+            )
         for other in (ADAPTER_WEIGHTS,) if name == WEIGHTS else (WEIGHTS, _INDEX, name + INDEX_SUFFIX):
             if os.path.lexists(self._path(other)):
                 raise CheckpointError(
@@ -78,6 +89,7 @@ class _FolderWriter:
     def write_single(self, name: str, draft: Draft, flat: Flat, configs: Mapping[str, bytes]) -> None:
         with self._staged(configs), self._file(name, draft.file_size) as sink:
             write_values(sink, draft, flat.values)
+        self._sync()
         if name == WEIGHTS:
             listed = self._listed_shards() or set()
             self._remove([_INDEX])
@@ -92,12 +104,18 @@ class _FolderWriter:
             for (name, draft), span in zip(shards.items(), spans, strict=True):
                 with self._file(name, draft.file_size) as sink:
                     write_values(sink, draft, flat.values[span])
+            over_single = os.path.lexists(self._path(WEIGHTS))
+            if not over_single:  # which would hide the index until the sync below
+                self._sync()
             entries = {name: draft.entries for name, draft in shards.items()}
             index = layout.dump_index(entries, {name: draft.digest for name, draft in shards.items()})
             with self._staged(configs):
                 with self._file(_INDEX, len(index)) as sink:
                     sink.write(memoryview(index), 0)
-                self._remove([WEIGHTS])
+                if over_single:
+                    self._sync()
+                    self._remove([WEIGHTS])
+            self._sync()
         except BaseException:
             with contextlib.suppress(OSError):  # the first failure is the one to report
                 committed = self._listed_shards() or set()
@@ -143,8 +161,5 @@ class _FolderWriter:
         self._remove(sorted(old.union(self._shard_like()) - keep - {WEIGHTS}))
 
     def _remove(self, names: list[str]) -> None:
-        present = [self._path(name) for name in names if os.path.lexists(self._path(name))]
-        for path in present:
+        for path in filter(os.path.lexists, map(self._path, names)):
             os.unlink(path)
-        if present and self._durable:
-            syscalls.sync_folder(self._folder)

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TypeAlias
 
+from safeckpt.engine import progress
 from safeckpt.engine.blocks import BLOCK, IN_FLIGHT, STRIPE, Block, plan_blocks
 from safeckpt.engine.buffers import Allocator, Buffers
 from safeckpt.engine.workers import Workers
@@ -25,6 +26,7 @@ Fill: TypeAlias = Callable[[int, int, memoryview], None]
 def write_file(sink: Sink, draft: Draft, fill: Fill, allocate: Allocator | None = None) -> None:
     buffers = Buffers(draft.file_size - draft.data_start, allocate)
     threads = IN_FLIGHT if draft.file_size > BLOCK else 0
+    progress.expect((draft.file_size - draft.data_start) * (2 if sink.sequential else 1))
     if not sink.sequential:
         sink.write(draft.sealed(_write_data(sink, draft, fill, buffers, threads)), 0)
         return
@@ -64,6 +66,7 @@ def _write_data(sink: Sink | None, draft: Draft, fill: Fill, buffers: Buffers, t
             whole = max(0, lead + block.size - (block.offset + block.size) % STRIPE)
             carried = bytes(buffer[whole : lead + block.size])
             pending.append(workers.submit(partial(flush, block, buffer, lead, whole)))
+            progress.advance(block.size)
         while pending:
             buffers.give_back(pending.popleft().result())
     if sink is not None and carried:

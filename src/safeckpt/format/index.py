@@ -86,8 +86,7 @@ def dump_index(shards: Mapping[str, Sequence[Entry]], digests: Mapping[str, str]
 
 def parse_index(name: str, content: bytes | bytearray) -> Index:
     try:
-        # Editors add a byte order mark, and PowerShell writes UTF-16.
-        stored = json_text.loads(content.decode(json.detect_encoding(content)))
+        stored = json_text.loads_file(content)
         if not isinstance(stored, dict) or not isinstance(stored.get("weight_map"), dict):
             raise CorruptCheckpointError(
                 f"{name}: this JSON file has no weight_map, so it is not the index of a sharded checkpoint. "
@@ -97,7 +96,7 @@ def parse_index(name: str, content: bytes | bytearray) -> Index:
         digests = None if own is None else {shard["file"]: shard["header"] for shard in own["shards"]}
         index = Index(stored["weight_map"], digests)
         for shard in (*index.weight_map.values(), *(digests or ())):
-            _check_shard_name(shard)
+            check_file_name(shard)
         if not index.shards:
             raise ValueError("it lists no shard")
     except (ValueError, TypeError, KeyError) as error:
@@ -105,8 +104,8 @@ def parse_index(name: str, content: bytes | bytearray) -> Index:
     return index
 
 
-def _check_shard_name(shard: Any) -> None:
+def check_file_name(name: Any) -> None:
     # By name alone: a Hub cache rightly links each shard to a file elsewhere. Windows' rules cover both systems.
-    path = PureWindowsPath(shard) if isinstance(shard, str) and "\0" not in shard else None
-    if path is None or not path.parts or path.anchor or ".." in path.parts or not json_text.is_unicode(shard):
-        raise ValueError(f"the shard {shard!r} is not a file within its folder")
+    path = PureWindowsPath(name) if isinstance(name, str) and "\0" not in name else None
+    if path is None or not path.parts or path.anchor or ".." in path.parts or not json_text.is_unicode(name):
+        raise ValueError(f"{name!r} is not a file within its folder")

@@ -31,6 +31,11 @@ def loads(text: str) -> Any:
         raise _too_deep() from None
 
 
+def loads_file(content: bytes | bytearray) -> Any:
+    """Parse a file that may have been through an editor, which adds a byte order mark, or PowerShell's UTF-16."""
+    return loads(content.decode(json.detect_encoding(content)))
+
+
 def _depth(text: str) -> int:
     outside_strings = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
     brackets = re.sub(r"[^\[\]{}]+", "", outside_strings)

@@ -1,6 +1,7 @@
 """One writer at a time in a folder."""
 
 import contextlib
+import io
 import os
 import time
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from collections.abc import Iterator
 from safeckpt.storage import syscalls
 
 _NAME = ".safeckpt.lock"
-_POLL_SECONDS = 0.02
+POLL_SECONDS = 0.02
 
 
 @contextlib.contextmanager
@@ -18,22 +19,31 @@ def locked(folder: str) -> Iterator[bool]:
     The lock is on a file, since a lock on the folder itself would not reach other hosts over NFS.
     """
     path = os.path.join(folder, _NAME)
-    while True:
-        with open(path, "ab", buffering=0) as file:
-            held = syscalls.try_lock(file.fileno())
-            if held is None:
-                break
-            # The last holder removes the file, so this may be a lock on one that no longer counts.
-            if held and _still_named(file.fileno(), path):
-                try:
-                    yield True
-                finally:
-                    os.unlink(path)
-                return
-        time.sleep(_POLL_SECONDS)
+    while (attempt := try_to_hold(path)) is None:
+        time.sleep(POLL_SECONDS)
+    file, held = attempt
+    with file:
+        if held:
+            try:
+                yield True
+            finally:
+                os.unlink(path)
+            return
     with contextlib.suppress(FileNotFoundError, PermissionError):  # another writer has it open, or removed it
         os.unlink(path)
     yield False
+
+
+def try_to_hold(path: str) -> tuple[io.FileIO, bool] | None:
+    """The open file, and whether the file system could lock it. None if someone else holds it."""
+    with contextlib.ExitStack() as unless_held:
+        file = unless_held.enter_context(io.FileIO(path, "a"))
+        held = syscalls.try_lock(file.fileno())
+        # The last holder removes the file, so this may be a lock on one that no longer counts.
+        if held is False or (held and not _still_named(file.fileno(), path)):
+            return None
+        unless_held.pop_all()
+        return file, bool(held)
 
 
 def _still_named(fd: int, path: str) -> bool:

@@ -13,8 +13,13 @@ from safeckpt.storage.local import LocalSink
 
 
 @contextlib.contextmanager
-def atomic_file(path: str, size: int, *, durable: bool, follow_link: bool = True) -> Iterator[Sink]:
-    """A sink whose contents replace `path` when the block ends, and vanish if it raises."""
+def atomic_file(
+    path: str, size: int, *, durable: bool, follow_link: bool = True, sync_name: bool = True
+) -> Iterator[Sink]:
+    """A sink whose contents replace `path` when the block ends, and vanish if it raises.
+
+    `sync_name=False` is for a caller that syncs the folder itself, once for several files.
+    """
     target = os.path.realpath(path) if follow_link else os.path.abspath(path)
     folder = os.path.dirname(target)
     with naming(path, saving=True):
@@ -44,8 +49,17 @@ def atomic_file(path: str, size: int, *, durable: bool, follow_link: bool = True
             with contextlib.suppress(OSError):  # the first failure is the one to report; a sweep follows
                 os.unlink(temporary)
             raise
-        if durable:
+        if durable and sync_name:
             syscalls.sync_folder(folder)
+
+
+@contextlib.contextmanager
+def new_file(path: str, size: int) -> Iterator[Sink]:
+    """A file in a folder that is not published yet. Its data is synced, and its name is not."""
+    with contextlib.closing(LocalSink(path, io.FileIO(path, "x"))) as sink:
+        sink.prepare(path, size, durable=True)
+        yield sink
+        syscalls.sync_file(sink.fd)
 
 
 def _writable_status(path: str) -> os.stat_result | None:

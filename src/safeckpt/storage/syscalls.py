@@ -21,6 +21,9 @@ if sys.platform == "linux" and ctypes.sizeof(ctypes.c_void_p) == 8:
     _libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
 
 BINARY: int = getattr(os, "O_BINARY", 0)
+_MADV_WIPEONFORK = 18
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 # What a file system answers when it lacks a feature, as opposed to failing at it.
 UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY})
@@ -122,6 +125,34 @@ def prefer_huge_pages(memory: memoryview) -> None:
         address = address_of(memory)
         lead = address % mmap.PAGESIZE
         _libc.madvise(address - lead, lead + len(memory), mmap.MADV_HUGEPAGE)  # advice: failure is harmless
+
+
+def keep_from_children(memory: memoryview) -> None:
+    """Give forked children zeros in place of a private mapping. Sharing it would make our next write copy it."""
+    if _libc is not None:
+        _libc.madvise(address_of(memory), len(memory), _MADV_WIPEONFORK)  # advice: failure is harmless
+
+
+def exchange(first: str, second: str) -> bool:
+    """Swap two names in one step. False where the system or the file system cannot."""
+    if not hasattr(_libc, "renameat2"):
+        return False
+    if _libc.renameat2(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE) == 0:
+        return True
+    code = ctypes.get_errno()
+    if code in UNSUPPORTED or code == errno.EPERM:  # a container's filter answers the latter
+        return False
+    raise OSError(code, os.strerror(code), second)
+
+
+def force_exit_status(status: int) -> None:
+    """From an `atexit` handler, where raising changes nothing. If it can, Python still shuts down first."""
+    if (at_exit := getattr(_libc, "__cxa_atexit", None)) is not None:
+        at_exit(_libc._exit, ctypes.c_void_p(status), None)
+        return
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()
+    os._exit(status)
 
 
 def address_of(memory: memoryview | mmap.mmap) -> int:

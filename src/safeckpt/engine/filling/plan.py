@@ -51,7 +51,7 @@ class Plan:
         if into.numel():
             self._streams[checkpoint][entry].append(into)
 
-    def check(self) -> None:
+    def check(self, lenient_way: str = "To load the rest and leave these, pass strict=False.") -> None:
         """Raise one error for everything that differs."""
         report = self.report
         if not self.completions and not self.problems and (report.missing or report.unexpected):
@@ -67,12 +67,15 @@ class Plan:
             lines.append(f"And {len(self.problems) - _MOST_LISTED} more such differences.")
         lines += self.hints
         if not self.problems:
-            lines.append("To load the rest and leave these, pass strict=False.")
+            lines.append(lenient_way)
         raise MismatchError("\n  ".join(lines))
 
-    def execute(self) -> None:
+    def read(self, *, check_the_rest: bool = False) -> None:
+        """Stream into the target's tensors. `check_the_rest` also checks the entries that go nowhere."""
         for step in self.preparations:
             step()
+        rest = dict.fromkeys(range(len(self.checkpoint.entries) if check_the_rest else 0))
+        self._streams.setdefault(self.checkpoint, {})
         try:
             for checkpoint, streams in self._streams.items():
                 targets = {
@@ -80,7 +83,7 @@ class Plan:
                     for index, tensors in streams.items()
                 }
                 devices = {tensor.device for tensors in streams.values() for tensor in tensors}
-                read_targets(checkpoint, targets, devices)
+                read_targets(checkpoint, rest | targets if checkpoint is self.checkpoint else targets, devices)
         except CorruptCheckpointError as error:
             raise CorruptCheckpointError(f"{error} {PARTLY_WRITTEN}") from error
         except OSError as error:
@@ -89,6 +92,9 @@ class Plan:
             for streams in self._streams.values():  # autograd must learn of writes that bypassed torch
                 written = [tensor for tensors in streams.values() for tensor in tensors if not tensor.is_inference()]
                 torch.autograd.graph.increment_version(written)
+
+    def complete(self) -> None:
+        """Hand each object the rest of its state."""
         try:
             for step in self.completions:
                 step()

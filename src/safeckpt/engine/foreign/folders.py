@@ -94,4 +94,6 @@ def training_checkpoint(folder: str, members: Mapping[str, str], opened: Mapping
         nodes = dict(zip(opened, roots, strict=True))
         return ["dict", *(part for key in members for part in (key, nodes.get(key)))]
 
-    return combined(folder, "training folder", list(opened.values()), make_root)
+    checkpoint = combined(folder, "training folder", list(opened.values()), make_root)
+    checkpoint.has_entry_files = True
+    return checkpoint

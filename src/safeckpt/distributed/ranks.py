@@ -1,0 +1,148 @@
+"""The ranks of a job, talking in JSON over a gloo group of their own. A lone process is a group of one."""
+
+import json
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import xxhash
+from torch import Tensor
+
+from safeckpt import errors
+from safeckpt.core import internals
+from safeckpt.core.devices import rank_and_count
+from safeckpt.errors import CheckpointError, some_of
+
+# How long the ranks that have noticed a loss wait to hear from each other.
+_ROLL_CALL_SECONDS = 3.0
+
+
+class RanksLostError(CheckpointError):
+    """The ranks can no longer agree on anything."""
+
+
+class Ranks:
+    """Every rank makes the same calls in the same order, from one thread at a time."""
+
+    def __init__(self, timeout: timedelta) -> None:
+        self.rank, self.count = rank_and_count()
+        self._timeout = timeout
+        self._group: Any = None
+        self._lost = "The ranks have parted."
+        if self.count == 1:
+            return
+        try:
+            self._group = dist.new_group(backend="gloo", timeout=timeout)
+        except RuntimeError as error:
+            raise RanksLostError(
+                f"The ranks could not connect ({error}). Every rank must make this call, not rank 0 alone. If they "
+                "all do, set GLOO_SOCKET_IFNAME to a network interface on which the hosts reach each other."
+            ) from error
+        self._store, self._roll = internals.default_store(), f"safeckpt/{self._group.group_name}/"
+
+    def exchange(self, call: str, value: Any = None) -> list[Any]:
+        """Every rank's `value`. `call` says what this is for, and must be the same on all of them."""
+        if self.count == 1:
+            return [value]
+        if self._group is None:
+            raise RanksLostError(self._lost)
+        try:
+            said = self._all_gather(call, value)
+        except RuntimeError as error:
+            said, cause = None, str(error)
+        if said is None:  # out here, no traceback holds the connections open
+            self._give_up(call, cause)
+            raise RanksLostError(self._lost)
+        if strays := [rank for rank, (theirs, _) in enumerate(said) if theirs != said[0][0]]:
+            self._lost = (
+                f"Rank 0 is at {said[0][0]}, and rank {strays[0]} at {said[strays[0]][0]}. Every rank must make the "
+                "same calls with the same step: none of them belongs under `if rank == 0`."
+            )
+            self.close()
+            raise RanksLostError(self._lost)
+        return [value for _, value in said]
+
+    def together(self, call: str, action: Callable[[], Any]) -> list[Any]:
+        """What `action` returns on each rank. If it raises on one, all raise, and the others name that rank."""
+        try:
+            result = action()
+        except Exception as error:
+            try:
+                self.exchange(call, {"error": _described(error)})
+            except RanksLostError as lost:
+                raise error from lost
+            raise
+        outcomes = self.exchange(call, None if result is None else {"result": result})
+        for rank, outcome in enumerate(outcomes):
+            if outcome and "error" in outcome:
+                raise _rebuilt(rank, outcome["error"])
+        return [outcome and outcome["result"] for outcome in outcomes]
+
+    def on_first(self, call: str, action: Callable[[], Any]) -> Any:
+        """Run `action` on rank 0, and give its result or its failure to all."""
+        return self.together(call, action if self.rank == 0 else lambda: None)[0]
+
+    def _all_gather(self, call: str, value: Any) -> list[Any]:
+        heads = self._share(torch.tensor([xxhash.xxh32_intdigest(call.encode()), value is not None], device="cpu"))
+        # The usual step of training has nothing to say, and takes this one round.
+        if not heads[:, 1].any() and (heads[:, 0] == heads[0, 0]).all():
+            return [(call, None)] * self.count
+        text = bytearray(json.dumps([call, value]).encode())
+        longest = int(self._share(torch.tensor([len(text)], device="cpu")).max())
+        texts = self._share(torch.frombuffer(text.ljust(longest), dtype=torch.uint8))
+        return [json.loads(row.numpy().tobytes()) for row in texts]
+
+    def _share(self, row: Tensor) -> Tensor:
+        """Through rank 0, since gloo's own all-gather takes as many hops as there are ranks."""
+        table = row.new_empty(self.count, len(row))
+        # The group's own methods still work if the user destroys the default group under a save in flight.
+        options = dist.GatherOptions()
+        options.rootRank = 0
+        self._group.gather([list(table)] if self.rank == 0 else [], [row], options).wait()
+        self._group.broadcast(table, 0).wait()
+        return table
+
+    def _give_up(self, call: str, cause: str) -> None:
+        self.close()  # which tells the ranks that are still waiting
+        absent = self._absent()
+        who = f"Rank{'s' * (len(absent) > 1)} {some_of(absent)}" if absent else "A rank"
+        self._lost = (
+            f"{who} did not join {call}: it has failed, or did not make this call within "
+            f"{self._timeout.total_seconds():g} seconds. Every rank must make the same calls; if one is only slow, "
+            f"raise timeout=. gloo said: {cause}"
+        )
+
+    def _absent(self) -> list[int]:
+        absent, deadline = list(range(self.count)), time.monotonic() + _ROLL_CALL_SECONDS
+        try:
+            self._store.set(f"{self._roll}{self.rank}", "here")
+            while absent and time.monotonic() < deadline:
+                time.sleep(_ROLL_CALL_SECONDS / 10)
+                absent = [rank for rank in absent if not self._store.check([f"{self._roll}{rank}"])]
+        except RuntimeError:  # the store has gone with its host
+            return []
+        return absent
+
+    def close(self) -> None:
+        group, self._group = self._group, None
+        if group is not None and internals.is_registered_group(group):
+            dist.destroy_process_group(group)
+
+
+def _described(error: Exception) -> dict[str, Any]:
+    if isinstance(error, OSError) and error.errno is not None:
+        return {"errno": error.errno, "text": error.strerror, "path": error.filename and str(error.filename)}
+    own = vars(errors).get(type(error).__name__) is type(error)
+    return {"class": type(error).__name__, "text": str(error)} if own else {"text": repr(error)}
+
+
+def _rebuilt(rank: int, error: dict[str, Any]) -> Exception:
+    """The same kind of error, so that one handler serves on every rank."""
+    text = f"On rank {rank}: {error['text']}"
+    if "errno" in error:
+        return OSError(error["errno"], text, *filter(None, [error["path"]]))
+    rebuilt: Exception = vars(errors).get(error.get("class", ""), CheckpointError)(text)
+    return rebuilt

@@ -1,0 +1,35 @@
+"""Telling whether ranks hold the same state, without sending it."""
+
+from collections.abc import Container
+
+import xxhash
+from torch import Tensor
+
+from safeckpt.core import transfer
+from safeckpt.core.flat import Flat
+from safeckpt.engine.blocks import BLOCK
+
+
+def fingerprint(flat: Flat, *, skipped: Container[int] = (), weights: bool = False) -> str:
+    """Equal on ranks whose states are equal, wherever they lie. The values of `skipped` entries do not count.
+
+    `weights` says that no rank holds another's values in a different order. Summing their bits on the
+    device is then enough, which spares every rank a copy to the host.
+    """
+    digest = xxhash.xxh3_128(flat.tree.dumps().encode())
+    summed, buffer = [], None
+    for index, (entry, value) in enumerate(zip(flat.entries, flat.values, strict=True)):
+        digest.update(ascii((entry.name, entry.dtype, entry.shape)).encode())
+        if index in skipped or not entry.nbytes:
+            continue
+        if isinstance(value, Tensor) and (memory := transfer.host_bytes(value)) is not None:
+            digest.update(memory)
+        elif weights and isinstance(value, Tensor) and not value.is_cpu and transfer.can_sum_bits(value):
+            summed.append(value)
+        else:
+            buffer = buffer or memoryview(bytearray(BLOCK))
+            for start in range(0, entry.nbytes, BLOCK):
+                transfer.gather(value, start, part := buffer[: entry.nbytes - start])
+                digest.update(part)
+    digest.update(repr(transfer.sums_of_bits(summed)).encode())
+    return digest.hexdigest()

@@ -1,0 +1,137 @@
+"""Opening and checking a training checkpoint, by its manifest. No torch."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from safeckpt.engine import progress
+from safeckpt.engine.checkpoint import Checkpoint, SafetensorsPart, combined, stored_tree
+from safeckpt.errors import RESTORE, CorruptCheckpointError
+from safeckpt.format.limits import MAX_HEADER_BYTES
+from safeckpt.format.manifest import MANIFEST, OWN_ENTRIES, STATE_FOLDER, Manifest, checksum_of, parse_manifest
+from safeckpt.format.structure import Structure
+from safeckpt.format.tree import Node
+from safeckpt.storage.places import open_source
+
+_ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+
+
+@dataclass(frozen=True)
+class View:
+    """Which of a training checkpoint's files to see."""
+
+    rank: int = 0
+    own_entries: bool = False
+    """Whether to see what safeckpt saved beside the user's state, such as the RNG."""
+
+
+USUAL_VIEW = View()
+
+
+def read_manifest(folder: str) -> Manifest:
+    path = os.path.join(folder, MANIFEST)
+    try:
+        with open(path, "rb") as file:
+            return parse_manifest(path, file.read(MAX_HEADER_BYTES))
+    except _ABSENT:
+        raise CorruptCheckpointError(
+            f"{folder}: it has no {MANIFEST}, so it is half written, or another tool wrote it. {RESTORE}"
+        ) from None
+
+
+def is_tensor_file(name: str) -> bool:
+    return name.endswith(".safetensors")
+
+
+def check_size(folder: str, manifest: Manifest, name: str) -> None:
+    path, expected = os.path.join(folder, name), manifest.files[name].size
+    if not _is_file(path):
+        raise CorruptCheckpointError(f"{path}: the manifest lists this file, and it is missing. {RESTORE}")
+    if (found := os.path.getsize(path)) != expected:
+        raise CorruptCheckpointError(
+            f"{path}: the file has {found:,} bytes, and was saved with {expected:,}. {RESTORE}"
+        )
+
+
+def _is_file(path: str) -> bool:
+    """Unlike `os.path.isfile`, this does not take a failing disk for a missing file."""
+    with suppress(*_ABSENT), open(path, "rb"):
+        return True
+    return False
+
+
+def check_complete(folder: str, manifest: Manifest) -> None:
+    """A quick look: whether each tensor file is there, at its full size."""
+    for name in filter(is_tensor_file, manifest.files):
+        check_size(folder, manifest, name)
+
+
+def _check_belongs(checkpoint: Checkpoint, manifest: Manifest, name: str) -> None:
+    part = checkpoint.parts[0]
+    if not isinstance(part, SafetensorsPart) or part.header.digest != manifest.files[name].checksum:
+        raise CorruptCheckpointError(f"{part.name}: this is not the file that was saved with the manifest. {RESTORE}")
+
+
+def open_training_folder(
+    folder: str,
+    open_file: Callable[[str], Checkpoint],
+    wanted: Callable[[str], bool] | None,
+    view: View,
+    *,
+    verify: bool,
+) -> Checkpoint:
+    """A dict of the entries. Those that are not `wanted` are None, unless none at all is wanted."""
+    manifest = read_manifest(folder)
+    names = {
+        entry: manifest.file_of(entry, view.rank)
+        for entry in manifest.entries
+        if view.own_entries or entry not in OWN_ENTRIES
+    }
+    opened = {}
+    for entry in list(filter(wanted, names)) or names:
+        check_size(folder, manifest, names[entry])
+        opened[entry] = open_file(os.path.join(folder, names[entry]))
+        if verify:
+            _check_belongs(opened[entry], manifest, names[entry])
+
+    def make_root(structure: Structure, roots: list[Node]) -> Node:
+        # Weights lie bare at the top, for other readers. Any other file holds a dict of its one entry.
+        nodes = {
+            entry: structure.by_label(root).get(entry) if names[entry].startswith(f"{STATE_FOLDER}/") else root
+            for entry, root in zip(opened, roots, strict=True)
+        }
+        return ["dict", *(part for entry in names for part in (entry, nodes.get(entry)))]
+
+    checkpoint = combined(folder, "safeckpt", list(opened.values()), make_root)
+    checkpoint.folder, checkpoint.has_entry_files = folder, True
+    checkpoint.metadata["step"] = str(manifest.step)
+    return checkpoint
+
+
+def check_file(
+    folder: str, manifest: Manifest, name: str, on_damage: Callable[[CorruptCheckpointError], None] | None = None
+) -> None:
+    path = os.path.join(folder, name)
+    check_size(folder, manifest, name)
+    with open_source(path) as source:
+        if is_tensor_file(name):
+            checkpoint = Checkpoint(path, "safeckpt", [SafetensorsPart(source, verify=True)], stored_tree)
+            _check_belongs(checkpoint, manifest, name)
+            checkpoint.check(on_damage)
+        elif checksum_of(bytes(source.read(0, manifest.files[name].size))) != manifest.files[name].checksum:
+            raise CorruptCheckpointError(f"{path}: the file has changed since it was saved. {RESTORE}")
+
+
+def damage_in(folder: str, *, configs: bool) -> list[str]:
+    """A message for each damaged file or tensor, of every rank. No load needs the `configs` unchanged."""
+    damage: list[CorruptCheckpointError] = []
+    manifest = read_manifest(folder)
+    names = [name for name in manifest.files if configs or is_tensor_file(name)]
+    progress.expect(sum(manifest.files[name].size for name in names))
+    for name in names:
+        try:
+            check_file(folder, manifest, name, damage.append)
+        except CorruptCheckpointError as error:
+            damage.append(error)
+    return sorted(set(map(str, damage)))

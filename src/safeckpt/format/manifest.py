@@ -1,0 +1,104 @@
+"""The manifest of a training checkpoint: its step, and every file that belongs to it."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import xxhash
+
+from safeckpt.errors import RESTORE, CheckpointError, CorruptCheckpointError
+from safeckpt.format import json_text
+from safeckpt.format.index import check_file_name
+
+MANIFEST = "safeckpt_manifest.json"
+STATE_FOLDER = "state"
+VERSION = 1
+
+# Entries that every checkpoint may have beside the user's.
+RNG = "safeckpt:rng"
+BUFFERS = "safeckpt:buffers"
+OWN_ENTRIES = (RNG, BUFFERS)
+
+
+@dataclass(frozen=True)
+class File:
+    size: int
+    checksum: str
+    """That of a safetensors file's header, which covers its data; of any other file's content."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    ranks: int
+    time: str
+    metrics: dict[str, float]
+    non_finite: list[str]
+    """Some of the parameters that are NaN or infinite. Empty if none is."""
+    entries: dict[str, dict[str, str]]
+    """For each entry, its file by rank. A rank that is not listed has the same state as rank 0."""
+    files: dict[str, File]
+
+    @property
+    def folders(self) -> list[str]:
+        return sorted({name.rpartition("/")[0] for name in self.files} - {""})
+
+    def file_of(self, entry: str, rank: int) -> str:
+        return self.entries[entry].get(str(rank), self.entries[entry]["0"])
+
+
+def checksum_of(content: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(content)
+
+
+def _own_checksum(stored: dict[str, Any]) -> str:
+    """Of the meaning and not of the text, which an editor or a version control system may reflow."""
+    rest = {key: value for key, value in stored.items() if key != "checksum"}
+    return checksum_of(json.dumps(rest, sort_keys=True, separators=(",", ":")).encode())
+
+
+def dump_manifest(manifest: Manifest) -> bytes:
+    stored = {"version": VERSION, **asdict(manifest)}
+    # As text: JSON has no NaN, and tools that rewrite it turn 1.0 into 1.
+    stored["metrics"] = {name: repr(value) for name, value in manifest.metrics.items()}
+    return json.dumps(stored | {"checksum": _own_checksum(stored)}, indent=2).encode() + b"\n"
+
+
+def parse_manifest(name: str, content: bytes) -> Manifest:
+    try:
+        stored = json_text.loads_file(content)
+        if stored["checksum"] != _own_checksum(stored):
+            raise CorruptCheckpointError(f"{name}: the manifest fails its checksum. {RESTORE}")
+        if stored["version"] != VERSION:
+            raise CheckpointError(
+                f"{name}: the checkpoint has format version {stored['version']!r}, and this safeckpt reads version "
+                f"{VERSION}. Upgrade safeckpt."
+            )
+        return _checked(stored)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise CorruptCheckpointError(f"{name}: the manifest is not valid: {cause}. {RESTORE}") from error
+
+
+def _checked(stored: dict[str, Any]) -> Manifest:
+    manifest = Manifest(
+        _typed(stored["step"], int),
+        _typed(stored["ranks"], int),
+        _typed(stored["time"], str),
+        {name: float(_typed(value, str)) for name, value in stored["metrics"].items()},
+        [_typed(name, str) for name in stored["non_finite"]],
+        _typed(stored["entries"], dict),
+        {name: File(_typed(f["size"], int), _typed(f["checksum"], str)) for name, f in stored["files"].items()},
+    )
+    for name in manifest.files:
+        check_file_name(name)
+    for entry, by_rank in manifest.entries.items():
+        if "0" not in by_rank or not manifest.files.keys() >= set(by_rank.values()):
+            raise ValueError(f"the entry {entry!r} has no file")
+    return manifest
+
+
+def _typed(value: Any, expected: type) -> Any:
+    if type(value) is not expected:
+        raise ValueError(f"{value!r:.40} is no {expected.__name__}")
+    return value

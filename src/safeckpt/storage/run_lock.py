@@ -1,0 +1,79 @@
+"""One live run in a root, for as long as it lives."""
+
+import io
+import logging
+import os
+import secrets
+import socket
+import time
+import weakref
+
+from safeckpt.errors import CheckpointError
+from safeckpt.storage.folder_lock import POLL_SECONDS, try_to_hold
+
+logger = logging.getLogger("safeckpt")
+
+_NAME = ".safeckpt-run.lock"
+# A run that was just killed keeps its lock until the kernel has taken back its memory.
+_PATIENCE_SECONDS = 3.0
+
+_held: "weakref.WeakSet[io.FileIO]" = weakref.WeakSet()
+
+
+def holder_of(root: str) -> str:
+    """What the run that last took the lock says of itself. Empty if there is none."""
+    try:
+        with open(os.path.join(root, _NAME), encoding="utf-8", errors="replace") as file:
+            return file.read(200)
+    except FileNotFoundError:
+        return ""
+
+
+class RunLock:
+    def __init__(self, root: str) -> None:
+        self._path = os.path.join(root, _NAME)
+        self._pid = os.getpid()
+        this_process = f"process {self._pid} on {socket.gethostname()}"
+        self.holder = f"{this_process}\n{secrets.token_hex(8)}"
+        started = time.monotonic()
+        while (attempt := try_to_hold(self._path)) is None:
+            other, waited = holder_of(root).partition("\n")[0], time.monotonic() - started
+            if other == this_process and waited > _PATIENCE_SECONDS / 10:
+                raise CheckpointError(
+                    f"{root}: another Checkpointer of this process is using it. Close that first, or use `with`."
+                )
+            if waited > _PATIENCE_SECONDS:
+                raise CheckpointError(
+                    f"{root}: another run is using it ({other or 'just starting'}), and two would remove each "
+                    "other's checkpoints. Stop that run, or choose another root. The ranks of one job must call "
+                    "init_process_group first."
+                )
+            time.sleep(POLL_SECONDS)
+        self._file, locked = attempt
+        _held.add(self._file)
+        self._file.truncate(0)
+        self._file.write(self.holder.encode())
+        os.close(os.dup(self._file.fileno()))  # network file systems send a file on when it is closed
+        if not locked:
+            logger.warning("%s: the file system has no locks, so a second run there would go unnoticed.", root)
+
+    def release(self) -> None:
+        if self._pid != os.getpid() or self._file.closed:
+            return
+        try:
+            if os.name == "nt":  # which cannot remove an open file
+                self._file.close()
+            if holder_of(os.path.dirname(self._path)) == self.holder:
+                os.unlink(self._path)
+        finally:
+            self._file.close()
+
+
+def _let_go_in_child() -> None:
+    """Or a data loader's workers would keep the lock after the run itself was killed."""
+    for file in list(_held):
+        file.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go_in_child)

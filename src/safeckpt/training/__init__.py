@@ -1,0 +1,1 @@
+"""Training runs: their folders, retention, random state, data position and signals."""

@@ -1,0 +1,208 @@
+"""`Checkpointer`."""
+
+import logging
+import os
+import signal
+import weakref
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Any
+
+from safeckpt.core.devices import rank_and_count
+from safeckpt.storage.places import Place
+from safeckpt.training.contents import check_state
+from safeckpt.training.latest import root_path
+from safeckpt.training.lifeline import STOP_SIGNALS
+from safeckpt.training.retention import Retention, whole_number
+from safeckpt.training.run import Run
+from safeckpt.training.schedule import Schedule
+from safeckpt.training.signals import SignalWatch
+from safeckpt.training.survey import Survey
+
+logger = logging.getLogger("safeckpt")
+
+
+class Checkpointer:
+    """Saves and resumes a training run, as `root/checkpoint-<step>`. Every rank makes the same calls.
+
+    Use it in a `with` block, which waits for the last save and gives up the root when it ends.
+
+    Args:
+        root: The run's folder. One live run may use it at a time.
+        state: A dict of modules, optimizers, loaders, other stateful objects and plain values. It is read
+            at each save and restored in place. The global random state is always saved with it.
+        every: How often `maybe_save` saves: a number of steps, or a `timedelta`.
+        keep_last: Keep this many of the newest checkpoints. With no `keep_` argument, all are kept.
+        keep_every: Also keep, for good, those whose step is a multiple of this.
+        keep_best: Also keep this many of the best by `metric`.
+        metric: A key of the `metrics` that are passed when saving.
+        mode: "min" or "max": which end of `metric` is best.
+        background: Copy the state to host memory, and write it while training goes on.
+        signals: The signals on which to save and exit.
+        timeout: How long a rank waits for the others, in seconds or as a `timedelta`.
+        progress: As for `save`.
+    """
+
+    def __init__(
+        self,
+        root: Place,
+        state: Mapping[str, Any],
+        *,
+        every: int | timedelta | None = None,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        keep_best: int | None = None,
+        metric: str | None = None,
+        mode: str = "min",
+        background: bool = True,
+        signals: Iterable[int] = STOP_SIGNALS,
+        timeout: float | timedelta = timedelta(minutes=30),
+        progress: bool | None = None,
+    ) -> None:
+        check_state(state)
+        self._root = os.path.abspath(root_path(root))
+        self._state = state
+        self._retention = Retention(keep_last, keep_every, keep_best, metric, mode)
+        self._schedule = Schedule(every, keep_every)
+        self._background = background
+        self._signals = tuple(map(signal.Signals, signals))
+        self._timeout = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
+        if self._timeout <= timedelta(0):
+            raise ValueError(f"timeout is {timeout!r}. Pass a time greater than zero.")
+        self._progress = progress
+        self._run: Run | None = None
+        self._saved: int | None = None
+        self._mentioned_metric = False
+
+    def __enter__(self) -> "Checkpointer":
+        self._open()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        elif self._run is not None:
+            try:
+                self._run.wait()
+            except Exception as failure:  # the error under way is the one to raise
+                logger.error("The last save failed as well: %s", failure)
+            finally:
+                self._release()
+
+    def resume(self, step: int | None = None) -> int:
+        """Restore the state from the newest sound checkpoint, or from `step`. Returns its step, or 0 if there is none.
+
+        Raises:
+            CorruptCheckpointError: There are checkpoints and none is usable, or that of `step` is damaged.
+            MismatchError: The checkpoint does not fit the state.
+        """
+        chosen = None if step is None else whole_number("step", step, 0)
+        self._saved = self._open().resume(self._state, chosen)
+        self._schedule.go_to(self._saved or 0)
+        return self._saved or 0
+
+    def maybe_save(self, step: int, metrics: Mapping[str, Any] | None = None) -> bool:
+        """Save if a save is due, and say whether it was. Call it once after each optimizer step.
+
+        After a signal to stop, it saves, waits, and raises `SystemExit` with 128 plus the signal's number.
+        """
+        return self._step("maybe_save", whole_number("step", step, 0), metrics)
+
+    def save(self, step: int, metrics: Mapping[str, Any] | None = None) -> None:
+        """Save now, in place of any checkpoint of this step. After a signal, it exits as `maybe_save` does."""
+        self._step("save", whole_number("step", step, 0), metrics)
+
+    def wait(self) -> None:
+        """Wait until the last save is committed, and raise its failure if it is not."""
+        if self._run is not None:
+            try:
+                self._run.wait()
+            except Exception:
+                self._saved = None
+                raise
+
+    def close(self) -> None:
+        """What the end of the `with` block does. A signal that no save has answered ends the process here."""
+        if self._run is None:
+            return
+        try:
+            self.wait()
+            stop = self._watch.received
+            if rank_and_count()[1] == self._run.ranks.count:  # unless the user has destroyed the process group
+                stop = next(filter(None, self._run.ranks.exchange("the end of the run", stop)), None)
+        finally:
+            self._release()
+        if stop := stop or self._watch.received:
+            raise SystemExit(128 + stop)
+
+    def _open(self) -> Run:
+        if self._run is None:
+            self._masks = Survey(self._state).masks()
+            self._run = Run(self._root, self._retention, self._timeout, self._progress)
+            self._watch = SignalWatch(self._signals)
+            self._let_go = weakref.finalize(self, _let_go, self._run, self._watch)
+            self._schedule.restart_clock()
+        return self._run
+
+    def _release(self) -> None:
+        self._run = None
+        self._let_go()
+
+    def _step(self, method: str, step: int, metrics: Mapping[str, Any] | None) -> bool:
+        run = self._open()
+        self._watch.take_over()
+        own = [self._watch.received or 0, run.has_failed, self._schedule.is_late()]
+        news = [said for said in run.ranks.exchange(f"{method}({step})", own if any(own) else None) if said]
+        stop, failed, late = map(max, zip([0, False, False], *news, strict=True))
+        if failed or stop:
+            self._wait_before(stop)
+        reached = self._schedule.reaches(step)
+        due = method == "save" or ((reached or late or stop) and step != self._saved)
+        if due:
+            self._save(run, step, metrics, in_background=self._background and not stop)
+        if stop:
+            if run.ranks.rank == 0:
+                logger.warning("Stopping on %s. %s is saved.", signal.Signals(stop).name, run.folder.path(step))
+            self._release()
+            raise SystemExit(128 + stop)
+        return bool(due)
+
+    def _wait_before(self, stop: int) -> None:
+        try:
+            self.wait()
+        except Exception as error:
+            if not stop:
+                raise
+            logger.error("The previous save failed, and the last one is still to be tried: %s", error)
+
+    def _save(self, run: Run, step: int, metrics: Mapping[str, Any] | None, *, in_background: bool) -> None:
+        numbers: dict[str, float] = {}
+        run.ranks.together(f"the save of step {step}", lambda: numbers.update(_as_numbers(metrics)))
+        metric = self._retention.metric
+        if numbers and metric is not None and metric not in numbers and not self._mentioned_metric:
+            self._mentioned_metric = True
+            logger.warning("The metrics of step %d lack %r, so keep_best will not count it.", step, metric)
+        self._saved = None
+        run.save(self._state, step, numbers, masks=self._masks, in_background=in_background)
+        self._saved = step
+        self._schedule.restart_clock()
+
+
+def _let_go(run: Run, watch: SignalWatch) -> None:
+    watch.close()
+    run.release()
+
+
+def _as_numbers(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    if metrics is not None and not isinstance(metrics, Mapping):
+        raise TypeError(f"metrics takes a dict of numbers, such as {{'val_loss': 0.3}}, not {metrics!r:.60}.")
+    numbers = {}
+    for name, value in (metrics or {}).items():
+        try:
+            if not isinstance(name, str) or isinstance(value, (str, bytes)):
+                raise TypeError
+            if value is not None:
+                numbers[name] = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(f"metrics[{name!r}] is {value!r:.60}. Each metric is one number under a string.") from None
+    return numbers

@@ -1,0 +1,152 @@
+"""From a run's live state to the files that this rank is to write."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from safeckpt.core.flat import Flat
+from safeckpt.core.flatten import flatten
+from safeckpt.distributed.ranks import Ranks
+from safeckpt.distributed.replicas import fingerprint
+from safeckpt.engine.pretrained.export import Export, exports_of
+from safeckpt.errors import CheckpointError, UnsupportedValueError, some_of
+from safeckpt.format.entries import HOST
+from safeckpt.format.manifest import BUFFERS, OWN_ENTRIES, RNG, STATE_FOLDER
+from safeckpt.format.structure import joined
+from safeckpt.training.rng import GlobalRandomState
+from safeckpt.training.survey import Survey, entries_in, memories_of
+
+MODEL = "model"
+
+
+@dataclass
+class TensorFile:
+    name: str
+    flat: Flat
+    parameters: dict[int, str]
+    """The entries that must be finite, with their paths in the state."""
+    masks: set[int]
+    """Those of them that may hold -inf."""
+
+
+@dataclass
+class Contents:
+    entries: dict[str, dict[str, str]]
+    """As in the manifest, for all ranks."""
+    files: list[TensorFile] = field(default_factory=list)
+    configs: dict[str, bytes] = field(default_factory=dict)
+
+
+def check_state(state: Any) -> None:
+    if not isinstance(state, Mapping) or not state:
+        raise TypeError(f"state takes a dict such as {{'model': model, 'optimizer': optimizer}}, not {state!r:.60}.")
+    if odd := [key for key in state if not isinstance(key, str) or not key or key in OWN_ENTRIES]:
+        raise ValueError(f"state has the keys {some_of(odd)}. Each names a file, so use plain strings.")
+
+
+def contents_of(state: Mapping[str, Any], masks: Sequence[Tensor], ranks: Ranks, call: str) -> Contents:
+    """Rank 0 writes every entry. Another rank writes those in which it differs."""
+    entries = _Entries(state, masks)
+    prints = ranks.together(call, lambda: entries.capture(compare=ranks.count > 1))
+    for rank, theirs in enumerate(prints):
+        if theirs.keys() != prints[0].keys():
+            odd = sorted(theirs.keys() ^ prints[0].keys())
+            raise CheckpointError(
+                f"Ranks 0 and {rank} do not both have {some_of(odd)} in their state. Give all the same keys."
+            )
+    stems = _file_stems(prints[0])
+    contents = Contents({})
+    for key, first in prints[0].items():
+        differing = [rank for rank, theirs in enumerate(prints) if theirs[key] != first]
+        if key == BUFFERS and not differing:
+            continue
+        names = {str(rank): f"{STATE_FOLDER}/{stems[key]}.rank-{rank}.safetensors" for rank in differing}
+        contents.entries[key] = {
+            "0": entries.weights_name() if key == MODEL else f"{STATE_FOLDER}/{stems[key]}.safetensors"
+        } | names
+        if key == MODEL and ranks.rank == 0:
+            entries.add_weights(contents)
+        elif (name := contents.entries[key].get(str(ranks.rank))) is not None:
+            contents.files.append(entries.state_file(key, name))
+    return contents
+
+
+def _file_stems(keys: Iterable[str]) -> dict[str, str]:
+    """Names that any file system takes, and tells apart."""
+    stems: dict[str, str] = {}
+    for number, key in enumerate(keys):
+        stem = re.sub(r"[^a-z0-9_-]", "_", key.lower())[:64]
+        stems[key] = f"{stem}~{number}" if stem in stems.values() else stem
+    return stems
+
+
+def _within(export: Export, name: str) -> str:
+    return f"{export.subfolder}/{name}" if export.subfolder else name
+
+
+class _Entries:
+    def __init__(self, state: Mapping[str, Any], masks: Sequence[Tensor]) -> None:
+        self._state = state
+        self._masks = masks
+        self._flats: dict[str, Flat] = {}
+        self._exports: list[tuple[Export, Flat]] = []
+
+    def capture(self, *, compare: bool) -> dict[str, str]:
+        """Flatten every entry, and return the fingerprint of each if there are ranks to `compare` with."""
+        check_state(self._state)
+        self._survey = Survey(self._state)
+        self._parameters = memories_of(self._survey.parameters)
+        # Each rank's BatchNorm has statistics of its own, which are no reason to write its whole model.
+        buffers = self._survey.buffers() if compare else {}
+        apart = memories_of(buffers.values())
+        prints = {}
+        for key, value in {**self._state, BUFFERS: buffers, RNG: GlobalRandomState()}.items():
+            if key == MODEL:
+                self._exports = _exported(value)
+                flats = [flat for _, flat in self._exports]
+            else:
+                flats = [self._flat(key, value)]
+            weights = isinstance(value, (nn.Module, torch.optim.Optimizer))
+            prints[key] = "".join(
+                fingerprint(flat, skipped=() if key == BUFFERS else entries_in(flat, apart), weights=weights)
+                for flat in (flats if compare else ())
+            )
+        return prints
+
+    def _flat(self, key: str, value: Any) -> Flat:
+        self._flats[key] = flatten({key: value}, modules=self._survey.modules)
+        return self._flats[key]
+
+    def weights_name(self) -> str:
+        export = min((export for export, _ in self._exports), key=lambda export: bool(export.subfolder))
+        return _within(export, export.name)
+
+    def add_weights(self, contents: Contents) -> None:
+        for export, flat in self._exports:
+            contents.files.append(self._file(_within(export, export.name), flat, MODEL, prefix=MODEL))
+            contents.configs |= {_within(export, name): content for name, content in export.configs.items()}
+
+    def state_file(self, key: str, name: str) -> TensorFile:
+        return self._file(name, self._flats.get(key) or self._flat(key, self._state[key]), key, prefix="")
+
+    def _file(self, name: str, flat: Flat, key: str, prefix: str) -> TensorFile:
+        watched = entries_in(flat, self._parameters)
+        if key == MODEL and not watched:  # weights with no module to tell parameters from buffers
+            watched = {index for index, entry in enumerate(flat.entries) if entry.device != HOST}
+        paths = {index: joined(prefix, flat.entries[index].name) for index in watched}
+        return TensorFile(name, flat, paths, entries_in(flat, memories_of(self._masks)))
+
+
+def _exported(model: Any) -> list[tuple[Export, Flat]]:
+    try:
+        exports = exports_of(model)
+    except UnsupportedValueError:  # from_pretrained could not open it, but a resume can
+        exports = [Export(model)]
+    try:
+        return [(export, flatten(export.state, in_full=export.in_full)) for export in exports]
+    except UnsupportedValueError as error:
+        raise UnsupportedValueError(f"In the entry {MODEL!r}: {error}") from error

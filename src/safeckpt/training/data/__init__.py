@@ -1,0 +1,1 @@
+"""A data loader's place in its data."""

@@ -1,0 +1,42 @@
+"""Noticing NaN and infinity in the bytes that go to a file, while they are in the cache anyway."""
+
+from collections.abc import Container
+
+import numpy as np
+
+# For each dtype, the bytes of a real number and the bits of infinity. With the sign left out, whatever is
+# greater is NaN.
+_INFINITY = {
+    "float64": (8, 0x7FF << 52),
+    "float32": (4, 0xFF << 23),
+    "bfloat16": (2, 0xFF << 7),
+    "float16": (2, 0x1F << 10),
+    "float8_e5m2": (1, 0x1F << 2),
+}
+_INFINITY |= {"complex128": _INFINITY["float64"], "complex64": _INFINITY["float32"], "complex32": _INFINITY["float16"]}
+_NAN_ONLY = {"float8_e4m3fn": (1, 0x7F)}
+
+
+def is_finite(data: memoryview, dtype: str, *, allow_negative_infinity: bool = False) -> bool:
+    size, least = _INFINITY.get(dtype) or _NAN_ONLY.get(dtype) or (0, 0)
+    if not size:
+        return True
+    allowed = allow_negative_infinity and dtype in _INFINITY
+    # The largest as signed integers is the largest positive one, and as unsigned the largest negative one.
+    if int(np.frombuffer(data, f"i{size}").max()) >= least:
+        return False
+    return int(np.frombuffer(data, f"u{size}").max()) < (1 << 8 * size - 1) + least + allowed
+
+
+class FiniteWatch:
+    """An observer for one file's entries."""
+
+    def __init__(self, dtypes: dict[int, str], masks: Container[int]) -> None:
+        self._dtypes = dtypes
+        self._masks = masks
+        self.failed: set[int] = set()
+
+    def __call__(self, index: int, data: memoryview) -> None:
+        watched = index in self._dtypes and index not in self.failed
+        if watched and not is_finite(data, self._dtypes[index], allow_negative_infinity=index in self._masks):
+            self.failed.add(index)

@@ -1,0 +1,105 @@
+"""Choosing the checkpoint to resume from, and `latest`. No torch."""
+
+import logging
+import os
+from collections.abc import Mapping
+
+from safeckpt.engine.progress import shown
+from safeckpt.engine.training_folder import check_complete, damage_in, read_manifest
+from safeckpt.errors import RESTORE, CheckpointError, CorruptCheckpointError, some_of
+from safeckpt.storage.places import Place, local_path
+from safeckpt.training.run_folder import RunFolder
+
+logger = logging.getLogger("safeckpt")
+
+# A live run may remove each checkpoint while we read it.
+_ATTEMPTS = 10
+
+
+def root_path(root: Place) -> str:
+    path = local_path(root)
+    if path is None:
+        raise TypeError(f"root takes the path of a folder, not a {type(root).__name__}.")
+    return path
+
+
+def reason_of(damage: object) -> str:
+    """A message about damage, without the advice that whoever passes over it is already following."""
+    return str(damage).partition(f" {RESTORE}")[0]
+
+
+def evident_fault(path: str, step: int, *, must_be_finite: bool = True) -> str | None:
+    """Why a checkpoint is of no use, as far as its manifest and the sizes of its files show."""
+    try:
+        manifest = read_manifest(path)
+        check_complete(path, manifest)
+    except CorruptCheckpointError as error:
+        return reason_of(error)
+    if manifest.step != step:
+        return f"{path}: it holds step {manifest.step}, so it was renamed."
+    if manifest.non_finite and must_be_finite:
+        return f"{path}: it has NaN or infinite parameters, such as {some_of(manifest.non_finite, 3)}."
+    return None
+
+
+def none_usable(root: str, faults: Mapping[int, str], *notes: str) -> CorruptCheckpointError:
+    advice = (
+        "Restore one from a copy, or pick one whose parameters are not finite with resume(step=...). To start "
+        "afresh, move them away."
+    )
+    listed = list(faults.values())[:10]
+    return CorruptCheckpointError(
+        "\n  ".join([f"{root}: none of its {len(faults)} checkpoints is usable.", *listed, *notes, advice])
+    )
+
+
+def warn_of_fallback(faults: Mapping[int, str], step: int, path: str) -> None:
+    logger.warning(
+        "%s %s is the newest sound checkpoint, so %d steps are lost.",
+        " ".join(faults.values()),
+        path,
+        max(faults) - step,
+    )
+
+
+def latest(root: Place, *, progress: bool | None = None) -> str | None:
+    """The path of the newest sound checkpoint in `root`. None if `root` holds no checkpoint, or does not exist.
+
+    It checks every tensor's checksum, warns of what it passes over, and changes nothing.
+
+    Raises:
+        CorruptCheckpointError: There are checkpoints, and each is damaged, half written or NaN.
+    """
+    folder = RunFolder(root_path(root))
+    for _ in range(_ATTEMPTS):
+        try:
+            checkpoints = folder.checkpoints()
+        except FileNotFoundError:
+            return None
+        faults: dict[int, str] = {}
+        for step, path in checkpoints.items():
+            before = _identity(path)
+            try:
+                with shown("Checking", path, progress):
+                    fault = evident_fault(path, step) or next(map(reason_of, damage_in(path, configs=False)), None)
+            except (CorruptCheckpointError, FileNotFoundError) as error:
+                fault = reason_of(error)
+            if fault is None:
+                if faults:
+                    warn_of_fallback(faults, step, path)
+                return path
+            if _identity(path) != before or not os.path.lexists(path):
+                break
+            faults[step] = fault
+        else:
+            if faults:
+                raise none_usable(folder.root, faults)
+            return None
+    raise CheckpointError(f"{folder.root}: its checkpoints are removed faster than they can be read. Keep more.")
+
+
+def _identity(path: str) -> int | None:
+    try:
+        return os.lstat(path).st_ino
+    except FileNotFoundError:
+        return None
