@@ -3,18 +3,23 @@ parameters exist only on real ranks, so the scripts in tests/ranks check those."
 
 import importlib
 import io
+import multiprocessing
+import os
 import pickle
 
 import pytest
 import torch
+import torch.distributed as dist
 from omegaconf import OmegaConf
 from torch import nn
+from torch.utils.data import DataLoader
 
 from safeckpt.core import internals
 from tests.support.models import tiny
 
 CLASSES = [*internals.WRAPPERS, internals.DTENSOR, internals.SHARDED_TENSOR, internals.FAKE_TENSOR]
 CLASSES += [internals.ZERO_OPTIMIZER, internals.PRETRAINED_MODEL, internals.PEFT_MODEL, internals.HUB_MIXIN]
+CLASSES += [internals.STATEFUL_LOADER]
 
 
 @pytest.mark.parametrize(("module", "name"), CLASSES)
@@ -29,6 +34,8 @@ def test_module_internals():
     model = nn.Sequential(norm, norm)
     assert list(internals.children(model)) == ["0", "1"]
     assert list(internals.own_tensors(norm)) == ["running_mean", "running_var", "num_batches_tracked"]
+    norm.register_buffer("cache", torch.zeros(1), persistent=False)
+    assert list(internals.persistent_buffers(norm)) == list(norm.state_dict())
     assert internals.module_versions(model.state_dict())["0"] == {"version": 2}
     assert len(internals.with_children(model, {"0": norm})) == 1 and len(model) == 2
 
@@ -65,3 +72,27 @@ def test_omegaconf_internals():
     OmegaConf.set_struct(config.a, True)
     assert internals.config_root(config.a) is config
     assert list(internals.config_parts(config)) == [((), config, {}), (("a",), config.a, {"struct": True})]
+
+
+def test_process_group_internals(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        group = dist.new_group(backend="gloo")
+        internals.default_store().set("key", "value")
+        assert internals.is_registered_group(group) and internals.default_store().check(["key"])
+    finally:
+        dist.destroy_process_group()
+    assert not internals.is_registered_group(group)
+
+
+def test_hooks_into_the_life_of_a_worker(tmp_path):
+    def child():
+        internals.when_loader_worker_starts(lambda: (tmp_path / f"started-{os.getppid()}").touch())
+        internals.before_children_are_joined((tmp_path / "ending").touch)
+        list(DataLoader(range(2), num_workers=1))
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert sorted(os.listdir(tmp_path)) == ["ending", f"started-{process.pid}"]

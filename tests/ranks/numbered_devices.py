@@ -135,6 +135,43 @@ def case_load_into_streams_into_the_targets_own_tensors(path):
     assert backend.touched == {2}
 
 
+def case_snapshots_reuse_pinned_memory_of_the_ranks_own_device(path):
+    large = torch.rand(20_000_000)
+    for number in range(3):
+        safeckpt.save_async([(large + number).to("fake:3"), VALUES.to("fake:3").t()], path).result()
+    assert [device for _, device in backend.pinned] == [3, 3]
+    assert all(any(address in memory for memory, _ in backend.pinned) for address in backend.host_addresses)
+    assert_same(safeckpt.load(path, "cpu"), [large + 2, VALUES.t()])
+
+
+def case_a_run_keeps_the_random_state_of_its_own_devices(path):
+    for name, saver, resumer, restored in [("ranked", "3", "5", {5: 33}), ("alone", "-1", "-1", {1: 11, 3: 33})]:
+        backend.reset()
+        backend.random_states = {1: 11, 3: 33}
+        with mock.patch.dict(os.environ, LOCAL_RANK=saver), safeckpt.Checkpointer(path / name, {"a": 1}) as ckpt:
+            ckpt.save(1)
+        backend.random_states = {}
+        with mock.patch.dict(os.environ, LOCAL_RANK=resumer), safeckpt.Checkpointer(path / name, {"a": 0}) as ckpt:
+            ckpt.resume()
+        assert {index: state for index, state in backend.random_states.items() if state} == restored
+        assert name == "alone" or backend.touched == {3, 5}
+
+
+def case_ranks_compare_weights_on_their_devices(path):
+    from safeckpt.core.flatten import flatten
+    from safeckpt.distributed.replicas import fingerprint
+
+    def of(values, device):
+        flat = flatten({"even": values.to(device), "odd": values.half().view(-1)[:7].to(device)})
+        backend.host_addresses.clear()
+        return fingerprint(flat, weights=True)
+
+    nudged = VALUES.clone()
+    nudged[3, 3] = nudged[3, 3].nextafter(torch.tensor(0.0))
+    assert of(VALUES, "fake:1") == of(VALUES, "fake:2") != of(nudged, "fake:2")
+    assert not backend.host_addresses
+
+
 def spawned(rank, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/group", rank=rank, world_size=2)
     for variables in ({}, {"SLURM_LOCALID": "0", "SLURM_NTASKS": "1"}, SBATCH):

@@ -21,6 +21,7 @@ class Backend:
     def reset(self):
         self.count, self.current = 8, 0
         self.touched = set()
+        self.random_states = {}
         self.pinned = []
         """The memory of each pinned buffer, and the device that was current when it was made."""
         self.host_addresses = []
@@ -40,6 +41,14 @@ class Backend:
 
     def manual_seed_all(self, seed):
         pass
+
+    def get_rng_state(self, device):
+        self.touched.add(device.index)
+        return torch.tensor([self.random_states.get(device.index, 0)], dtype=torch.uint8)
+
+    def set_rng_state(self, state, device):
+        self.touched.add(device.index)
+        self.random_states[device.index] = state.item()
 
     def _is_in_bad_fork(self):
         return False

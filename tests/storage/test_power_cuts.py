@@ -1,0 +1,142 @@
+"""Old or new at every moment, and new once the save has returned."""
+
+import itertools
+import shutil
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import safeckpt
+from safeckpt.storage import syscalls
+from tests.support.power_cuts import Recording, failing, lay_out
+from tests.support.runs import resumed, save_steps, set_value, small_state, steps_in
+
+OLD, NEW = 1, 2
+
+
+class Scenario(NamedTuple):
+    prepare: object
+    save: object
+    read: object
+    before: object = OLD
+
+
+def weights(value):
+    return {name: torch.full((8,), value) for name in "ab"}
+
+
+def read_weights(path):
+    try:
+        (value,) = {number for tensor in safeckpt.load(path).values() for number in tensor.tolist()}
+    except FileNotFoundError:
+        return None
+    except safeckpt.CorruptCheckpointError as error:
+        if "shards but no index" not in str(error):  # which is all that a first save can leave
+            raise
+        return None
+    return value
+
+
+def overwrite(name, old, new):
+    return Scenario(
+        lambda top: old is None or safeckpt.save(weights(OLD), f"{top}/{name}", **old),
+        lambda top: safeckpt.save(weights(NEW), f"{top}/{name}", **new),
+        lambda top: read_weights(top / name),
+        None if old is None else OLD,
+    )
+
+
+def read_run(top):
+    root = top / "run"
+    for step in steps_in(root) if root.exists() else ():
+        assert safeckpt.verify(root / f"checkpoint-{step}").ok
+    newest = safeckpt.latest(root)
+    seen = newest and safeckpt.load(newest)["model"]["bias"][0].item()
+    _, value = resumed(root)
+    assert value == (seen or -1)
+    assert not [path for path in root.iterdir() if not path.name.startswith("checkpoint-")]
+    return seen
+
+
+def save_step_again(top):
+    state = small_state()
+    with safeckpt.Checkpointer(top / "run", state) as ckpt:
+        set_value(state, NEW)
+        ckpt.save(OLD)
+
+
+def save_step_again_without_exchange(top):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(syscalls, "exchange", lambda *_: False)
+        save_step_again(top)
+
+
+def begin_run(top):
+    save_steps(top / "run", [OLD])
+
+
+SHARDS = {"max_shard_size": 64}
+SCENARIOS = {
+    "new file": overwrite("file", None, {}),
+    "file": overwrite("file", {}, {}),
+    "new folder": overwrite("folder/", None, SHARDS),
+    "single over single": overwrite("folder/", {}, {}),
+    "single over shards": overwrite("folder/", SHARDS, {}),
+    "shards over single": overwrite("folder/", {}, SHARDS),
+    "shards over shards": overwrite("folder/", SHARDS, SHARDS),
+    "first checkpoint": Scenario(lambda top: None, lambda top: save_steps(top / "run", [NEW]), read_run, None),
+    "rotation": Scenario(begin_run, lambda top: save_steps(top / "run", [NEW], keep_last=1), read_run),
+    "same step": Scenario(begin_run, save_step_again, read_run),
+    "same step, in two renames": Scenario(begin_run, save_step_again_without_exchange, read_run),
+}
+each_scenario = pytest.mark.parametrize("scenario", SCENARIOS.values(), ids=SCENARIOS)
+
+
+def prepared(scenario, top):
+    top.mkdir()
+    scenario.prepare(top)
+    return top
+
+
+def check_images(scenario, images, scratch):
+    found = set()
+    for image, returned in images:
+        shutil.rmtree(scratch, ignore_errors=True)
+        value = scenario.read(lay_out(image, scratch))
+        assert value == NEW or (value == scenario.before and not returned)
+        found.add(value)
+    return found
+
+
+@each_scenario
+def test_a_power_cut_leaves_old_or_new_and_each_sync_is_needed(scenario, tmp_path):
+    top = prepared(scenario, tmp_path / "top")
+    recording = Recording(top, lambda: scenario.save(top))
+    safe = list(recording.images())
+    assert check_images(scenario, safe, tmp_path / "image") == {scenario.before, NEW}
+    assert recording.syncs
+    for sync in recording.syncs:
+        with pytest.raises((AssertionError, FileNotFoundError, safeckpt.CorruptCheckpointError)):
+            check_images(scenario, (new for new in recording.images(sync) if new not in safe), tmp_path / "image")
+
+
+@each_scenario
+def test_a_failure_of_any_call_leaves_old_or_new(scenario, tmp_path):
+    outcomes = set()
+    for number in itertools.count():
+        top = prepared(scenario, tmp_path / str(number))
+        with failing(number) as failed:
+            try:
+                scenario.save(top)
+                raised = False
+            except OSError:
+                raised = True
+        value = scenario.read(top)
+        assert value == NEW or (value == scenario.before and raised), failed
+        if not failed:
+            break
+        outcomes.add(value)
+        scenario.save(top)
+        assert scenario.read(top) == NEW
+    assert outcomes == {scenario.before, NEW}

@@ -1,0 +1,20 @@
+import pytest
+import torch
+
+from safeckpt.training.finite import is_finite
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "float8_e5m2", "float8_e4m3fn", "float32", "float64"])
+def test_it_agrees_with_torch_on_every_sign_and_exponent(name):
+    dtype = getattr(torch, name)
+    tops = (
+        torch.arange(2**16, dtype=torch.int32)
+        .to(torch.int16)
+        .view(torch.uint8)
+        .view(-1, 2)[:: 1 if dtype.itemsize == 1 else 8]
+    )
+    low = torch.zeros(len(tops), max(0, dtype.itemsize - 2), dtype=torch.uint8)
+    patterns = tops[:256, :1].contiguous() if dtype.itemsize == 1 else torch.cat([low, tops], 1)
+    for raw, value in zip(patterns.numpy(), patterns.view(dtype).double().flatten(), strict=True):
+        assert is_finite(raw.data, name) == bool(value.isfinite())
+        assert is_finite(raw.data, name, allow_negative_infinity=True) == bool(value.isfinite() or value.isneginf())
