@@ -1,12 +1,14 @@
 """Timing contenders in turn, and measuring peak memory. Linux only."""
 
 import gc
+import multiprocessing
 import os
 import random
 import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 
@@ -54,13 +56,20 @@ def warm(path: Path) -> None:
             pass
 
 
+def resident(field: str = "VmRSS") -> float:
+    """In MiB."""
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
 def extra_memory(action: Callable[[], object]) -> float:
     """How far resident memory rises during `action`, in MiB."""
-
-    def status(field: str) -> float:
-        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = status("VmRSS")
+    before = resident()
     action()
-    return status("VmHWM") - before
+    return resident("VmHWM") - before
+
+
+def in_fresh_process(function: Callable[..., float], *arguments: object) -> float:
+    """A fresh process has no freed memory to reuse."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()

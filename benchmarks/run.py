@@ -2,20 +2,19 @@
 
 import argparse
 import mmap
-import multiprocessing
 import os
 import platform
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import safetensors.torch as stock
 import torch
 
 import safeckpt
-from benchmarks import workloads
-from benchmarks.measure import evict, extra_memory, interleaved, report_ratio, verdict, warm
+from benchmarks import training, workloads
+from benchmarks.measure import evict, extra_memory, in_fresh_process, interleaved, report_ratio, verdict, warm
 
 MEMORY_TARGET_MIB = 128
 
@@ -142,12 +141,6 @@ def memory_to_convert_keys(path: Path) -> float:
     return extra_memory(lambda: safeckpt.load_into(model, path)) * 2**20 / sum(p.nbytes for p in model.parameters())
 
 
-def in_fresh_process(function: Callable[..., float], *arguments: object) -> float:
-    """A fresh process has no freed memory to reuse."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
-
-
 def memory(folder: Path, *_: object) -> None:
     print("Memory beyond the state")
     for name in MEMORY_WORKLOADS:
@@ -159,7 +152,14 @@ def memory(folder: Path, *_: object) -> None:
     print(f"  {'load_into, fusing the experts of a Mixtral':<44} {extra:6.1f} times its weights")
 
 
-SUITES = {"save": saving, "load": loading, "load_into": loading_into, "memory": memory}
+SUITES = {
+    "save": saving,
+    "load": loading,
+    "load_into": loading_into,
+    "memory": memory,
+    "stall": training.stall,
+    "many_saves": training.many_saves,
+}
 
 
 def main() -> None:

@@ -34,3 +34,13 @@ def mixtral() -> nn.Module:
 
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8, "num_hidden_layers": 8}
     return MixtralForCausalLM(MixtralConfig(**sizes, vocab_size=16_000))
+
+
+def training_state(model: nn.Module) -> dict:
+    """The model with an AdamW that has taken a step: three times the weights."""
+    optimizer = torch.optim.AdamW(model.parameters())
+    for parameter in model.parameters():
+        parameter.grad = torch.rand_like(parameter)
+    optimizer.step()
+    optimizer.zero_grad()
+    return {"model": model, "optimizer": optimizer}

@@ -1,0 +1,78 @@
+"""What checkpoints cost a training run: the stall of a background save, and memory over many saves."""
+
+import itertools
+import shutil
+import warnings
+from concurrent.futures import Future
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+
+import safeckpt
+from benchmarks import workloads
+from benchmarks.measure import in_fresh_process, interleaved, report_ratio, resident, verdict
+
+SAVES = 200
+FLAT_WITHIN_MIB = 16
+
+
+def stall(folder: Path, rounds: int, device: str) -> None:
+    state = workloads.training_state(workloads.transformer(layers=6, vocabulary=24_000).to(device))
+    plain = {name: part.state_dict() for name, part in state.items()}
+    tensors = [
+        *plain["model"].values(),
+        *(t for moments in plain["optimizer"]["state"].values() for t in moments.values()),
+    ]
+    buffers = [torch.empty_like(tensor, device="cpu", pin_memory=device != "cpu") for tensor in tensors]
+    steps, in_flight = itertools.count(1), list[Future]()
+    # The fastest way that torch offers with no accelerator: its stager keeps its buffers from save to save.
+    stager = DefaultStager(StagingOptions(device != "cpu", False, False, False))
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+
+    def torch_save(**options: object) -> None:
+        in_flight.append(dcp.async_save(state, checkpoint_id=folder / "dcp", **options))
+
+    def finish(_: str = "") -> None:
+        ckpt.wait()
+        while in_flight:
+            in_flight.pop().result()
+        shutil.rmtree(folder / "dcp", ignore_errors=True)
+
+    print(f"Stall of a background save of {sum(tensor.nbytes for tensor in tensors) / 1e9:.2f} GB, with AdamW")
+    with safeckpt.Checkpointer(folder / "run", state, keep_last=1) as ckpt:
+        contenders = {
+            "Checkpointer.save": lambda: ckpt.save(next(steps)),
+            "save_async": lambda: in_flight.append(safeckpt.save_async(state, folder / "async")),
+            "a copy into reused buffers": lambda: list(map(torch.Tensor.copy_, buffers, tensors)),
+            "a copy into fresh memory": lambda: [tensor.to("cpu", copy=True) for tensor in tensors],
+            "dcp.async_save": torch_save,
+            "dcp.async_save, keeping its stager": lambda: torch_save(async_stager=stager),
+        }
+        medians = interleaved(contenders, finish, rounds)
+        finish()
+    stager.close()
+    for ours in ("Checkpointer.save", "save_async"):
+        report_ratio(medians, ours, ["a copy into reused buffers", "a copy into fresh memory"], target=1.25)
+        report_ratio(medians, ours, ["dcp.async_save", "dcp.async_save, keeping its stager"], target=1)
+    shutil.rmtree(folder / "run")
+    (folder / "async").unlink()
+
+
+def growth_over_saves(root: Path) -> float:
+    state = workloads.training_state(workloads.transformer(layers=8, width=256, vocabulary=8000))
+    levels = []
+    with safeckpt.Checkpointer(root, state, every=1, keep_last=2) as ckpt:
+        for step in range(1, SAVES + 1):
+            ckpt.maybe_save(step)
+            ckpt.wait()
+            levels.append(resident())
+    print("  " + ", ".join(f"{levels[n - 1]:.0f} MiB after {n}" for n in (1, 2, 10, SAVES // 2, SAVES)))
+    return max(levels[10:]) - max(levels[:10])
+
+
+def many_saves(folder: Path, *_: object) -> None:
+    print(f"Resident memory over {SAVES} background saves of 0.1 GB")
+    growth = in_fresh_process(growth_over_saves, folder / "many")
+    print(f"  -> {growth:.1f} MiB above the first ten{verdict(growth, FLAT_WITHIN_MIB)}")
