@@ -135,13 +135,13 @@ def a_full_disk_on_one_rank_raises_on_all(root):
     torch.manual_seed(rank)
     save_steps(root, [1])
     for failing, background in ((0, True), (1, True), (1, False)):
-        with safeckpt.Checkpointer(root, small_state(), keep_last=1, background=background) as ckpt:
-            with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError) as caught:
-                if rank == failing:
-                    patch.setattr(os, "pwrite", full)
-                ckpt.save(2)
-                for step in range(3, 10_000):
-                    ckpt.maybe_save(step)
+        ckpt = safeckpt.Checkpointer(root, small_state(), keep_last=1, background=background)
+        with ckpt, pytest.MonkeyPatch.context() as patch, pytest.raises(OSError) as caught:
+            if rank == failing:
+                patch.setattr(os, "pwrite", full)
+            ckpt.save(2)
+            for step in range(3, 10_000):
+                ckpt.maybe_save(step)
         assert caught.value.errno == errno.ENOSPC
         assert rank == failing or f"On rank {failing}" in str(caught.value)
         on(0, lambda: assert_same(os.listdir(root), ["checkpoint-1"]))

@@ -26,21 +26,27 @@ results = {}
 def case(body, *signals, name=None, pause=0.0):
     """Send `signals` to the whole group once `body` calls its second argument, which returns after that."""
     name = name or body.__name__
-    ready, sent, alive = context.Event(), context.Event(), context.Pipe(duplex=False)
+    # Not an Event, whose `set` waits for good if a process was killed while waiting for it.
+    ready, sent, alive = context.Semaphore(0), context.Semaphore(0), context.Pipe(duplex=False)
+
+    def await_signals(wait=True):
+        ready.release()
+        if wait:
+            sent.acquire()
+            time.sleep(0.2)
 
     def child():
         os.setsid()
-        body(folder / name, lambda wait=True: (ready.set(), wait and sent.wait(), wait and time.sleep(0.2)))
+        body(folder / name, await_signals)
 
     process = context.Process(target=child)
     process.start()
     alive[1].close()
-    assert not signals or ready.wait(120), name
+    assert not signals or ready.acquire(timeout=120), name
     for number in signals:
         time.sleep(pause)
         os.killpg(process.pid, number)
-    if not pause:
-        sent.set()
+    sent.release()
     process.join(60)
     all_gone = alive[0].poll(20)  # every descendant holds the other end
     if not all_gone:  # so the group still exists, and is ours

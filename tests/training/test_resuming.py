@@ -207,3 +207,12 @@ def test_forgetting_to_resume_destroys_nothing(tmp_path):
     with safeckpt.Checkpointer(tmp_path, small_state(), keep_last=1) as ckpt, refusal:
         ckpt.save(1)
     assert resumed(tmp_path, step=1) == (1, 1)
+
+
+def test_a_state_of_bare_tensors(tmp_path):
+    state = {"a": torch.ones(2), "b": torch.nn.Parameter(torch.ones(3))}
+    with safeckpt.Checkpointer(tmp_path, state) as ckpt:
+        ckpt.save(1)
+        state["a"].zero_()
+        ckpt.resume()
+    assert state["a"].tolist() == [1, 1]

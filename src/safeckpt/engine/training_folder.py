@@ -119,6 +119,7 @@ def check_file(
             checkpoint = Checkpoint(path, "safeckpt", [SafetensorsPart(source, verify=True)], stored_tree)
             _check_belongs(checkpoint, manifest, name)
             checkpoint.check(on_damage)
+            progress.advance(manifest.files[name].size - sum(entry.nbytes for entry in checkpoint.entries))
         elif checksum_of(bytes(source.read(0, manifest.files[name].size))) != manifest.files[name].checksum:
             raise CorruptCheckpointError(f"{path}: the file has changed since it was saved. {RESTORE}")
 
@@ -128,7 +129,7 @@ def damage_in(folder: str, *, configs: bool) -> list[str]:
     damage: list[CorruptCheckpointError] = []
     manifest = read_manifest(folder)
     names = [name for name in manifest.files if configs or is_tensor_file(name)]
-    progress.expect(sum(manifest.files[name].size for name in names))
+    progress.expect(sum(manifest.files[name].size for name in filter(is_tensor_file, names)))
     for name in names:
         try:
             check_file(folder, manifest, name, damage.append)

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from safeckpt.core.devices import Placement
 from safeckpt.distributed.ranks import Ranks
-from safeckpt.engine.filling.locating import Spot
 from safeckpt.engine.filling.plan import PARTLY_WRITTEN, Plan
-from safeckpt.engine.filling.targets import is_live, plan_target
+from safeckpt.engine.filling.targets import is_live, plan_entries
 from safeckpt.engine.materialize import build
 from safeckpt.engine.opening import open_checkpoint
 from safeckpt.engine.progress import shown
@@ -120,7 +119,7 @@ class _Load:
         nodes = checkpoint.structure.by_label(checkpoint.root) if self._ranks.rank < manifest.ranks else {}
         self._own = build(checkpoint, {key: nodes[key] for key in OWN_ENTRIES if key in nodes})
         self._plan = plan = Plan(checkpoint, Placement(None), strict=True)
-        plan_target(plan, self._target, Spot(checkpoint.root, ""))
+        plan_entries(plan, self._target)
         if not isinstance(self._state, MutableMapping):
             fixed = [key for key, value in self._state.items() if not is_live(value)]
             plan.problems += [f"{key!r} cannot be replaced in a state that is read-only. Use a dict." for key in fixed]

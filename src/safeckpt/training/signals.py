@@ -94,8 +94,9 @@ class SignalWatch:
                 _open.remove(self)
             # From another thread the handler has to stay, and from now on only passes signals along.
             for number in self._signals if threading.current_thread() is threading.main_thread() else ():
-                current = signal.getsignal(number)
-                handler = self._earlier[number].pop() if current == self._handle else current
+                handler = signal.getsignal(number)
+                while isinstance(watch := getattr(handler, "__self__", None), SignalWatch) and watch._closed:
+                    handler = watch._earlier[number].pop() if watch._earlier[number] else None
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
             self._signals = ()
 

@@ -39,9 +39,14 @@ def is_live(value: Any) -> bool:
 def plan_target(plan: Plan, target: Any, start: Spot) -> None:
     walk = _Walk(plan)
     walk.visit(target, start, "")
-    # After the modules, which name the parameters and may yet have to give them memory.
-    for optimizer, spot, path in walk.optimizers:
-        plan_optimizer(plan, optimizer, spot, path, walk.models)
+    walk.finish()
+
+
+def plan_entries(plan: Plan, entries: Mapping[str, Any]) -> None:
+    """For a choice among the checkpoint's entries, which is no state dict even if it holds only tensors."""
+    walk = _Walk(plan)
+    walk.container(entries, Spot(plan.checkpoint.root, ""), "")
+    walk.finish()
 
 
 def _labels(state: Mapping[Any, Any]) -> set[str]:
@@ -75,9 +80,14 @@ class _Walk:
         elif isinstance(target, Mapping) and all(type(k) is str and isinstance(v, Tensor) for k, v in target.items()):
             plan_tensors(self._plan, target, spot, path)
         else:
-            self._container(target, spot, path)
+            self.container(target, spot, path)
 
-    def _container(self, target: Any, spot: Spot, path: str) -> None:
+    def finish(self) -> None:
+        # After the modules, which name the parameters and may yet have to give them memory.
+        for optimizer, spot, path in self.optimizers:
+            plan_optimizer(self._plan, optimizer, spot, path, self.models)
+
+    def container(self, target: Any, spot: Spot, path: str) -> None:
         plan, saved = self._plan, self._structure.by_label(spot.node)
         items = list(target.items() if isinstance(target, Mapping) else enumerate(target))
         labels = [child_path("", key, position) for position, (key, _) in enumerate(items)]
