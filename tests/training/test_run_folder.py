@@ -63,10 +63,10 @@ def test_saving_a_step_again_keeps_what_others_put_there(tmp_path, monkeypatch, 
 
 def test_a_foreign_folder_in_the_way_is_set_aside(tmp_path):
     with safeckpt.Checkpointer(tmp_path, small_state(1)) as ckpt:
-        (tmp_path / "checkpoint-1" / "samples").mkdir(parents=True)
+        (tmp_path / "checkpoint-1" / "state").mkdir(parents=True)
         ckpt.save(1)
     assert resumed(tmp_path) == (1, 1)
-    assert (tmp_path / "set-aside" / "checkpoint-1" / "samples").is_dir()
+    assert (tmp_path / "set-aside" / "checkpoint-1" / "state").is_dir()
 
 
 def test_a_failure_to_remove_is_a_warning_and_is_made_up_for(tmp_path, monkeypatch, caplog):

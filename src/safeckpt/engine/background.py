@@ -4,11 +4,15 @@ import atexit
 import concurrent.futures
 import contextlib
 import logging
+import multiprocessing
 import os
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
 
+from safeckpt.core import internals
+from safeckpt.engine import in_flight
 from safeckpt.engine.snapshot import Snapshots
 from safeckpt.storage import syscalls
 
@@ -86,7 +90,10 @@ def start(name: str, job: Callable[[], None]) -> Saving:
     # Not a daemon, so that the interpreter waits for it. Once that wait is over, no thread is safe.
     thread = threading.Thread(target=run, name="safeckpt-background", daemon=False)
     exiting = not threading.main_thread().is_alive()
+    if _lane.in_flight is None and multiprocessing.parent_process() is not None:
+        internals.last_in_this_child(_exit_if_unseen)
     _lane.in_flight = saving
+    in_flight.note(name, saving)
     try:
         if not exiting:
             thread.start()
@@ -105,13 +112,25 @@ def finished(name: str) -> Saving:
     return saving
 
 
+def _report_unseen() -> bool:
+    wait_until_idle()
+    unseen, _lane.unseen = _lane.unseen, {}
+    for saving, error in unseen.items():
+        logger.error("%s was not saved, so this process ends with status 1.", saving.name, exc_info=error)
+    return bool(unseen)
+
+
 @atexit.register
 def _fail_if_unseen() -> None:
-    wait_until_idle()
-    for saving, error in list(_lane.unseen.items()):
-        logger.error("%s was not saved, so this process ends with status 1.", saving.name, exc_info=error)
-    if _lane.unseen:
+    if _report_unseen():
         syscalls.force_exit_status(1)
+
+
+def _exit_if_unseen() -> None:
+    if _report_unseen():
+        sys.stderr.flush()
+        sys.stdout.flush()
+        os._exit(1)
 
 
 if hasattr(os, "register_at_fork"):  # a forked child has no such thread to wait for

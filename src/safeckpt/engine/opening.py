@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TypeAlias
 
-from safeckpt.engine import shards
+from safeckpt.engine import in_flight, shards
 from safeckpt.engine.checkpoint import Checkpoint, SafetensorsPart, stored_tree
 from safeckpt.engine.foreign import folders, hub, plain
 from safeckpt.engine.training_folder import USUAL_VIEW, View, open_training_folder
@@ -40,7 +40,8 @@ def open_checkpoint(
     if isinstance(f, str) and f.startswith(hub.SCHEME):
         f = hub.download(f)
         snapshot = os.path.dirname(f)
-    path = local_path(f)
+    if (path := local_path(f)) is not None:
+        in_flight.wait_for(path)
     for attempts_left in reversed(range(_ATTEMPTS)):
         before = None if path is None else folders.version(path)
         with ExitStack() as files:

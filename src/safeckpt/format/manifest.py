@@ -17,7 +17,8 @@ VERSION = 1
 # Entries that every checkpoint may have beside the user's.
 RNG = "safeckpt:rng"
 BUFFERS = "safeckpt:buffers"
-OWN_ENTRIES = (RNG, BUFFERS)
+BUCKETS = "safeckpt:buckets"
+OWN_ENTRIES = (RNG, BUFFERS, BUCKETS)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 from safeckpt.core.devices import rank_and_count
 from safeckpt.storage.places import Place
-from safeckpt.training.contents import check_state
+from safeckpt.training.contents import check_savable, check_state, refuse_stand_ins
 from safeckpt.training.latest import root_path
 from safeckpt.training.lifeline import STOP_SIGNALS
 from safeckpt.training.retention import Retention, whole_number
@@ -60,6 +60,7 @@ class Checkpointer:
         progress: bool | None = None,
     ) -> None:
         check_state(state)
+        refuse_stand_ins(state)
         self._root = os.path.abspath(root_path(root))
         self._state = state
         self._retention = Retention(keep_last, keep_every, keep_best, metric, mode)
@@ -72,7 +73,13 @@ class Checkpointer:
         self._progress = progress
         self._run: Run | None = None
         self._saved: int | None = None
-        self._mentioned_metric = False
+        self._seen: int | None = None
+        self._moved_on = False
+        """Whether the saved step has been passed in again, so that training may have gone on under its number."""
+        self._resumed = False
+        self._scored = False
+        """Whether the saved step has the metric that retention goes by."""
+        self._unscored: set[int] | None = set()
 
     def __enter__(self) -> "Checkpointer":
         self._open()
@@ -98,6 +105,7 @@ class Checkpointer:
         """
         chosen = None if step is None else whole_number("step", step, 0)
         self._saved = self._open().resume(self._state, chosen)
+        self._resumed, self._seen = True, None
         self._schedule.go_to(self._saved or 0)
         return self._saved or 0
 
@@ -151,13 +159,22 @@ class Checkpointer:
     def _step(self, method: str, step: int, metrics: Mapping[str, Any] | None) -> bool:
         run = self._open()
         self._watch.take_over()
-        own = [self._watch.received or 0, run.has_failed, self._schedule.is_late()]
+        if self._seen is None:
+            self._look_ahead(run, f"{method}({step})")
+        elif method == "maybe_save" and step < self._seen:
+            raise ValueError(f"step went back from {self._seen} to {step}. Count steps over the whole run.")
+        self._seen = step
+        # A score often comes after the step has been saved, once validation has run.
+        scores = step == self._saved and not self._scored and self._has_score(metrics)
+        own = [self._watch.received or 0, run.has_failed, self._schedule.is_late(), scores]
         news = [said for said in run.ranks.exchange(f"{method}({step})", own if any(own) else None) if said]
-        stop, failed, late = map(max, zip([0, False, False], *news, strict=True))
+        stop, failed, late, scores = map(max, zip([0, False, False, False], *news, strict=True))
         if failed or stop:
             self._wait_before(stop)
         reached = self._schedule.reaches(step)
-        due = method == "save" or ((reached or late or stop) and step != self._saved)
+        is_new = step != self._saved or self._moved_on
+        due = method == "save" or scores or ((reached or late or stop) and is_new)
+        self._moved_on = step == self._saved and not due
         if due:
             self._save(run, step, metrics, in_background=self._background and not stop)
         if stop:
@@ -166,6 +183,18 @@ class Checkpointer:
             self._release()
             raise SystemExit(128 + stop)
         return bool(due)
+
+    def _look_ahead(self, run: Run, call: str) -> None:
+        """Say after the first step what would otherwise come out hours later."""
+        run.ranks.together(call, lambda: check_savable(self._state))
+        if not self._resumed and run.ranks.rank == 0 and (found := run.folder.checkpoints()):
+            logger.warning(
+                "resume() was not called, and %s exists. This run's saves may replace it or rotate it out.",
+                next(iter(found.values())),
+            )
+
+    def _has_score(self, metrics: Any) -> bool:
+        return isinstance(metrics, Mapping) and metrics.get(self._retention.metric) is not None
 
     def _wait_before(self, stop: int) -> None:
         try:
@@ -177,15 +206,26 @@ class Checkpointer:
 
     def _save(self, run: Run, step: int, metrics: Mapping[str, Any] | None, *, in_background: bool) -> None:
         numbers: dict[str, float] = {}
-        run.ranks.together(f"the save of step {step}", lambda: numbers.update(_as_numbers(metrics)))
-        metric = self._retention.metric
-        if numbers and metric is not None and metric not in numbers and not self._mentioned_metric:
-            self._mentioned_metric = True
-            logger.warning("The metrics of step %d lack %r, so keep_best will not count it.", step, metric)
+        # Rank 0's count, but a score that only another rank has is still one.
+        for theirs in reversed(run.ranks.together(f"the save of step {step}", lambda: _as_numbers(metrics))):
+            numbers |= theirs
+        self._scored = self._has_score(numbers) or (self._scored and step == self._saved)
+        self._note_score(step, numbers)
         self._saved = None
         run.save(self._state, step, numbers, masks=self._masks, in_background=in_background)
         self._saved = step
         self._schedule.restart_clock()
+
+    def _note_score(self, step: int, numbers: Mapping[str, float]) -> None:
+        if self._scored or self._retention.metric is None or self._unscored is None:
+            self._unscored = None
+            return
+        self._unscored.add(step)
+        if numbers or len(self._unscored) > 1:
+            self._unscored = None
+            logger.warning(
+                "The metrics of step %d lack %r, so keep_best will not count it.", step, self._retention.metric
+            )
 
 
 def _let_go(run: Run, watch: SignalWatch) -> None:

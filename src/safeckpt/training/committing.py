@@ -83,11 +83,12 @@ class Commit:
             sink.write(memoryview(content), 0)
 
     def _commit(self, reports: list[dict[str, Any]]) -> None:
+        earlier = self.run.manifest_of(self.step)
         manifest = Manifest(
             step=self.step,
             ranks=self.ranks.count,
             time=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            metrics=dict(self.metrics),
+            metrics={**(earlier.metrics if earlier else {}), **self.metrics},
             non_finite=[name for report in reports for name in report["non_finite"]][:_MOST_NON_FINITE],
             entries=self.contents.entries,
             files={name: File(*facts) for report in reports for name, facts in report["files"].items()},
@@ -98,6 +99,12 @@ class Commit:
                 for folder in (*manifest.folders, ""):
                     syscalls.sync_folder(self._path(folder))
                 check_complete(self._path(), manifest)
+                if manifest.non_finite and earlier and not earlier.non_finite:
+                    place = self.run.set_aside(self.step, self._path().rstrip(os.sep))
+                    logger.warning(
+                        "Step %d is now NaN or infinite. Its earlier save stays, and this is %s.", self.step, place
+                    )
+                    return
                 self.run.publish(self._path().rstrip(os.sep), self.step)
         except BaseException:
             self._tidy(retire=False)

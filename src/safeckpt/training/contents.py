@@ -7,20 +7,26 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from safeckpt.core.flat import Flat
 from safeckpt.core.flatten import flatten
+from safeckpt.core.kinds.classes import is_stateful
+from safeckpt.distributed.buckets import bucket_orders
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.distributed.replicas import fingerprint
 from safeckpt.engine.pretrained.export import Export, exports_of
 from safeckpt.errors import CheckpointError, UnsupportedValueError, some_of
 from safeckpt.format.entries import HOST
-from safeckpt.format.manifest import BUFFERS, OWN_ENTRIES, RNG, STATE_FOLDER
+from safeckpt.format.manifest import BUCKETS, BUFFERS, OWN_ENTRIES, RNG, STATE_FOLDER
 from safeckpt.format.structure import joined
 from safeckpt.training.rng import GlobalRandomState
 from safeckpt.training.survey import Survey, entries_in, memories_of
 
 MODEL = "model"
+
+# Those of an optimizer's state, a scheduler's and a GradScaler's.
+_TELLTALE_KEYS = ({"state", "param_groups"}, {"last_epoch", "_last_lr"}, {"scale", "_growth_tracker"})
 
 
 @dataclass
@@ -46,6 +52,19 @@ def check_state(state: Any) -> None:
         raise TypeError(f"state takes a dict such as {{'model': model, 'optimizer': optimizer}}, not {state!r:.60}.")
     if odd := [key for key in state if not isinstance(key, str) or not key or key in OWN_ENTRIES]:
         raise ValueError(f"state has the keys {some_of(odd)}. Each names a file, so use plain strings.")
+
+
+def refuse_stand_ins(state: Mapping[str, Any]) -> None:
+    """Entries that look right, and through which a resume would reach nothing."""
+    for key, value in state.items():
+        if isinstance(value, DataLoader) and not is_stateful(value):
+            raise TypeError(f"state[{key!r}] is a DataLoader, which has no state. Wrap it in safeckpt.ResumableLoader.")
+        if type(value) is dict and any(value.keys() >= keys for keys in _TELLTALE_KEYS):
+            raise TypeError(f"state[{key!r}] is the result of state_dict(). Pass the object itself, to restore it.")
+
+
+def check_savable(state: Mapping[str, Any]) -> None:
+    _Entries(state, ()).capture(compare=False)
 
 
 def contents_of(state: Mapping[str, Any], masks: Sequence[Tensor], ranks: Ranks, call: str) -> Contents:
@@ -104,7 +123,10 @@ class _Entries:
         buffers = self._survey.buffers() if compare else {}
         apart = memories_of(buffers.values())
         prints = {}
-        for key, value in {**self._state, BUFFERS: buffers, RNG: GlobalRandomState()}.items():
+        own = {BUFFERS: buffers, RNG: GlobalRandomState()}
+        if compare and (orders := bucket_orders(self._survey.modules)):
+            own[BUCKETS] = orders
+        for key, value in {**self._state, **own}.items():
             if key == MODEL:
                 self._exports = _exported(value)
                 flats = [flat for _, flat in self._exports]

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Mapping
 
+from safeckpt.engine import in_flight
 from safeckpt.engine.progress import shown
 from safeckpt.engine.training_folder import check_complete, damage_in, read_manifest
 from safeckpt.errors import RESTORE, CheckpointError, CorruptCheckpointError, some_of
@@ -71,6 +72,7 @@ def latest(root: Place, *, progress: bool | None = None) -> str | None:
         CorruptCheckpointError: There are checkpoints, and each is damaged, half written or NaN.
     """
     folder = RunFolder(root_path(root))
+    in_flight.wait_for(folder.root)
     for _ in range(_ATTEMPTS):
         try:
             checkpoints = folder.checkpoints()

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from safeckpt.core.devices import Placement
+from safeckpt.distributed.buckets import restore_buckets
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.engine.filling.plan import PARTLY_WRITTEN, Plan
 from safeckpt.engine.filling.targets import is_live, plan_entries
@@ -18,7 +20,7 @@ from safeckpt.engine.opening import open_checkpoint
 from safeckpt.engine.progress import shown
 from safeckpt.engine.training_folder import View, check_file, is_tensor_file, read_manifest
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, MismatchError, some_of
-from safeckpt.format.manifest import BUFFERS, OWN_ENTRIES, RNG, Manifest
+from safeckpt.format.manifest import BUCKETS, BUFFERS, OWN_ENTRIES, RNG, Manifest
 from safeckpt.training.latest import evident_fault, none_usable, reason_of, warn_of_fallback
 from safeckpt.training.rng import GlobalRandomState
 from safeckpt.training.run_folder import RunFolder
@@ -87,6 +89,7 @@ class Resume:
                 if any(faults):
                     return str(next(filter(None, faults)))
             self._ranks.together(_CALL, load.complete)
+            load.settle_gradients()
         logger.info("Resumed from %s.", path)
         return None
 
@@ -147,14 +150,32 @@ class _Load:
 
     def complete(self) -> None:
         self._plan.complete()
+        survey = Survey(self._state)
         if BUFFERS in self._own:
-            _restore_buffers(Survey(self._state).buffers(), self._own[BUFFERS])
+            _restore_buffers(survey.buffers(), self._own[BUFFERS])
         if RNG in self._own:  # last, since a load hook may draw from it
             GlobalRandomState().load_state_dict(self._own[RNG])
         if isinstance(self._state, MutableMapping):
-            self._state.update({key: self._target[key] for key in self._state})
+            self._state.update({key: _refilled(old, self._target[key]) for key, old in self._state.items()})
         for warning in self._warnings if self._ranks.rank == 0 else ():
             logger.warning("%s: %s", self._path, warning)
+
+    def settle_gradients(self) -> None:
+        """Once every rank has loaded, since DDP's own group takes part."""
+        survey = Survey(self._state)
+        if self._manifest.ranks == self._ranks.count:
+            restore_buckets(survey.modules, self._own.get(BUCKETS, {}))
+        for parameter in survey.parameters:  # any that are left belong to the run that was given up
+            parameter.grad = None
+
+
+def _refilled(old: Any, new: Any) -> Any:
+    """The user may hold a list or a dict under a name of their own, and go on writing to it."""
+    if old is new or type(old) is not type(new) or not isinstance(old, (dict, list, set, deque)):
+        return new
+    old.clear()
+    (old.update if isinstance(old, (dict, set)) else old.extend)(new)
+    return old
 
 
 def _restore_buffers(buffers: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> None:

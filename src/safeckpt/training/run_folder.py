@@ -15,7 +15,8 @@ from contextlib import suppress
 
 from safeckpt.engine.training_folder import check_complete, read_manifest
 from safeckpt.errors import CheckpointError, CorruptCheckpointError
-from safeckpt.format.manifest import MANIFEST, Manifest
+from safeckpt.format.index import WEIGHT_NAMES
+from safeckpt.format.manifest import MANIFEST, STATE_FOLDER, Manifest
 from safeckpt.storage import syscalls
 from safeckpt.storage.publish import make_folder
 from safeckpt.training.retention import Retention
@@ -48,9 +49,16 @@ class RunFolder:
         found |= {step: path for _, step, path in self._matching(_VISIBLE)}
         return dict(sorted(found.items(), reverse=True))
 
+    def manifest_of(self, step: int) -> Manifest | None:
+        return _own_manifest(self.path(step), step)
+
     def publish(self, staged: str, step: int) -> None:
         """Give a whole and synced folder its name."""
         final = self.path(step)
+        if is_mere_company(final) and set(os.listdir(final)).isdisjoint(os.listdir(staged)):
+            for name in os.listdir(final):
+                os.rename(os.path.join(final, name), os.path.join(staged, name))
+            os.rmdir(final)
         if os.path.lexists(final) and _own_manifest(final, step) is None:
             logger.warning("%s is not a checkpoint of this run, and is now %s.", final, self.set_aside(step))
         if not os.path.lexists(final):
@@ -116,6 +124,12 @@ class RunFolder:
         for name, new in moves.items():
             os.rename(os.path.join(path, name), new)
         return True
+
+
+def is_mere_company(path: str) -> bool:
+    """Whether a folder holds no part of a checkpoint, only what was put there to go with one, such as a tokenizer."""
+    is_folder = os.path.isdir(path) and not os.path.islink(path)
+    return is_folder and {MANIFEST, STATE_FOLDER, *WEIGHT_NAMES}.isdisjoint(os.listdir(path))
 
 
 def _own_manifest(path: str, step: int) -> Manifest | None:

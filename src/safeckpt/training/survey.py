@@ -35,7 +35,10 @@ class Survey:
             self.parameters += parameters_of(value)
         elif isinstance(value, Tensor) and (value.requires_grad or isinstance(value, nn.Parameter)):
             self.parameters.append(value)
-        elif isinstance(value, (dict, list, tuple)) and not is_stateful(value):
+        elif is_stateful(value):  # such as a trainer of the user's own, whose state holds its model's
+            held = getattr(value, "__dict__", {}).values()
+            self.parameters += [p for module in held if isinstance(module, nn.Module) for p in module.parameters()]
+        elif isinstance(value, (dict, list, tuple)):
             items = value.items() if isinstance(value, dict) else enumerate(value)
             for position, (key, item) in enumerate(items if depth < _DEEPEST and len(value) <= _LONGEST else ()):
                 self._visit(item, child_path(path, key, position), depth + 1)

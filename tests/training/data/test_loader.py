@@ -245,11 +245,11 @@ def test_another_batch_size_goes_on_after_the_same_samples(make, caplog):
 def test_each_iter_is_an_epoch(caplog):
     loader = safeckpt.ResumableLoader([1, 2, 3])
     assert [list(zip("ab", loader, strict=False)) for _ in range(2)] == [[("a", 1), ("b", 2)]] * 2
-    assert (loader.epoch, loader.position, caplog.text) == (1, 2, "")
+    assert (loader.epoch, loader.position) == (1, 2)
     stale = iter(loader)
     next(stale)
     assert list(loader) == [1, 2, 3]
-    assert "Epoch 2 was left after one batch" in caplog.text
+    assert caplog.text.count("was left") == 1 and "Epoch 0 was left after 2 batches" in caplog.text
     with pytest.raises(RuntimeError, match="only one position"):
         next(stale)
 

@@ -67,12 +67,13 @@ class ByOwnState(Reading):
         self._stream: Private | None = None
         self._workers: dict[int, list[Any]] = {}
         self._loaded: dict[str, Any] | None = None
+        self._ended = False
 
     def state_dict(self) -> Any:
         if self._loaded is not None or self._stream is None:  # asking torchdata now would start its workers
             return self._loaded
         own = copy.deepcopy(self._loader.state_dict())
-        return {"own": own, "here": list(self._stream.states), "workers": dict(self._workers)}
+        return {"own": own, "here": list(self._stream.states), "workers": dict(self._workers), "ended": self._ended}
 
     def load_state_dict(self, state: Any) -> None:
         self._loaded, self._stream = state, None
@@ -96,17 +97,22 @@ class ByOwnState(Reading):
             # torchdata first rebuilds the epoch that ended. Make it do so now, where its draws do not count.
             drawn_from = [*GLOBALS, *generators_in(self._loader)]
             with Private(drawn_from, states=generators.states_of(drawn_from)):
-                self._loader.state_dict()
+                self._loader.state_dict() if loaded["ended"] else iter(self._loader)
         with stream:
             batches = iter(self._loader)
         if loaded and start:
             stream.states = loaded["here"]
-        delivered = drained(batches, stream)
+        self._ended = False
+        delivered = self._to_the_end(drained(batches, stream))
         if self._side is not None:
             delivered = self._without_reports(delivered, set(self._workers) if loaded else set(), carried)
         for _ in range(0 if loaded else start):
             next(delivered, None)
         return delivered
+
+    def _to_the_end(self, batches: Iterator[Any]) -> Iterator[Any]:
+        yield from batches
+        self._ended = True
 
     def _carries(self) -> bool:
         """False where torchdata can only replay the dataset, which needs the workers' first random state."""

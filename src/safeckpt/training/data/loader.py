@@ -1,7 +1,9 @@
 """`ResumableLoader`."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import asdict, dataclass
 from typing import Any, Generic, TypeVar
 
@@ -68,17 +70,34 @@ class ResumableLoader(Generic[T]):
         self._resumed = False
         self._passes = 0
         self._under_way = False
-        self._taken = 0
+        self._current: Callable[[], object] = lambda: None
+        self._mentioned_leaving = False
+        self._settings = _settings_of(dataloader)
 
     @property
     def epoch(self) -> int:
         """The number of the epoch under way, or of the next if none is."""
+        self._settle()
         return self._epoch
 
     @property
     def position(self) -> int:
         """How many batches of this epoch have been handed out."""
+        self._settle()
         return self._position
+
+    def end_epoch(self) -> None:
+        """Count the epoch under way as done. Call it after leaving a loop early on purpose, before any save."""
+        if self._under_way or self._position:
+            self._passes += 1
+            self._end_epoch()
+
+    def _settle(self) -> None:
+        """A loop such as `zip(range(len(loader)), loader)` takes the last batch, and never asks for more."""
+        if self._under_way and self._current() is None and isinstance(self._loader, Sized):
+            with contextlib.suppress(TypeError):  # a DataLoader on a dataset with no length
+                if self._position == len(self._loader):
+                    self._end_epoch()
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -91,18 +110,32 @@ class ResumableLoader(Generic[T]):
             raise AttributeError(name)
         return getattr(self._loader, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or hasattr(type(self), name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._loader, name, value)
+
     def __iter__(self) -> Iterator[T]:
+        self._settle()
         if self._under_way:
-            if self._taken == 1:
+            if not self._mentioned_leaving:
+                self._mentioned_leaving = True
                 logger.warning(
-                    "Epoch %d was left after one batch, and counts as done. To look at a batch, use the DataLoader "
-                    "itself.",
+                    "Epoch %d was left after %d batches, and counts as done only now: a resume from a save in "
+                    "between would go on with it. If leaving was meant, call end_epoch() there. To look at a batch, "
+                    "use the DataLoader itself.",
                     self._epoch,
+                    self._position,
                 )
             self._end_epoch()
+        if (settings := _settings_of(self._loader)) != self._settings:  # the reading works on a copy
+            state, self._reading, self._settings = self._reading.state_dict(), _reading_of(self._loader), settings
+            self._reading.load_state_dict(state)
         self._passes += 1
-        self._under_way, self._taken = True, 0
-        return _Pass(self._take, self._passes)
+        self._under_way = True
+        self._current = weakref.ref(current := _Pass(self._take, self._passes))
+        return current
 
     def _take(self, current: _Pass[T]) -> T:
         if current.ended:
@@ -132,7 +165,10 @@ class ResumableLoader(Generic[T]):
         return batch
 
     def _begin(self) -> Iterator[Any]:
-        self._seeds = self._seeds or generators.draw_seeds()
+        # At the start of every epoch, so that a loader which is in no checkpoint draws as much after a resume.
+        if not self._position or not self._seeds:
+            drawn = generators.draw_seeds()
+            self._seeds = self._seeds or drawn
         if self._resumed and (rest := self._catch_up()) is not None:
             return rest
         self._first_states = generators.states_of(self._own_generators())
@@ -141,7 +177,6 @@ class ResumableLoader(Generic[T]):
     def _count(self, digest: str | None) -> None:
         self._last = _Delivered(self._epoch, self._position, digest, self._first_states)
         self._position += 1
-        self._taken += 1
 
     def _end_epoch(self) -> None:
         self._epoch, self._position, self._under_way = self._epoch + 1, 0, False
@@ -191,7 +226,7 @@ class ResumableLoader(Generic[T]):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "epoch": self._epoch,
+            "epoch": self.epoch,
             "position": self._position,
             "seeds": self._seeds,
             "rank": rank_and_count()[0],
@@ -244,6 +279,11 @@ def _reading_of(loader: Any) -> Reading:
     if is_exactly(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
         return ByIndex(loader)
     return Replay(loader)
+
+
+def _settings_of(loader: Any) -> dict[str, int]:
+    held = vars(loader) if isinstance(loader, DataLoader) else {}
+    return {name: id(value) for name, value in held.items() if not name.startswith("_") and name != "next_iter_state"}
 
 
 def _parts_of(loader: Any) -> list[Any]:
