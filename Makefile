@@ -6,13 +6,17 @@ BIN := .venv/bin
 export DS_ACCELERATOR := cpu
 export DS_BUILD_OPS := 0
 
-.PHONY: demo test lint bench wheel-check test-oldest
+.PHONY: demo test test-transformers4 lint bench wheel-check test-oldest
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
 
 test: .venv/ready
 	$(BIN)/python -m pytest $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-transformers4)
+
+test-transformers4: .venv/ready
+	PYTHONPATH=$(CURDIR)/.venv/transformers4 $(BIN)/python -m pytest tests/integrations/transformers $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -30,11 +34,12 @@ test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/python -m pytest $(ARGS)
 
 # torch goes first, so that no other package pulls in a different build of it.
-.venv/ready: pyproject.toml requirements/dev.txt requirements/vision.txt
+.venv/ready: pyproject.toml requirements/dev.txt requirements/vision.txt requirements/transformers4.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint requirements/dev.txt torch
 	$(BIN)/pip install --quiet --requirement requirements/dev.txt --editable .
 	$(BIN)/pip install --quiet --requirement requirements/vision.txt --no-deps --upgrade --target .venv/vision
+	$(BIN)/pip install --quiet --requirement requirements/transformers4.txt --no-deps --upgrade --target .venv/transformers4
 	touch $@
 
 .venv-demo/ready: pyproject.toml requirements/dev.txt

@@ -188,7 +188,7 @@ def test_going_back_sets_the_later_steps_aside_at_the_first_save(tmp_path, caplo
         ckpt.save(6)
     assert resumed(tmp_path) == (6, value_of(state))
     assert steps_in(tmp_path / "set-aside") == [5, 9]
-    assert "went back to step 1" in caplog.text
+    assert "went on from step 1" in caplog.text
 
 
 def test_a_step_picked_by_hand_never_falls_back(tmp_path):

@@ -6,18 +6,21 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Literal
 
 import torch
 
 from safeckpt.api.saving import folder_of
 from safeckpt.core.kinds.torch_values import constant, name_of
+from safeckpt.engine import in_flight
 from safeckpt.engine.checkpoint import Checkpoint
 from safeckpt.engine.extract import CASTABLE, extract
+from safeckpt.engine.foreign.stock_layout import write_stock
 from safeckpt.engine.opening import open_checkpoint, under
 from safeckpt.engine.store import store_file
 from safeckpt.engine.store_folder import store_folder
 from safeckpt.errors import CheckpointError
-from safeckpt.format import index as layout
+from safeckpt.format import index
 from safeckpt.format.header import checked_metadata
 from safeckpt.storage.places import Place, local_path
 
@@ -35,6 +38,7 @@ def convert(
     dtype: torch.dtype | str | None = None,
     max_shard_size: int | str | None = None,
     metadata: Mapping[str, str] | None = None,
+    layout: Literal["safeckpt", "stock"] = "safeckpt",
 ) -> None:
     """Write any readable checkpoint as a safeckpt file or folder, streaming. The source is never changed.
 
@@ -45,12 +49,23 @@ def convert(
         dtype: A floating-point dtype for the floating-point tensors. Optimizer state keeps its own.
         max_shard_size: As for `save`.
         metadata: Strings for the header, beside those of the source.
+        layout: "stock" turns a checkpoint from the Trainer or Accelerate adapter into a new folder that those
+            resume without safeckpt. That means writing pickles.
     """
+    if layout not in ("safeckpt", "stock"):
+        raise ValueError(f"layout is {layout!r}. Pass 'safeckpt' or 'stock'.")
+    if layout == "stock":
+        source, target = local_path(src), local_path(dst)
+        if source is None or target is None or (entry, dtype, max_shard_size, metadata) != (None,) * 4:
+            raise ValueError("layout='stock' takes the paths of two folders, and no other option.")
+        in_flight.wait_for(source)
+        write_stock(source, target)
+        return
     if dtype is not None and name_of(dtype) not in CASTABLE:
         raise ValueError(f"dtype is {dtype!r}. Pass one of {', '.join(CASTABLE)}.")
     cast = None if dtype is None else constant(name_of(dtype))
     folder = folder_of(dst, max_shard_size)
-    shard_size = None if max_shard_size is None else layout.parse_size(max_shard_size)
+    shard_size = None if max_shard_size is None else index.parse_size(max_shard_size)
     with open_checkpoint(src, wanted=under(entry)) as checkpoint:
         _refuse_overwriting(checkpoint, local_path(dst), folder)
         flat = extract(checkpoint, checkpoint.structure.subtree(entry or ""), every_name=folder is not None, dtype=cast)
@@ -61,8 +76,8 @@ def convert(
         whole_model = entry == "model" if checkpoint.has_entry_files else not entry
         configs = _configs(checkpoint.folder, cast) if whole_model and checkpoint.folder else {}
         stem = re.split(r"[.-]", os.path.basename(checkpoint.parts[0].name))[0]
-        name = f"{stem}.safetensors" if configs and stem in _OTHER_STEMS else layout.WEIGHTS
-        if name != layout.WEIGHTS and shard_size is not None:
+        name = f"{stem}.safetensors" if configs and stem in _OTHER_STEMS else index.WEIGHTS
+        if name != index.WEIGHTS and shard_size is not None:
             logger.warning("%s gets one file: %s is not written in shards.", folder, name)
             shard_size = None
         store_folder(flat, folder, merged, name=name, configs=configs, shard_size=shard_size, durable=True)
@@ -73,8 +88,8 @@ def _refuse_overwriting(checkpoint: Checkpoint, path: str | None, folder: str | 
         return
     replaced = [path]
     if folder is not None and os.path.isdir(folder):
-        usual = [name for name in layout.WEIGHT_NAMES if ".safetensors" in name]
-        names = [name for name in os.listdir(folder) if name in usual or layout.SHARD_NAME.fullmatch(name)]
+        usual = [name for name in index.WEIGHT_NAMES if ".safetensors" in name]
+        names = [name for name in os.listdir(folder) if name in usual or index.SHARD_NAME.fullmatch(name)]
         replaced = [os.path.join(folder, name) for name in names]
     sources = {os.path.realpath(name) for name in (checkpoint.name, *(part.name for part in checkpoint.parts))}
     if checkpoint.has_entry_files:  # not all of whose files are open
@@ -85,7 +100,7 @@ def _refuse_overwriting(checkpoint: Checkpoint, path: str | None, folder: str | 
 
 def _configs(folder: str, dtype: torch.dtype | None) -> dict[str, bytes]:
     configs = {}
-    for name in layout.CONFIGS:
+    for name in index.CONFIGS:
         if os.path.isfile(path := os.path.join(folder, name)):
             with open(path, "rb") as file:
                 configs[name] = file.read()

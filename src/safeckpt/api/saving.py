@@ -125,6 +125,14 @@ def _prepared(
     return flats, functools.partial(_write_folder, exports, folder, checked, shard_size, durable)
 
 
+def save_exports(exports: list[Export], folder: str, max_shard_size: int | str, *, durable: bool = True) -> None:
+    """`save` to a folder, for a caller that has chosen what to export."""
+    background.wait_until_idle()
+    flats = [flatten(export.state, in_full=export.in_full) for export in exports]
+    with shown("Saving", folder, None):
+        _write_folder(exports, folder, {}, parse_size(max_shard_size), durable, flats)
+
+
 def folder_of(f: Place, max_shard_size: object) -> str | None:
     """The folder that `f` stands for. None if it stands for one file."""
     path = local_path(f)

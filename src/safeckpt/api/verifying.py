@@ -1,13 +1,12 @@
 """`verify`."""
 
-import os
 from dataclasses import dataclass, field
 
+from safeckpt.engine import in_flight
 from safeckpt.engine.foreign import hub
 from safeckpt.engine.opening import open_checkpoint
-from safeckpt.engine.training_folder import damage_in
+from safeckpt.engine.training_folder import current, damage_in, has_manifest
 from safeckpt.errors import CorruptCheckpointError
-from safeckpt.format.manifest import MANIFEST
 from safeckpt.storage.places import Place, local_path
 
 
@@ -32,8 +31,10 @@ def verify(f: Place) -> VerifyReport:
     unchecked = []
     try:
         path = local_path(f) if not str(f).startswith(hub.SCHEME) else None
-        if path is not None and os.path.lexists(os.path.join(path, MANIFEST)):
-            return VerifyReport(damage_in(path, configs=True))
+        if path is not None:
+            in_flight.wait_for(path)
+        if path is not None and has_manifest(path):
+            return VerifyReport(damage_in(current(path), configs=True))
         with open_checkpoint(f) as checkpoint:
             unchecked = [
                 f"{part.name}: {part.unchecked}, so its values were not checked."

@@ -252,3 +252,15 @@ def prime_ddp(ddp: Any, order: Sequence[Tensor]) -> None:
             parameter.backward(torch.zeros_like(parameter))
         ddp.reducer._rebuild_buckets()
     ddp._has_rebuilt_buckets = True
+
+
+def writes_to(tensor: Tensor) -> int:
+    """Grows with each write in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def in_original_format(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """A transformers model's state under the keys of its family's Hub files, as save_pretrained writes it."""
+    revert = imported("transformers.modeling_utils", "revert_weight_conversion")  # not in transformers 4
+    reverted: dict[str, Any] = state if revert is None else revert(model, dict(state))
+    return reverted

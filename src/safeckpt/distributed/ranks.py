@@ -1,6 +1,7 @@
 """The ranks of a job, talking in JSON over a gloo group of their own. A lone process is a group of one."""
 
 import json
+import os
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -27,8 +28,10 @@ class RanksLostError(CheckpointError):
 class Ranks:
     """Every rank makes the same calls in the same order, from one thread at a time."""
 
-    def __init__(self, timeout: timedelta) -> None:
-        self.rank, self.count = rank_and_count()
+    def __init__(self, timeout: timedelta, *, alone: bool = False) -> None:
+        self.rank, self.count = (0, 1) if alone else rank_and_count()
+        self.site = list(range(self.count))
+        """The ranks that see the same folder as this one: all, unless each node saves to its own disk."""
         self._timeout = timeout
         self._group: Any = None
         self._lost = "The ranks have parted."
@@ -81,9 +84,25 @@ class Ranks:
                 raise _rebuilt(rank, outcome["error"])
         return [outcome and outcome["result"] for outcome in outcomes]
 
+    @property
+    def leads(self) -> bool:
+        return self.rank == self.site[0]
+
     def on_first(self, call: str, action: Callable[[], Any]) -> Any:
-        """Run `action` on rank 0, and give its result or its failure to all."""
-        return self.together(call, action if self.rank == 0 else lambda: None)[0]
+        """Run `action` on the first rank of each site. Its result goes to that site, and its failure to all."""
+        return self.together(call, action if self.leads else lambda: None)[self.site[0]]
+
+    def others_come(self, call: str, patience: float) -> bool:
+        """Whether other ranks make this call too, or rank 0 alone. All that make it get the same answer.
+
+        `call` must differ from all earlier ones. Rank 0 waits for `patience` seconds at most.
+        """
+        if self.count == 1:
+            return False
+        key, deadline = f"{self._roll}{xxhash.xxh3_128_hexdigest(os.fsencode(call))}", time.monotonic() + patience
+        while not self.rank and time.monotonic() < deadline and not self._store.check([key]):
+            time.sleep(0.01)
+        return bool(self._store.compare_set(key, "", "all" if self.rank else "alone") == b"all")
 
     def _all_gather(self, call: str, value: Any) -> list[Any]:
         heads = self._share(torch.tensor([xxhash.xxh32_intdigest(call.encode()), value is not None], device="cpu"))

@@ -8,11 +8,10 @@ from typing import TypeAlias
 from safeckpt.engine import in_flight, shards
 from safeckpt.engine.checkpoint import Checkpoint, SafetensorsPart, stored_tree
 from safeckpt.engine.foreign import folders, hub, plain
-from safeckpt.engine.training_folder import USUAL_VIEW, View, open_training_folder
+from safeckpt.engine.training_folder import USUAL_VIEW, View, current, has_manifest, open_training_folder
 from safeckpt.errors import CorruptCheckpointError
 from safeckpt.format.index import parse_index
 from safeckpt.format.limits import MAX_HEADER_BYTES
-from safeckpt.format.manifest import MANIFEST
 from safeckpt.format.sniff import SNIFFED_BYTES, FileKind, sniff
 from safeckpt.storage.base import Source
 from safeckpt.storage.places import Place, local_path, open_source
@@ -69,15 +68,15 @@ class _Opener:
         if not os.path.isdir(path):
             return self.file(path)
         folder = folders.behind_cache_entry(path)
-        if os.path.lexists(os.path.join(folder, MANIFEST)):
-            return open_training_folder(folder, self.file, wanted, view, verify=self._verify)
-        members, weights = folders.training_members(folder), folders.weights_in(folder)
+        if has_manifest(folder):
+            return open_training_folder(current(folder), self.file, wanted, view, verify=self._verify)
+        members = folders.training_members(folder, need_weights=not view.stock)
         # Beside weights that safeckpt wrote, another tool's state files are from an earlier save.
-        if members and not folders.is_ours(weights):
+        if members and (view.stock or not folders.is_ours(members["model"])):
             opened = {key: self.file(file) for key, file in members.items() if wanted is None or wanted(key)}
             checkpoint = folders.training_checkpoint(folder, members, opened)
         else:
-            checkpoint = self.file(weights)
+            checkpoint = self.file(folders.weights_in(folder))
         checkpoint.folder = folder
         return checkpoint
 

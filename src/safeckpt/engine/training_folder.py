@@ -5,14 +5,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+import xxhash
+
 from safeckpt.engine import progress
 from safeckpt.engine.checkpoint import Checkpoint, SafetensorsPart, combined, stored_tree
 from safeckpt.errors import RESTORE, CorruptCheckpointError
 from safeckpt.format.limits import MAX_HEADER_BYTES
-from safeckpt.format.manifest import MANIFEST, OWN_ENTRIES, STATE_FOLDER, Manifest, checksum_of, parse_manifest
+from safeckpt.format.manifest import MANIFEST, OWN_ENTRIES, STATE_FOLDER, TENSORS, Manifest, parse_manifest
 from safeckpt.format.structure import Structure
 from safeckpt.format.tree import Node
 from safeckpt.storage.places import open_source
+
+INCOMING = ".safeckpt-incoming"
 
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
@@ -24,6 +28,8 @@ class View:
     rank: int = 0
     own_entries: bool = False
     """Whether to see what safeckpt saved beside the user's state, such as the RNG."""
+    stock: bool = False
+    """Whether another tool's state files count even beside weights that safeckpt wrote."""
 
 
 USUAL_VIEW = View()
@@ -40,8 +46,21 @@ def read_manifest(folder: str) -> Manifest:
         ) from None
 
 
-def is_tensor_file(name: str) -> bool:
-    return name.endswith(".safetensors")
+def current(folder: str) -> str:
+    """Where the checkpoint in `folder` is whole: one that replaces another in place is committed in a subfolder."""
+    return os.path.join(folder, INCOMING) if os.path.isdir(os.path.join(folder, INCOMING)) else folder
+
+
+def has_manifest(folder: str) -> bool:
+    return os.path.lexists(os.path.join(current(folder), MANIFEST))
+
+
+def checksum_of_file(path: str) -> str:
+    digest = xxhash.xxh3_64()
+    with open(path, "rb") as file:
+        while piece := file.read(1 << 20):
+            digest.update(piece)
+    return digest.hexdigest()
 
 
 def check_size(folder: str, manifest: Manifest, name: str) -> None:
@@ -62,8 +81,8 @@ def _is_file(path: str) -> bool:
 
 
 def check_complete(folder: str, manifest: Manifest) -> None:
-    """A quick look: whether each tensor file is there, at its full size."""
-    for name in filter(is_tensor_file, manifest.files):
+    """A quick look: whether each file that a resume needs is there, at its full size."""
+    for name in manifest.needed:
         check_size(folder, manifest, name)
 
 
@@ -114,22 +133,32 @@ def check_file(
 ) -> None:
     path = os.path.join(folder, name)
     check_size(folder, manifest, name)
-    with open_source(path) as source:
-        if is_tensor_file(name):
+    unread = manifest.files[name].size
+    if manifest.files[name].role == TENSORS:
+        with open_source(path) as source:
             checkpoint = Checkpoint(path, "safeckpt", [SafetensorsPart(source, verify=True)], stored_tree)
             _check_belongs(checkpoint, manifest, name)
             checkpoint.check(on_damage)
-            progress.advance(manifest.files[name].size - sum(entry.nbytes for entry in checkpoint.entries))
-        elif checksum_of(bytes(source.read(0, manifest.files[name].size))) != manifest.files[name].checksum:
-            raise CorruptCheckpointError(f"{path}: the file has changed since it was saved. {RESTORE}")
+        unread -= sum(entry.nbytes for entry in checkpoint.entries)
+    elif checksum_of_file(path) != manifest.files[name].checksum:
+        raise CorruptCheckpointError(f"{path}: the file has changed since it was saved. {RESTORE}")
+    progress.advance(unread)
+
+
+def check_side_files(folder: str, manifest: Manifest) -> None:
+    """Those that a resume needs and that hold no entry, such as a second adapter's or a trainer's state."""
+    of_entries = {name for files in manifest.entries.values() for name in files.values()}
+    for name in manifest.needed:
+        if name not in of_entries:
+            check_file(folder, manifest, name)
 
 
 def damage_in(folder: str, *, configs: bool) -> list[str]:
     """A message for each damaged file or tensor, of every rank. No load needs the `configs` unchanged."""
     damage: list[CorruptCheckpointError] = []
     manifest = read_manifest(folder)
-    names = [name for name in manifest.files if configs or is_tensor_file(name)]
-    progress.expect(sum(manifest.files[name].size for name in filter(is_tensor_file, names)))
+    names = list(manifest.files) if configs else manifest.needed
+    progress.expect(sum(manifest.files[name].size for name in names))
     for name in names:
         try:
             check_file(folder, manifest, name, damage.append)

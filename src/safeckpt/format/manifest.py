@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass
+from pathlib import PurePosixPath
 from typing import Any
 
 import xxhash
@@ -12,20 +13,31 @@ from safeckpt.format.index import check_file_name
 
 MANIFEST = "safeckpt_manifest.json"
 STATE_FOLDER = "state"
+SECOND_PLACE = "resume"
+"""Where the entry "model" goes if a subclass or a hook has put weights of its own making at the top."""
 VERSION = 1
 
 # Entries that every checkpoint may have beside the user's.
 RNG = "safeckpt:rng"
 BUFFERS = "safeckpt:buffers"
 BUCKETS = "safeckpt:buckets"
-OWN_ENTRIES = (RNG, BUFFERS, BUCKETS)
+BASE = "safeckpt:base"
+OWN_ENTRIES = (RNG, BUFFERS, BUCKETS, BASE)
+
+# What a file is to its checkpoint.
+TENSORS = "tensors"
+ATTACHED = "attached"
+"""State that a framework or a user's hook wrote."""
+CONFIG = "config"
+"""What no resume reads, so that it may be edited."""
 
 
 @dataclass(frozen=True)
 class File:
     size: int
     checksum: str
-    """That of a safetensors file's header, which covers its data; of any other file's content."""
+    """That of a tensor file's header, which covers its data; of any other file's content."""
+    role: str
 
 
 @dataclass(frozen=True)
@@ -39,10 +51,19 @@ class Manifest:
     entries: dict[str, dict[str, str]]
     """For each entry, its file by rank. A rank that is not listed has the same state as rank 0."""
     files: dict[str, File]
+    site: list[int] | None = None
+    """The ranks whose state is here, where each node has a copy of its own. The first stands for rank 0."""
 
     @property
     def folders(self) -> list[str]:
-        return sorted({name.rpartition("/")[0] for name in self.files} - {""})
+        """Inner ones first."""
+        parents = {str(parent) for name in self.files for parent in PurePosixPath(name).parents}
+        return sorted(parents - {"."}, reverse=True)
+
+    @property
+    def needed(self) -> list[str]:
+        """The files without which a resume would be wrong."""
+        return [name for name, file in self.files.items() if file.role != CONFIG]
 
     def file_of(self, entry: str, rank: int) -> str:
         return self.entries[entry].get(str(rank), self.entries[entry]["0"])
@@ -89,7 +110,11 @@ def _checked(stored: dict[str, Any]) -> Manifest:
         {name: float(_typed(value, str)) for name, value in stored["metrics"].items()},
         [_typed(name, str) for name in stored["non_finite"]],
         _typed(stored["entries"], dict),
-        {name: File(_typed(f["size"], int), _typed(f["checksum"], str)) for name, f in stored["files"].items()},
+        {
+            name: File(_typed(file["size"], int), _typed(file["checksum"], str), _typed(file["role"], str))
+            for name, file in stored["files"].items()
+        },
+        stored["site"] and [_typed(rank, int) for rank in stored["site"]],
     )
     for name in manifest.files:
         check_file_name(name)

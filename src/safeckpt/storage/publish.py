@@ -6,6 +6,7 @@ import io
 import os
 import stat
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from safeckpt.storage import litter, syscalls
 from safeckpt.storage.base import Sink, naming
@@ -108,3 +109,19 @@ def make_folder(path: str, *, durable: bool) -> None:
     os.makedirs(path, exist_ok=True)
     if durable:
         syscalls.sync_folder(parent)
+
+
+def copy_file(source: str, target: str) -> None:
+    """Atomically, and without writing through a link."""
+    make_folder(os.path.dirname(target), durable=True)
+    with open(source, "rb") as file:
+        size, offset = os.fstat(file.fileno()).st_size, 0
+        with atomic_file(target, size, durable=True, follow_link=False) as sink:
+            while piece := file.read(8 << 20):
+                sink.write(memoryview(piece), offset)
+                offset += len(piece)
+
+
+def files_in(folder: str) -> list[str]:
+    """At any depth, with forward slashes."""
+    return sorted(path.relative_to(folder).as_posix() for path in Path(folder).rglob("*") if path.is_file())

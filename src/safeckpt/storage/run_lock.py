@@ -40,7 +40,7 @@ class RunLock:
             other, waited = holder_of(root).partition("\n")[0], time.monotonic() - started
             if other == this_process and waited > _PATIENCE_SECONDS / 10:
                 raise CheckpointError(
-                    f"{root}: another Checkpointer of this process is using it. Close that first, or use `with`."
+                    f"{root}: another run in this process is using it. Close that first, or use `with`."
                 )
             if waited > _PATIENCE_SECONDS:
                 raise CheckpointError(

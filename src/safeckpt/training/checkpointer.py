@@ -5,14 +5,18 @@ import os
 import signal
 import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
 from safeckpt.core.devices import rank_and_count
+from safeckpt.distributed.team import USUAL_TIMEOUT, Team, checked_timeout
 from safeckpt.storage.places import Place
-from safeckpt.training.contents import check_savable, check_state, refuse_stand_ins
+from safeckpt.training.contents import Parcel, check_savable, check_state, refuse_stand_ins
+from safeckpt.training.folders.numbered import RunFolder
 from safeckpt.training.latest import root_path
 from safeckpt.training.lifeline import STOP_SIGNALS
+from safeckpt.training.resuming import Resume
 from safeckpt.training.retention import Retention, whole_number
 from safeckpt.training.run import Run
 from safeckpt.training.schedule import Schedule
@@ -56,20 +60,18 @@ class Checkpointer:
         mode: str = "min",
         background: bool = True,
         signals: Iterable[int] = STOP_SIGNALS,
-        timeout: float | timedelta = timedelta(minutes=30),
+        timeout: float | timedelta = USUAL_TIMEOUT,
         progress: bool | None = None,
     ) -> None:
         check_state(state)
         refuse_stand_ins(state)
-        self._root = os.path.abspath(root_path(root))
+        self._folder = RunFolder(os.path.abspath(root_path(root)))
         self._state = state
         self._retention = Retention(keep_last, keep_every, keep_best, metric, mode)
         self._schedule = Schedule(every, keep_every)
         self._background = background
         self._signals = tuple(map(signal.Signals, signals))
-        self._timeout = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
-        if self._timeout <= timedelta(0):
-            raise ValueError(f"timeout is {timeout!r}. Pass a time greater than zero.")
+        self._timeout = checked_timeout(timeout)
         self._progress = progress
         self._run: Run | None = None
         self._saved: int | None = None
@@ -90,9 +92,7 @@ class Checkpointer:
             self.close()
         elif self._run is not None:
             try:
-                self._run.wait()
-            except Exception as failure:  # the error under way is the one to raise
-                logger.error("The last save failed as well: %s", failure)
+                self._run.wait_while_failing()
             finally:
                 self._release()
 
@@ -104,7 +104,11 @@ class Checkpointer:
             MismatchError: The checkpoint does not fit the state.
         """
         chosen = None if step is None else whole_number("step", step, 0)
-        self._saved = self._open().resume(self._state, chosen)
+        run = self._open()
+        run.wait()
+        resume = Resume(self._folder, self._state, run.ranks, self._progress)
+        self._saved = resume.newest() if chosen is None else resume.exactly(chosen)
+        run.went_back_to = chosen
         self._resumed, self._seen = True, None
         self._schedule.go_to(self._saved or 0)
         return self._saved or 0
@@ -146,9 +150,13 @@ class Checkpointer:
     def _open(self) -> Run:
         if self._run is None:
             self._masks = Survey(self._state).masks()
-            self._run = Run(self._root, self._retention, self._timeout, self._progress)
+            with ExitStack() as unless_open:
+                team = Team(self._timeout)
+                unless_open.callback(team.close)
+                self._run = Run(self._folder, team, self._progress)
+                unless_open.pop_all()
             self._watch = SignalWatch(self._signals)
-            self._let_go = weakref.finalize(self, _let_go, self._run, self._watch)
+            self._let_go = weakref.finalize(self, _let_go, self._run, team, self._watch)
             self._schedule.restart_clock()
         return self._run
 
@@ -187,7 +195,7 @@ class Checkpointer:
     def _look_ahead(self, run: Run, call: str) -> None:
         """Say after the first step what would otherwise come out hours later."""
         run.ranks.together(call, lambda: check_savable(self._state))
-        if not self._resumed and run.ranks.rank == 0 and (found := run.folder.checkpoints()):
+        if not self._resumed and run.ranks.rank == 0 and (found := self._folder.checkpoints()):
             logger.warning(
                 "resume() was not called, and %s exists. This run's saves may replace it or rotate it out.",
                 next(iter(found.values())),
@@ -212,7 +220,8 @@ class Checkpointer:
         self._scored = self._has_score(numbers) or (self._scored and step == self._saved)
         self._note_score(step, numbers)
         self._saved = None
-        run.save(self._state, step, numbers, masks=self._masks, in_background=in_background)
+        with run.staged(step):
+            run.commit(Parcel(self._state, self._masks), self._retention, numbers, in_background=in_background)
         self._saved = step
         self._schedule.restart_clock()
 
@@ -228,9 +237,9 @@ class Checkpointer:
             )
 
 
-def _let_go(run: Run, watch: SignalWatch) -> None:
+def _let_go(run: Run, team: Team, watch: SignalWatch) -> None:
     watch.close()
-    run.release()
+    run.release(then=team.close)
 
 
 def _as_numbers(metrics: Mapping[str, Any] | None) -> dict[str, float]:

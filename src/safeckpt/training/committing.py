@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any
@@ -10,16 +10,16 @@ from typing import Any
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.engine import progress
 from safeckpt.engine.store import draft_of, write_values
-from safeckpt.engine.training_folder import check_complete
+from safeckpt.engine.training_folder import check_complete, checksum_of_file
 from safeckpt.errors import some_of
-from safeckpt.format.manifest import MANIFEST, File, Manifest, checksum_of, dump_manifest
+from safeckpt.format.manifest import ATTACHED, CONFIG, MANIFEST, TENSORS, File, Manifest, checksum_of, dump_manifest
 from safeckpt.storage import syscalls
 from safeckpt.storage.base import naming
-from safeckpt.storage.publish import new_file
+from safeckpt.storage.publish import files_in, new_file
 from safeckpt.training.contents import Contents
 from safeckpt.training.finite import FiniteWatch
+from safeckpt.training.folders.base import Folder
 from safeckpt.training.retention import Retention
-from safeckpt.training.run_folder import RunFolder
 
 logger = logging.getLogger("safeckpt")
 
@@ -30,33 +30,32 @@ _MOST_NON_FINITE = 10
 class Commit:
     """One save, from its contents on. It touches no live state unless the contents do."""
 
-    run: RunFolder
+    run: Folder
     retention: Retention
     ranks: Ranks
     step: int
+    staged: str
     metrics: Mapping[str, float]
     contents: Contents
 
     def __call__(self) -> None:
         call = f"the writing of step {self.step}"
-        self._staged: str = self.ranks.on_first(call, self._stage)
         try:
             reports = self.ranks.together(call, self._write)
+            self.ranks.on_first(call, lambda: self._commit(reports))
         except BaseException:
-            if self.ranks.rank == 0:
-                self._tidy(retire=False)
+            if self.ranks.leads:
+                tidy(self.run)
             raise
-        self.ranks.on_first(call, lambda: self._commit(reports))
-
-    def _stage(self) -> str:
-        return os.path.basename(self.run.hidden_path("new", self.step))
+        # Where each node has a copy, none removes the one before until all have this one.
+        self.ranks.on_first(call, lambda: tidy(self.run, self.retention))
 
     def _path(self, name: str = "") -> str:
-        return os.path.join(self.run.root, self._staged, name)
+        return os.path.join(self.staged, name)
 
     def _write(self) -> dict[str, Any]:
         """Returns what the manifest must say of this rank's files."""
-        files: dict[str, tuple[int, str]] = {}
+        files: dict[str, tuple[int, str, str]] = {}
         non_finite: list[str] = []
         progress.expect(sum(entry.nbytes for file in self.contents.files for entry in file.flat.entries))
         for file in self.contents.files:
@@ -64,11 +63,12 @@ class Commit:
             watch = FiniteWatch({index: file.flat.entries[index].dtype for index in file.parameters}, file.masks)
             with self._naming(file.name), new_file(self._room_for(file.name), draft.file_size) as sink:
                 write_values(sink, draft, file.flat.values, watch)
-            files[file.name] = draft.file_size, draft.digest
+            files[file.name] = draft.file_size, draft.digest, TENSORS
             non_finite += [file.parameters[index] for index in sorted(watch.failed)]
         for name, content in self.contents.configs.items():
-            self._write_bytes(name, content)
-            files[name] = len(content), checksum_of(content)
+            if not os.path.lexists(self._path(name)):  # a user's own stands
+                self._write_bytes(name, content)
+                files[name] = len(content), checksum_of(content), CONFIG
         return {"files": files, "non_finite": non_finite[:_MOST_NON_FINITE]}
 
     def _naming(self, name: str = "") -> Any:
@@ -82,8 +82,18 @@ class Commit:
         with self._naming(name), new_file(self._room_for(name), len(content)) as sink:
             sink.write(memoryview(content), 0)
 
+    def _attached(self, written: Container[str]) -> Iterator[tuple[str, File]]:
+        """What frameworks and hooks have put in the folder, made as durable as the rest."""
+        for name in files_in(self.staged):
+            if name not in written:
+                with self._naming(name), open(self._path(name), "r+b" if os.name == "nt" else "rb") as file:
+                    syscalls.sync_file(file.fileno())
+                    role = CONFIG if name in self.contents.editable else ATTACHED
+                    yield name, File(os.fstat(file.fileno()).st_size, checksum_of_file(self._path(name)), role)
+
     def _commit(self, reports: list[dict[str, Any]]) -> None:
-        earlier = self.run.manifest_of(self.step)
+        path, site, earlier = self.run.path(self.step), self.ranks.site, self.run.manifest_of(self.step)
+        files = {name: File(*facts) for rank in site for name, facts in reports[rank]["files"].items()}
         manifest = Manifest(
             step=self.step,
             ranks=self.ranks.count,
@@ -91,40 +101,31 @@ class Commit:
             metrics={**(earlier.metrics if earlier else {}), **self.metrics},
             non_finite=[name for report in reports for name in report["non_finite"]][:_MOST_NON_FINITE],
             entries=self.contents.entries,
-            files={name: File(*facts) for report in reports for name, facts in report["files"].items()},
+            files=files | dict(self._attached(files)),
+            site=site if len(site) < self.ranks.count else None,
         )
-        try:
-            self._write_bytes(MANIFEST, dump_manifest(manifest))
-            with self._naming():
-                for folder in (*manifest.folders, ""):
-                    syscalls.sync_folder(self._path(folder))
-                check_complete(self._path(), manifest)
-                if manifest.non_finite and earlier and not earlier.non_finite:
-                    place = self.run.set_aside(self.step, self._path().rstrip(os.sep))
-                    logger.warning(
-                        "Step %d is now NaN or infinite. Its earlier save stays, and this is %s.", self.step, place
-                    )
-                    return
-                self.run.publish(self._path().rstrip(os.sep), self.step)
-        except BaseException:
-            self._tidy(retire=False)
-            raise
-        logger.info("Saved %s.", self.run.path(self.step))
+        examples = some_of(manifest.non_finite, 3)
+        if manifest.non_finite and earlier and not earlier.non_finite:
+            logger.warning("%s is not replaced: parameters such as %s are now NaN or infinite.", path, examples)
+            return
+        self._write_bytes(MANIFEST, dump_manifest(manifest))
+        with self._naming():
+            for folder in (*manifest.folders, ""):
+                syscalls.sync_folder(self._path(folder))
+            check_complete(self.staged, manifest)
+            self.run.publish(self.staged, self.step)
+        logger.info("Saved %s.", path)
         if manifest.non_finite:
-            logger.warning(
-                "%s has NaN or infinite parameters, such as %s. A resume will pass over it.",
-                self.run.path(self.step),
-                some_of(manifest.non_finite, 3),
-            )
-        self._tidy(retire=True)
+            logger.warning("%s has NaN or infinite parameters, such as %s. A resume will pass over it.", path, examples)
 
-    def _tidy(self, *, retire: bool) -> None:
-        """A failure here loses nothing, so it neither stops training nor hides the failure before it."""
-        try:
-            if retire:
-                self.run.retire(self.retention)
-            else:  # the old checkpoint goes only once the new one's name is safe
-                syscalls.sync_folder(self.run.root)
-            self.run.sweep()
-        except OSError as error:
-            logger.warning("Could not remove old checkpoints from %s: %s", self.run.root, error)
+
+def tidy(run: Folder, retention: Retention | None = None) -> None:
+    """A failure here loses nothing, so it neither stops training nor hides the failure before it."""
+    try:
+        if retention is not None:
+            run.retire(retention)
+        elif os.path.isdir(run.root):  # the old checkpoint goes only once the new one's name is safe
+            syscalls.sync_folder(run.root)
+        run.sweep()
+    except OSError as error:
+        logger.warning("Could not remove old checkpoints from %s: %s", run.root, error)

@@ -1,7 +1,7 @@
 """From a run's live state to the files that this rank is to write."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,15 +18,35 @@ from safeckpt.distributed.replicas import fingerprint
 from safeckpt.engine.pretrained.export import Export, exports_of
 from safeckpt.errors import CheckpointError, UnsupportedValueError, some_of
 from safeckpt.format.entries import HOST
-from safeckpt.format.manifest import BUCKETS, BUFFERS, OWN_ENTRIES, RNG, STATE_FOLDER
+from safeckpt.format.index import ADAPTER_WEIGHTS, WEIGHT_NAMES
+from safeckpt.format.manifest import BASE, BUCKETS, BUFFERS, OWN_ENTRIES, RNG, STATE_FOLDER
 from safeckpt.format.structure import joined
+from safeckpt.storage.publish import files_in
+from safeckpt.training.frozen_base import digests_of
 from safeckpt.training.rng import GlobalRandomState
 from safeckpt.training.survey import Survey, entries_in, memories_of
 
 MODEL = "model"
+AS_THE_FIRST = object()
+"""In a rank's state: whatever the first rank has."""
 
 # Those of an optimizer's state, a scheduler's and a GradScaler's.
 _TELLTALE_KEYS = ({"state", "param_groups"}, {"last_epoch", "_last_lr"}, {"scale", "_growth_tracker"})
+
+
+@dataclass
+class Parcel:
+    """What a save is given."""
+
+    state: Mapping[str, Any]
+    masks: Sequence[Tensor] = ()
+    """The parameters that may hold -inf."""
+    beside: Mapping[str, nn.Module] = field(default_factory=dict)
+    """Modules that are saved in some other way, or the wrappers of those in the state."""
+    weights_folder: str = ""
+    """Where the entry "model" goes, if the top of the checkpoint is taken."""
+    editable: Collection[str] = ()
+    """Those of the files already in the staging folder that no resume reads."""
 
 
 @dataclass
@@ -45,6 +65,7 @@ class Contents:
     """As in the manifest, for all ranks."""
     files: list[TensorFile] = field(default_factory=list)
     configs: dict[str, bytes] = field(default_factory=dict)
+    editable: Collection[str] = ()
 
 
 def check_state(state: Any) -> None:
@@ -63,13 +84,17 @@ def refuse_stand_ins(state: Mapping[str, Any]) -> None:
             raise TypeError(f"state[{key!r}] is the result of state_dict(). Pass the object itself, to restore it.")
 
 
+def holds_weights(folder: str) -> bool:
+    return any(name in WEIGHT_NAMES or name.endswith(ADAPTER_WEIGHTS) for name in files_in(folder))
+
+
 def check_savable(state: Mapping[str, Any]) -> None:
-    _Entries(state, ()).capture(compare=False)
+    _Entries(Parcel(state)).capture(compare=False)
 
 
-def contents_of(state: Mapping[str, Any], masks: Sequence[Tensor], ranks: Ranks, call: str) -> Contents:
-    """Rank 0 writes every entry. Another rank writes those in which it differs."""
-    entries = _Entries(state, masks)
+def contents_of(parcel: Parcel, ranks: Ranks, call: str) -> Contents:
+    """The first rank writes every entry. Another rank writes those in which it differs."""
+    entries = _Entries(parcel)
     prints = ranks.together(call, lambda: entries.capture(compare=ranks.count > 1))
     for rank, theirs in enumerate(prints):
         if theirs.keys() != prints[0].keys():
@@ -78,18 +103,18 @@ def contents_of(state: Mapping[str, Any], masks: Sequence[Tensor], ranks: Ranks,
                 f"Ranks 0 and {rank} do not both have {some_of(odd)} in their state. Give all the same keys."
             )
     stems = _file_stems(prints[0])
-    contents = Contents({})
-    for key, first in prints[0].items():
-        differing = [rank for rank, theirs in enumerate(prints) if theirs[key] != first]
-        if key == BUFFERS and not differing:
+    contents = Contents({}, editable=parcel.editable)
+    for key, first in prints[ranks.site[0]].items():
+        differing = [rank for rank in ranks.site if prints[rank][key] not in (first, None)]
+        if first is None or (key == BUFFERS and not differing):
             continue
         names = {str(rank): f"{STATE_FOLDER}/{stems[key]}.rank-{rank}.safetensors" for rank in differing}
-        contents.entries[key] = {
-            "0": entries.weights_name() if key == MODEL else f"{STATE_FOLDER}/{stems[key]}.safetensors"
-        } | names
-        if key == MODEL and ranks.rank == 0:
+        # Only the first rank writes the manifest, so only it needs the weights' name.
+        usual = entries.weights_name() if key == MODEL and ranks.leads else f"{STATE_FOLDER}/{stems[key]}.safetensors"
+        contents.entries[key] = {"0": usual} | names
+        if key == MODEL and ranks.leads:
             entries.add_weights(contents)
-        elif (name := contents.entries[key].get(str(ranks.rank))) is not None:
+        elif (name := contents.entries[key].get("0" if ranks.leads else str(ranks.rank))) is not None:
             contents.files.append(entries.state_file(key, name))
     return contents
 
@@ -103,18 +128,14 @@ def _file_stems(keys: Iterable[str]) -> dict[str, str]:
     return stems
 
 
-def _within(export: Export, name: str) -> str:
-    return f"{export.subfolder}/{name}" if export.subfolder else name
-
-
 class _Entries:
-    def __init__(self, state: Mapping[str, Any], masks: Sequence[Tensor]) -> None:
-        self._state = state
-        self._masks = masks
+    def __init__(self, parcel: Parcel) -> None:
+        self._parcel = parcel
+        self._state = parcel.state
         self._flats: dict[str, Flat] = {}
         self._exports: list[tuple[Export, Flat]] = []
 
-    def capture(self, *, compare: bool) -> dict[str, str]:
+    def capture(self, *, compare: bool) -> dict[str, str | None]:
         """Flatten every entry, and return the fingerprint of each if there are ranks to `compare` with."""
         check_state(self._state)
         self._survey = Survey(self._state)
@@ -122,16 +143,20 @@ class _Entries:
         # Each rank's BatchNorm has statistics of its own, which are no reason to write its whole model.
         buffers = self._survey.buffers() if compare else {}
         apart = memories_of(buffers.values())
-        prints = {}
-        own = {BUFFERS: buffers, RNG: GlobalRandomState()}
-        if compare and (orders := bucket_orders(self._survey.modules)):
+        prints: dict[str, str | None] = {}
+        own: dict[str, Any] = {BUFFERS: buffers, RNG: GlobalRandomState()}
+        if compare and (orders := bucket_orders(Survey({**self._state, **self._parcel.beside}).modules)):
             own[BUCKETS] = orders
+        if self._state.get(MODEL) is AS_THE_FIRST:
+            own[BASE] = AS_THE_FIRST
+        elif MODEL in self._state:
+            self._exports = _exported(self._state[MODEL])
+            own[BASE] = digests_of(self._state[MODEL], [value for _, flat in self._exports for value in flat.values])
         for key, value in {**self._state, **own}.items():
-            if key == MODEL:
-                self._exports = _exported(value)
-                flats = [flat for _, flat in self._exports]
-            else:
-                flats = [self._flat(key, value)]
+            if value is AS_THE_FIRST or (key == BASE and not value):
+                prints[key] = None
+                continue
+            flats = [flat for _, flat in self._exports] if key == MODEL else [self._flat(key, value)]
             weights = isinstance(value, (nn.Module, torch.optim.Optimizer))
             prints[key] = "".join(
                 fingerprint(flat, skipped=() if key == BUFFERS else entries_in(flat, apart), weights=weights)
@@ -143,14 +168,17 @@ class _Entries:
         self._flats[key] = flatten({key: value}, modules=self._survey.modules)
         return self._flats[key]
 
+    def _within(self, export: Export, name: str) -> str:
+        return "/".join(filter(None, (self._parcel.weights_folder, export.subfolder, name)))
+
     def weights_name(self) -> str:
         export = min((export for export, _ in self._exports), key=lambda export: bool(export.subfolder))
-        return _within(export, export.name)
+        return self._within(export, export.name)
 
     def add_weights(self, contents: Contents) -> None:
         for export, flat in self._exports:
-            contents.files.append(self._file(_within(export, export.name), flat, MODEL, prefix=MODEL))
-            contents.configs |= {_within(export, name): content for name, content in export.configs.items()}
+            contents.files.append(self._file(self._within(export, export.name), flat, MODEL, prefix=MODEL))
+            contents.configs |= {self._within(export, name): content for name, content in export.configs.items()}
 
     def state_file(self, key: str, name: str) -> TensorFile:
         return self._file(name, self._flats.get(key) or self._flat(key, self._state[key]), key, prefix="")
@@ -160,7 +188,7 @@ class _Entries:
         if key == MODEL and not watched:  # weights with no module to tell parameters from buffers
             watched = {index for index, entry in enumerate(flat.entries) if entry.device != HOST}
         paths = {index: joined(prefix, flat.entries[index].name) for index in watched}
-        return TensorFile(name, flat, paths, entries_in(flat, memories_of(self._masks)))
+        return TensorFile(name, flat, paths, entries_in(flat, memories_of(self._parcel.masks)))
 
 
 def _exported(model: Any) -> list[tuple[Export, Flat]]:

@@ -1,15 +1,17 @@
 """Choosing the checkpoint to resume from, and `latest`. No torch."""
 
 import logging
+import math
 import os
 from collections.abc import Mapping
 
 from safeckpt.engine import in_flight
+from safeckpt.engine.foreign.runs import check_stock, is_stock
 from safeckpt.engine.progress import shown
-from safeckpt.engine.training_folder import check_complete, damage_in, read_manifest
+from safeckpt.engine.training_folder import check_complete, current, damage_in, read_manifest
 from safeckpt.errors import RESTORE, CheckpointError, CorruptCheckpointError, some_of
 from safeckpt.storage.places import Place, local_path
-from safeckpt.training.run_folder import RunFolder
+from safeckpt.training.folders.numbered import RunFolder
 
 logger = logging.getLogger("safeckpt")
 
@@ -29,23 +31,35 @@ def reason_of(damage: object) -> str:
     return str(damage).partition(f" {RESTORE}")[0]
 
 
-def evident_fault(path: str, step: int, *, must_be_finite: bool = True) -> str | None:
+def evident_fault(path: str, step: int | None, *, must_be_finite: bool = True) -> str | None:
     """Why a checkpoint is of no use, as far as its manifest and the sizes of its files show."""
     try:
         manifest = read_manifest(path)
         check_complete(path, manifest)
     except CorruptCheckpointError as error:
         return reason_of(error)
-    if manifest.step != step:
+    if step not in (None, manifest.step):
         return f"{path}: it holds step {manifest.step}, so it was renamed."
     if manifest.non_finite and must_be_finite:
         return f"{path}: it has NaN or infinite parameters, such as {some_of(manifest.non_finite, 3)}."
     return None
 
 
-def none_usable(root: str, faults: Mapping[int, str], *notes: str) -> CorruptCheckpointError:
+def thorough_fault(path: str, step: int) -> str | None:
+    """As far as reading every byte shows. A stock Trainer's or Accelerate's checkpoint may be sound too."""
+    try:
+        if is_stock(path):
+            check_stock(path, thorough=True)
+            return None
+        path = current(path)
+        return evident_fault(path, step) or next(map(reason_of, damage_in(path, configs=False)), None)
+    except (CorruptCheckpointError, FileNotFoundError) as error:
+        return reason_of(error)
+
+
+def none_usable(root: str, faults: Mapping[int, str], *notes: str, by_hand: str = "resume(step=...)") -> Exception:
     advice = (
-        "Restore one from a copy, or pick one whose parameters are not finite with resume(step=...). To start "
+        f"Restore one from a copy, or pick one whose parameters are not finite with {by_hand}. To start "
         "afresh, move them away."
     )
     listed = list(faults.values())[:10]
@@ -66,36 +80,43 @@ def warn_of_fallback(faults: Mapping[int, str], step: int, path: str) -> None:
 def latest(root: Place, *, progress: bool | None = None) -> str | None:
     """The path of the newest sound checkpoint in `root`. None if `root` holds no checkpoint, or does not exist.
 
-    It checks every tensor's checksum, warns of what it passes over, and changes nothing.
+    It checks every checksum, warns of what it passes over, and changes nothing. It serves the output of a
+    Trainer and of Accelerate's automatic naming too, with or without safeckpt.
 
     Raises:
         CorruptCheckpointError: There are checkpoints, and each is damaged, half written or NaN.
     """
-    folder = RunFolder(root_path(root))
+    path = root_path(root)
+    # Accelerate's automatic names have an underscore.
+    for prefix in ("checkpoint-", "checkpoint_"):
+        if (found := newest_sound(RunFolder(path, prefix), progress)) is not None:
+            return found[1]
+    return None
+
+
+def newest_sound(folder: RunFolder, progress: bool | None, at_most: float = math.inf) -> tuple[int, str] | None:
+    """Its step and its path."""
     in_flight.wait_for(folder.root)
     for _ in range(_ATTEMPTS):
         try:
-            checkpoints = folder.checkpoints()
+            checkpoints = {step: path for step, path in folder.checkpoints().items() if step <= at_most}
         except FileNotFoundError:
             return None
         faults: dict[int, str] = {}
         for step, path in checkpoints.items():
             before = _identity(path)
-            try:
-                with shown("Checking", path, progress):
-                    fault = evident_fault(path, step) or next(map(reason_of, damage_in(path, configs=False)), None)
-            except (CorruptCheckpointError, FileNotFoundError) as error:
-                fault = reason_of(error)
+            with shown("Checking", path, progress):
+                fault = thorough_fault(path, step)
             if fault is None:
                 if faults:
                     warn_of_fallback(faults, step, path)
-                return path
+                return step, path
             if _identity(path) != before or not os.path.lexists(path):
                 break
             faults[step] = fault
         else:
             if faults:
-                raise none_usable(folder.root, faults)
+                raise none_usable(folder.root, faults, by_hand="its path")
             return None
     raise CheckpointError(f"{folder.root}: its checkpoints are removed faster than they can be read. Keep more.")
 

@@ -27,6 +27,8 @@ class Retention:
     keep_best: int | None = None
     metric: str | None = None
     mode: str = "min"
+    pinned: int | None = None
+    """A step that a framework calls its best. It is kept, as one of the `keep_last`."""
 
     def __post_init__(self) -> None:
         for name in ("keep_last", "keep_every", "keep_best"):
@@ -47,7 +49,12 @@ class Retention:
         if self.keeps_all:
             return set(steps)
         finite = [checkpoint for checkpoint in checkpoints if not checkpoint.non_finite]
-        kept = {*steps[-(self.keep_last or 1) :], *sorted(checkpoint.step for checkpoint in finite)[-1:]}
+        ranked_by_age = sorted(steps, key=lambda step: step == self.pinned)
+        kept = {
+            *steps[-1:],
+            *ranked_by_age[-(self.keep_last or 1) :],
+            *sorted(checkpoint.step for checkpoint in finite)[-1:],
+        }
         if self.keep_every is not None:
             kept.update(step for step in steps if step % self.keep_every == 0)
         if self.metric is not None:

@@ -30,6 +30,7 @@ class GlobalRandomState:
         return {
             "host": generators.states_of(generators.GLOBALS),
             "devices": [(device.type, generators.as_bytes(module.get_rng_state(device))) for device in in_use],
+            "visible": module.device_count() if in_use else 0,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

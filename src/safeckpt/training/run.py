@@ -1,123 +1,120 @@
-"""A run that is open on every rank: what the Checkpointer and the adapters save and resume through."""
+"""A run that is open on every rank: what the Checkpointer and the adapters save through."""
 
 import dataclasses
 import logging
 import os
 import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
-from contextlib import ExitStack
-from datetime import timedelta
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
-from torch import Tensor
-
-from safeckpt.distributed.ranks import Ranks
+from safeckpt.distributed.team import Team
 from safeckpt.engine import background
 from safeckpt.engine.progress import shown
 from safeckpt.engine.snapshot import Snapshots
 from safeckpt.errors import CheckpointError
 from safeckpt.storage.base import naming
-from safeckpt.storage.publish import make_folder
 from safeckpt.storage.run_lock import RunLock, holder_of
-from safeckpt.training.committing import Commit
-from safeckpt.training.contents import Contents, contents_of
-from safeckpt.training.resuming import Resume
+from safeckpt.training.committing import Commit, tidy
+from safeckpt.training.contents import Contents, Parcel, contents_of
+from safeckpt.training.folders.base import Folder
 from safeckpt.training.retention import Retention
-from safeckpt.training.run_folder import RunFolder
 
 logger = logging.getLogger("safeckpt")
 
 # NFS may take this long to show one host what another has made.
 _VISIBLE_WITHIN_SECONDS = 60.0
+_START = "the start of the run"
 
 
 class Run:
-    def __init__(self, root: str, retention: Retention, timeout: timedelta, progress: bool | None) -> None:
-        self.folder = RunFolder(root)
-        self._retention = retention
+    def __init__(self, folder: Folder, team: Team, progress: bool | None) -> None:
+        self.folder = folder
+        self.ranks = team.ranks
+        self.went_back_to: int | None = None
+        """The step that training goes on from, if later checkpoints are to be set aside at the next save."""
+        self._team = team
         self._progress = progress
         self._saving: background.Saving | None = None
-        self._went_back_to: int | None = None
         self._pid = os.getpid()
+        background.wait_until_idle()  # a run that was dropped unclosed keeps its root until then
         with ExitStack() as held:
-            self.ranks = Ranks(timeout)
-            held.callback(self.ranks.close)
-            self._writers = Ranks(timeout)  # a save in flight talks while training does
-            held.callback(self._writers.close)
-            holder = self.ranks.on_first("the start of the run", partial(self._take_root, held))
-            patience = min(_VISIBLE_WITHIN_SECONDS, timeout.total_seconds() / 2)
-            self._hosts = self.ranks.together("the start of the run", partial(self._see_root, holder, patience))
-            held.callback(background.release_memory)
+            self.ranks.site = team.writers.site = self._find_site(held)
+            self._hosts = self.ranks.exchange(_START, socket.gethostname())
             self._held = held.pop_all()
 
-    def _take_root(self, held: ExitStack) -> str:
-        background.wait_until_idle()  # a run that was dropped unclosed keeps its root until then
+    def _find_site(self, held: ExitStack) -> list[int]:
+        """The first rank takes the root. Under `each_node`, so does the first that cannot see it, and so on."""
+        left, site = list(range(self.ranks.count)), []
+        while left:
+            first, looking = left[0], self.ranks.rank in left
+            claim = self.ranks.together(_START, partial(self._take_root, held, self.ranks.rank == first))[first]
+            sees = self.ranks.together(_START, partial(self._sees, *claim) if looking else bool)
+            if looking and sees[self.ranks.rank]:
+                site = [rank for rank in left if sees[rank]]
+            left = [rank for rank in left if not sees[rank]]
+        return site
+
+    def _take_root(self, held: ExitStack, is_turn: bool) -> tuple[str, str] | None:
+        if not is_turn:
+            return None
         with naming(self.folder.root, saving=True):
-            make_folder(self.folder.root, durable=True)
-            lock = RunLock(self.folder.root)
+            self.folder.make()
+            held.callback(self.folder.leave)
+            lock = RunLock(self.folder.workroom)
             held.callback(lock.release)
             self.folder.sweep()
-        return lock.holder
+        return lock.holder, os.path.relpath(self.folder.workroom, self.folder.root)
 
-    def _see_root(self, holder: str, patience: float) -> str:
-        deadline = time.monotonic() + patience
-        while self.ranks.rank and holder_of(self.folder.root) != holder:
+    def _sees(self, holder: str, workroom: str) -> bool:
+        workroom = os.path.normpath(os.path.join(self.folder.root, workroom))
+        deadline = time.monotonic() + min(_VISIBLE_WITHIN_SECONDS, self._team.timeout.total_seconds() / 2)
+        while holder_of(workroom) != holder:
+            if self._team.each_node:
+                return False
             if time.monotonic() > deadline:
                 raise CheckpointError(
                     f"{self.folder.root}: this is not the folder that rank 0 sees. Give every rank the same root, "
                     "on a file system that they share."
                 )
             time.sleep(0.1)
-        return socket.gethostname()
+        self.folder.workroom = workroom
+        return True
 
-    def resume(self, state: Mapping[str, Any], step: int | None) -> int | None:
-        self.wait()
-        resume = Resume(self.folder, state, self.ranks, self._progress)
-        if step is None:
-            self._went_back_to = None
-            return resume.newest()
-        resume.exactly(step)
-        self._went_back_to = step
-        return step
-
-    def save(
-        self,
-        state: Mapping[str, Any],
-        step: int,
-        metrics: Mapping[str, float],
-        *,
-        masks: Sequence[Tensor] = (),
-        in_background: bool,
-    ) -> None:
-        """`masks` are the parameters that may hold -inf."""
-        call = f"the save of step {step}"
-        with background.turn() as snapshots:
+    @contextmanager
+    def staged(self, step: int) -> Iterator[str]:
+        """The folder that will become the checkpoint. The block may put files in it, and must end with `commit`."""
+        with background.turn() as self._snapshots:
             self.wait()
-            self.ranks.on_first(call, partial(self._clear_the_way, step))
-            self._went_back_to = None
-            contents = contents_of(state, masks, self.ranks, call)
-            commit = partial(Commit, self.folder, self._retention, self._writers, step, metrics)
-            if in_background and (copied := self._snapshot(snapshots, contents, call)) is not None:
-                self._saving = background.start(self.folder.path(step), commit(copied))
-                return
-            with shown("Saving", self.folder.path(step), self._progress):
-                commit(contents)()
+            name = self.ranks.on_first(f"the save of step {step}", partial(self._stage, step))
+            self.went_back_to = None
+            self._step, self._staged = step, os.path.join(self.folder.workroom, name)
+            try:
+                yield self._staged
+            except BaseException:
+                if self.ranks.leads and self._saving is None:
+                    tidy(self.folder)
+                raise
 
-    def _clear_the_way(self, step: int) -> None:
-        """A later checkpoint would outrank this one, in a resume and in retention."""
-        back = self._went_back_to
-        later = [other for other in self.folder.checkpoints() if other > (step if back is None else back)]
-        if later and (back is None or step < back):
-            raise CheckpointError(
-                f"Cannot save step {step}: {self.folder.path(later[0])} is further on. Call resume() before "
-                "training, or resume(step=...) to go back, or give a new run another root."
-            )
-        for other in later:
-            place = self.folder.set_aside(other)
-            logger.warning("The run went back to step %d, so %s is now %s.", back, self.folder.path(other), place)
+    def _stage(self, step: int) -> str:
+        self.folder.clear_the_way(step, self.went_back_to)
+        with naming(self.folder.path(step), saving=True):
+            os.mkdir(staged := self.folder.hidden_path("new", step))
+        return os.path.basename(staged)
+
+    def commit(
+        self, parcel: Parcel, retention: Retention, metrics: Mapping[str, float], *, in_background: bool
+    ) -> None:
+        call, path = f"the save of step {self._step}", self.folder.path(self._step)
+        contents = contents_of(parcel, self.ranks, call)
+        commit = partial(Commit, self.folder, retention, self._team.writers, self._step, self._staged, metrics)
+        if in_background and (copied := self._snapshot(self._snapshots, contents, call)) is not None:
+            self._saving = background.start(path, commit(copied))
+            return
+        with shown("Saving", path, self._progress):
+            commit(contents)()
 
     def _snapshot(self, snapshots: Snapshots, contents: Contents, call: str) -> Contents | None:
         """None on all ranks if any lacks the memory, so that they all learn of a failure in the same call."""
@@ -125,13 +122,18 @@ class Run:
 
         def take() -> bool:
             # Where ranks write parts of their own, each of those on this host is about to take as much.
-            sharers = self._hosts.count(socket.gethostname()) if self.ranks.rank else 1
+            sharers = self._hosts.count(socket.gethostname()) if not self.ranks.leads else 1
             flats = snapshots.take([file.flat for file in contents.files], self.folder.root, sharers=sharers)
             for file, flat in zip(contents.files, flats or (), strict=False):
                 files.append(dataclasses.replace(file, flat=flat))
             return flats is not None
 
         return dataclasses.replace(contents, files=files) if all(self.ranks.together(call, take)) else None
+
+    @property
+    def is_saving(self) -> bool:
+        """Whether there is a background save that `wait` has not seen the end of."""
+        return self._saving is not None
 
     @property
     def has_failed(self) -> bool:
@@ -145,11 +147,27 @@ class Run:
             saving, self._saving = self._saving, None
             saving.result()
 
-    def release(self) -> None:
+    def wait_while_failing(self) -> bool:
+        """For when something more pressing is under way. Logs the save's failure, and says if there was one."""
+        try:
+            self.wait()
+        except Exception as failure:
+            logger.error("The last save failed as well: %s", failure)
+            return True
+        return False
+
+    def release(self, then: Callable[[], None] = lambda: None) -> None:
         """Give up the root as soon as no save is in flight."""
+
+        def close(_: object = None) -> None:
+            try:
+                self._held.close()
+            finally:
+                then()
+
         if self._pid != os.getpid():
             return
         if self._saving is None:
-            self._held.close()
+            close()
         else:
-            self._saving.add_done_callback(lambda _: self._held.close())
+            self._saving.add_done_callback(close)

@@ -14,7 +14,7 @@ from safeckpt.core.kinds.base import Kind, Refusal, qualified_name
 from safeckpt.core.kinds.registry import how_to_register
 
 
-def _find(name: str) -> Any:
+def find_imported(name: str) -> Any:
     module, _, path = name.partition(":")
     found: Any = sys.modules.get(module)
     for part in path.split("."):
@@ -24,7 +24,7 @@ def _find(name: str) -> Any:
 
 def _importable_name(cls: type) -> str:
     name = qualified_name(cls)
-    if _find(name) is not cls:
+    if find_imported(name) is not cls:
         raise Refusal(
             f"its class cannot be found again as {name}. Define it under that name at the top level of a "
             f"module, or call {how_to_register(cls)}"
@@ -33,7 +33,7 @@ def _importable_name(cls: type) -> str:
 
 
 def _imported_class(name: str, base: type) -> Any:
-    cls = _find(name)
+    cls = find_imported(name)
     if not isinstance(cls, type) or not issubclass(cls, base):
         raise Refusal(
             f"it needs the {base.__name__} class {name}, and a file cannot import anything. Import that class "
@@ -92,7 +92,7 @@ def safe_class(name: str) -> Any:
             f"it needs {name}, which is not among torch's safe globals. Import the library that defines it, "
             "or pass the class to torch.serialization.add_safe_globals, before loading"
         )
-    return _find(name) if _find(name) in matches else matches[0]
+    return find_imported(name) if find_imported(name) in matches else matches[0]
 
 
 def _split_object(value: object) -> tuple[str, Any]:

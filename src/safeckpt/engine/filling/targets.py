@@ -42,9 +42,14 @@ def plan_target(plan: Plan, target: Any, start: Spot) -> None:
     walk.finish()
 
 
-def plan_entries(plan: Plan, entries: Mapping[str, Any]) -> None:
-    """For a choice among the checkpoint's entries, which is no state dict even if it holds only tensors."""
+def plan_entries(plan: Plan, entries: Mapping[str, Any], beside: Mapping[str, nn.Module]) -> None:
+    """For a choice among the checkpoint's entries, which is no state dict even if it holds only tensors.
+
+    The modules `beside` them are not loaded, and name the optimizers' parameters.
+    """
     walk = _Walk(plan)
+    saved = plan.checkpoint.structure.by_label(plan.checkpoint.root)
+    walk.models = {key: (module, Spot(saved[key], key)) for key, module in beside.items() if key in saved}
     walk.container(entries, Spot(plan.checkpoint.root, ""), "")
     walk.finish()
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from safeckpt.engine.checkpoint import Checkpoint, combined
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, some_of
 from safeckpt.format.header import SIGNED_BYTES, is_signed
-from safeckpt.format.index import INDEX_SUFFIX, WEIGHT_NAMES, parse_index
+from safeckpt.format.index import ADAPTER_WEIGHTS, INDEX_SUFFIX, WEIGHT_NAMES, parse_index
 from safeckpt.format.structure import Structure
 from safeckpt.format.tree import Node
 
@@ -76,7 +76,7 @@ def is_ours(weights: str) -> bool:
         return is_signed(file.read(SIGNED_BYTES))
 
 
-def training_members(folder: str) -> dict[str, str]:
+def training_members(folder: str, *, need_weights: bool = True) -> dict[str, str]:
     """The file of each entry of a stock Trainer or Accelerate checkpoint. Empty for any other folder."""
     names = sorted(os.listdir(folder))
     files = {match["key"]: match[0] for match in map(_TRAINING_FILE.fullmatch, names) if match}
@@ -84,9 +84,11 @@ def training_members(folder: str) -> dict[str, str]:
         return {}
     models = {match["key"]: match[0] for model in _FURTHER_MODELS for match in map(model.fullmatch, names) if match}
     weights = _usual_weights(names)
-    if weights is None:
+    if weights is None and need_weights:
         return {}
-    return {key: os.path.join(folder, name) for key, name in {"model": weights, **models, **files}.items()}
+    adapters = (os.path.join(name, ADAPTER_WEIGHTS) for name in names)  # PEFT's place for one not called `default`
+    weights = weights or next((name for name in adapters if os.path.isfile(os.path.join(folder, name))), None)
+    return {key: os.path.join(folder, name) for key, name in {"model": weights, **models, **files}.items() if name}
 
 
 def training_checkpoint(folder: str, members: Mapping[str, str], opened: Mapping[str, Checkpoint]) -> Checkpoint:

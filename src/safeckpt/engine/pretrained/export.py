@@ -33,15 +33,18 @@ class Export:
     """The library that could not read shards, if there is one."""
 
 
-def exports_of(obj: Any) -> list[Export]:
+def exports_of(obj: Any, given: dict[str, Any] | None = None, *, original_format: bool = False) -> list[Export]:
+    """`given` stands in for a module's own state. `original_format` gives the keys of the family's Hub files."""
     if not isinstance(obj, nn.Module):
         return [Export(obj)]
     model: Any = unwrap(obj)
     if adapters.has_adapters(model):
-        state = state_of(obj)
+        state = state_of(obj) if given is None else given
         return [_adapter(model, state, name) for name in model.peft_config]
     if internals.is_instance(model, *internals.PRETRAINED_MODEL):
-        return [_transformers(model, state_of(obj))]
+        state = state_of(obj) if given is None else given
+        return [_transformers(model, internals.in_original_format(model, state) if original_format else state)]
+    obj = obj if given is None else given
     if internals.is_instance(model, *internals.HUB_MIXIN):
         return [Export(obj, configs=_mixin_configs(model), single_file_for="PyTorchModelHubMixin")]
     return [Export(obj)]

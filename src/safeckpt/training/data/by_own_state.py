@@ -2,56 +2,20 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 
 from safeckpt.core import internals
 from safeckpt.core.kinds.classes import is_stateful
 from safeckpt.training import generators
 from safeckpt.training.data.owned import generators_in
 from safeckpt.training.data.reading import Reading, drained, is_exactly, with_shielded_workers
+from safeckpt.training.data.worker_side import WorkerSide
 from safeckpt.training.generators import GLOBALS, Private
 
 logger = logging.getLogger("safeckpt")
-
-
-class _Report:
-    """What a worker sends with a batch. Not a container, which torch would search for tensors to pin."""
-
-    def __init__(self, worker: int, made: int, states: list[Any] | None) -> None:
-        self.worker = worker
-        self.made = made
-        self.states = states
-        """None for as long as the worker has drawn no random number."""
-
-
-class _WorkerSide:
-    """Both ends of a worker's randomness: set when it starts, and reported with each batch."""
-
-    def __init__(self, collate: Callable[[Any], Any], start: Callable[[int], None]) -> None:
-        self._collate = collate
-        self._start = start
-        self.carried: dict[int, list[Any]] = {}
-
-    def start(self, worker: int) -> None:
-        self._start(worker)
-        info = get_worker_info()
-        assert info is not None
-        self._generators = [*GLOBALS, *generators_in(info.dataset, self._collate)]
-        self._worker, self._made = worker, 0
-        self._untouched: list[Any] | None = generators.states_of(self._generators)
-        if worker in self.carried:
-            generators.set_states(self._generators, self.carried[worker])
-
-    def __call__(self, items: Any) -> tuple[Any, _Report]:
-        batch = self._collate(items)
-        states = generators.states_of(self._generators)
-        if self._untouched is not None and not generators.are_equal(states, self._untouched):
-            self._untouched = None
-        self._made += 1
-        return batch, _Report(self._worker, self._made, states if self._untouched is None else None)
 
 
 class ByOwnState(Reading):
@@ -59,10 +23,10 @@ class ByOwnState(Reading):
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
-        self._side: _WorkerSide | None = None
+        self._side: WorkerSide | None = None
         if is_exactly(loader, internals.imported(*internals.STATEFUL_LOADER)) and loader.num_workers:
             self._loader = with_shielded_workers(loader)
-            self._side = _WorkerSide(loader.collate_fn, self._loader.worker_init_fn)
+            self._side = WorkerSide(loader.collate_fn, self._loader.worker_init_fn)
             self._loader.collate_fn, self._loader.worker_init_fn = self._side, self._side.start
         self._stream: Private | None = None
         self._workers: dict[int, list[Any]] = {}

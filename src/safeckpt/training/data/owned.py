@@ -12,20 +12,27 @@ from safeckpt.training.generators import TYPES
 # Generators sit near the top, as in dataset.transform.transforms[2].rng. The data lies in long containers.
 _MOST_OBJECTS = 2000
 _LONGEST = 64
+_PLAIN = (str, int, float, type(None))
 
 
 def generators_in(*roots: Any) -> list[Any]:
     """In an order that depends only on how the objects were built."""
-    found, queue = [], deque(roots)
+    return list(generators_by_place(*roots).values())
+
+
+def generators_by_place(*roots: Any) -> dict[str, Any]:
+    """Each under a name that stays the same when another generator is made later."""
+    found, queue = {}, deque((str(number), root) for number, root in enumerate(roots))
     seen: set[int] = set()
     while queue and len(seen) < _MOST_OBJECTS:
-        value = queue.popleft()
+        place, value = queue.popleft()
         if id(value) not in seen:
             seen.add(id(value))
             if type(value) in TYPES:
-                found.append(value)
+                found[place] = value
             else:
-                queue.extend(part for part in _parts(value) if not isinstance(part, (str, int, float, type(None))))
+                parts = enumerate(_parts(value))
+                queue.extend((f"{place}.{n}", part) for n, part in parts if not isinstance(part, _PLAIN))
     return found
 
 

@@ -1,0 +1,41 @@
+"""The global random state, between safeckpt's form and those of a stock Trainer and Accelerate."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+_TRAINER = ("python", "numpy", "cpu")
+_ACCELERATE = ("random_state", "numpy_random_seed", "torch_manual_seed")
+
+
+def entry_of(names: Mapping[str, Any], rank: int, ranks: int) -> str | None:
+    """Which entry of a stock checkpoint has this rank's state."""
+    candidates = (f"random_states_{rank}", f"rng_state_{rank}" if ranks > 1 else "rng_state")
+    return next((name for name in candidates if name in names), None)
+
+
+def from_stock(saved: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    python, numpy, host = (saved[key] for key in (_TRAINER if "python" in saved else _ACCELERATE))
+    states = saved.get(device.type if "python" in saved else f"torch_{device.type}_manual_seed")
+    if isinstance(states, (list, tuple)):  # one for each device that the saving process saw
+        states = states[(device.index or 0) % len(states)] if states else None
+    devices = [] if states is None or device.type == "cpu" else [(device.type, states.numpy().tobytes())]
+    return {"host": [python, numpy, host.numpy().tobytes()], "devices": devices}
+
+
+def to_stock(state: Mapping[str, Any], *, for_trainer: bool, ranks: int) -> dict[str, Any]:
+    def tensor(content: bytes) -> torch.Tensor:
+        return torch.frombuffer(bytearray(content), dtype=torch.uint8).clone()
+
+    python, numpy, host = state["host"]
+    legacy = (numpy["bit_generator"], *numpy["state"].values(), numpy["has_gauss"], numpy["gauss"])
+    stock = dict(zip(_TRAINER if for_trainer else _ACCELERATE, (python, legacy, tensor(host)), strict=True))
+    if devices := [tensor(content) for _, content in state["devices"]]:
+        kind = state["devices"][0][0]
+        # They set every visible device, and a rank uses only one.
+        every = devices * state["visible"] if len(devices) == 1 else devices
+        stock[kind if for_trainer else f"torch_{kind}_manual_seed"] = (
+            devices[0] if for_trainer and ranks == 1 else every
+        )
+    return stock

@@ -1,0 +1,102 @@
+"""The way back: a Trainer's or an Accelerator's checkpoint as they write it themselves. The only pickles we write."""
+
+import os
+import shutil
+import tempfile
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from safeckpt.core.devices import Placement
+from safeckpt.engine.foreign.random_states import to_stock
+from safeckpt.engine.foreign.runs import STOPPERS, TRAINER_STATE
+from safeckpt.engine.materialize import build
+from safeckpt.engine.opening import open_checkpoint
+from safeckpt.engine.training_folder import View, current, damage_in, has_manifest, read_manifest
+from safeckpt.errors import CheckpointError, CorruptCheckpointError
+from safeckpt.format.index import ADAPTER_WEIGHTS
+from safeckpt.format.manifest import MANIFEST, OWN_ENTRIES, RNG, SECOND_PLACE, STATE_FOLDER, TENSORS, Manifest
+from safeckpt.storage import syscalls
+from safeckpt.storage.base import naming
+from safeckpt.storage.publish import files_in, make_folder
+
+
+def write_stock(source: str, target: str) -> None:
+    manifest = read_manifest(source := current(source)) if has_manifest(source) else None
+    if manifest is None or (TRAINER_STATE not in manifest.files and "accelerator" not in manifest.entries):
+        raise CheckpointError(
+            f"{source}: only a checkpoint from safeckpt's Trainer or Accelerate adapter has a stock layout."
+        )
+    if os.path.lexists(target) and (not os.path.isdir(target) or os.listdir(target)):
+        raise CheckpointError(f"{target}: it exists already. Choose a new folder.")
+    if damage := damage_in(source, configs=False):
+        raise CorruptCheckpointError(damage[0])
+    parent = os.path.dirname(os.path.abspath(target))
+    with naming(target, saving=True):
+        make_folder(parent, durable=True)
+        with tempfile.TemporaryDirectory(prefix=".safeckpt-", dir=parent) as scratch:
+            os.mkdir(staged := os.path.join(scratch, "new"))
+            _copy_other_files(source, manifest, staged)
+            (_for_trainer if TRAINER_STATE in manifest.files else _for_accelerate)(source, manifest, staged)
+            names = files_in(staged)
+            for name in names:
+                with open(os.path.join(staged, name), "r+b") as file:
+                    syscalls.sync_file(file.fileno())
+            for name in {os.path.dirname(name) for name in names}:
+                syscalls.sync_folder(os.path.join(staged, name))
+            os.rename(staged, target)
+        syscalls.sync_folder(parent)
+
+
+def _copy_other_files(source: str, manifest: Manifest, target: str) -> None:
+    stoppers = {name for name in STOPPERS if name not in manifest.needed}
+    ours = {name for name, file in manifest.files.items() if file.role == TENSORS}
+    for name in set(files_in(source)) - ours - stoppers - {MANIFEST}:
+        os.makedirs(os.path.dirname(os.path.join(target, name)), exist_ok=True)
+        shutil.copyfile(os.path.join(source, name), os.path.join(target, name))
+
+
+def _entry(source: str, key: str, rank: int = 0) -> Any:
+    with open_checkpoint(source, wanted=key.__eq__, view=View(rank, own_entries=True)) as checkpoint:
+        return build(checkpoint, {key: checkpoint.structure.by_label(checkpoint.root)[key]}, Placement("cpu"))[key]
+
+
+def _ranks_with_random_state(manifest: Manifest) -> list[int]:
+    return manifest.site or list(range(manifest.ranks))
+
+
+def _for_trainer(source: str, manifest: Manifest, target: str) -> None:
+    for name, file in manifest.files.items():
+        if file.role == TENSORS and not name.startswith((f"{STATE_FOLDER}/", f"{SECOND_PLACE}/")):
+            os.makedirs(os.path.dirname(os.path.join(target, name)), exist_ok=True)
+            tensors = safetensors.torch.load_file(os.path.join(source, name))
+            safetensors.torch.save_file(tensors, os.path.join(target, name), {"format": "pt"})
+            shutil.copymode(os.path.join(target, TRAINER_STATE), os.path.join(target, name))
+    for key in manifest.entries.keys() & {"optimizer", "scheduler", "scaler"}:
+        torch.save(_entry(source, key), os.path.join(target, f"{key}.pt"))
+    for rank in _ranks_with_random_state(manifest):
+        name = "rng_state.pth" if manifest.ranks == 1 else f"rng_state_{rank}.pth"
+        torch.save(
+            to_stock(_entry(source, RNG, rank), for_trainer=True, ranks=manifest.ranks), os.path.join(target, name)
+        )
+
+
+def _for_accelerate(source: str, manifest: Manifest, target: str) -> None:
+    for key, files in manifest.entries.items():
+        if files["0"].endswith(ADAPTER_WEIGHTS):
+            raise CheckpointError(
+                f"{source}: it holds an adapter without its base, which Accelerate wants too. Load it with the "
+                "plugin, detach that, and call save_state."
+            )
+        if key.startswith("dataloader"):
+            if (own := _entry(source, key)["own"]) is not None:
+                torch.save(own, os.path.join(target, key.replace("dataloader", "dl_state_dict") + ".bin"))
+        elif key not in (*OWN_ENTRIES, "accelerator"):
+            # Its safetensors loader refuses a tie that is written under both names.
+            name = f"pytorch_{key}" if key.startswith("model") else key
+            suffix = ".pkl" if key.startswith("custom") else ".pt" if key == "scaler" else ".bin"
+            torch.save(_entry(source, key), os.path.join(target, name + suffix))
+    for rank in _ranks_with_random_state(manifest):
+        state = to_stock(_entry(source, RNG, rank), for_trainer=False, ranks=manifest.ranks)
+        torch.save(state | _entry(source, "accelerator", rank), os.path.join(target, f"random_states_{rank}.pkl"))

@@ -1,0 +1,121 @@
+"""The plugin, which puts its own methods on one Accelerator."""
+
+import os
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator
+from accelerate.utils import has_offloaded_params
+from accelerate.utils.modeling import get_state_dict_offloaded_model
+
+from safeckpt.api import saving
+from safeckpt.core.capture import state_of
+from safeckpt.core.wrappers import unwrap
+from safeckpt.distributed.team import USUAL_TIMEOUT, Team, checked_timeout
+from safeckpt.engine.pretrained.adapters import has_adapters
+from safeckpt.errors import CheckpointError, some_of
+from safeckpt.integrations.accelerate import registries
+from safeckpt.integrations.accelerate.states import States
+
+
+class SafeCheckpointPlugin:
+    """Has an Accelerator's `save_state`, `load_state`, `save_model` and `save` go through safeckpt.
+
+    Args:
+        background: Have `save_state` write while training goes on. Its folder then appears after it has returned.
+        timeout: How long a rank waits for the others, in seconds or as a `timedelta`.
+        progress: As for `safeckpt.save`.
+    """
+
+    def __init__(
+        self, *, background: bool = False, timeout: float | timedelta = USUAL_TIMEOUT, progress: bool | None = None
+    ) -> None:
+        self._background = background
+        self._timeout = checked_timeout(timeout)
+        self._progress = progress
+        self._attached: list[_Attached] = []
+
+    def attach(self, accelerator: Accelerator) -> "SafeCheckpointPlugin":
+        """Call it on every process, before or after `prepare`. Only this Accelerator is changed."""
+        registries.check(accelerator)
+        if isinstance(getattr(vars(accelerator).get("save_state"), "__self__", None), _Attached):
+            raise CheckpointError("This Accelerator has a SafeCheckpointPlugin already. Detach that one first.")
+        each_node = accelerator.project_configuration.save_on_each_node
+        team = Team(self._timeout, alone=accelerator.num_processes == 1, each_node=each_node)
+        states = States(accelerator, team, background=self._background, progress=self._progress)
+        self._attached.append(_Attached(accelerator, states, self._progress))
+        return self
+
+    def wait(self) -> None:
+        """Wait until a background save is committed, and raise its failure if it is not."""
+        for attached in self._attached:
+            attached.states.wait()
+
+    def detach(self, accelerator: Accelerator | None = None) -> None:
+        """Wait, and give the Accelerator its own methods back."""
+        for attached in [each for each in self._attached if accelerator in (None, each.accelerator)]:
+            self._attached.remove(attached)
+            attached.undo()
+
+
+class _Attached:
+    """Each public method has the signature of the Accelerator's own."""
+
+    def __init__(self, accelerator: Any, states: States, progress: bool | None) -> None:
+        self.accelerator = accelerator
+        self.states = states
+        self._progress = progress
+        self._before = {name: vars(accelerator)[name] for name in registries.METHODS if name in vars(accelerator)}
+        self._stock = {name: getattr(accelerator, name) for name in registries.METHODS}
+        vars(accelerator).update({name: getattr(self, name) for name in registries.METHODS})
+
+    def undo(self) -> None:
+        for name in registries.METHODS:
+            del vars(self.accelerator)[name]
+        vars(self.accelerator).update(self._before)
+        self.states.close()
+
+    def _is_writer(self) -> bool:
+        each_node = self.accelerator.project_configuration.save_on_each_node
+        return bool(self.accelerator.is_local_main_process if each_node else self.accelerator.is_main_process)
+
+    def save_state(
+        self, output_dir: str | None = None, safe_serialization: bool = True, **save_model_func_kwargs: Any
+    ) -> Path:
+        return self.states.save(output_dir)
+
+    def load_state(
+        self, input_dir: str | None = None, load_kwargs: dict[str, Any] | None = None, **load_model_func_kwargs: Any
+    ) -> None:
+        if odd := sorted(load_model_func_kwargs.keys() - {"strict", "map_location"}):
+            raise TypeError(f"load_state takes strict and map_location for its models, not {some_of(odd)}.")
+        self.states.load(input_dir, strict=load_model_func_kwargs.get("strict", True))
+
+    def save_model(
+        self,
+        model: Any,
+        save_directory: str | os.PathLike[str],
+        max_shard_size: int | str = "10GB",
+        safe_serialization: bool = True,
+    ) -> None:
+        if not self._is_writer():
+            return
+        if any(map(has_offloaded_params, model.modules())):
+            model = get_state_dict_offloaded_model(model)
+        elif has_adapters(unwrap(model)):  # Accelerate writes the base too
+            model = state_of(model)
+        saving.save(model, save_directory, max_shard_size=max_shard_size, progress=self._progress)
+
+    def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
+        if self._is_writer():
+            saving.save(obj, f, dedupe=False if safe_serialization else None, progress=self._progress)
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        prepared = self._stock["prepare_data_loader"](data_loader, *args, **kwargs)
+        self.states.loaders.by_entry()
+        return prepared
+
+    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
+        rest = self.states.loaders.rest_of(dataloader, num_batches)
+        return self._stock["skip_first_batches"](dataloader, num_batches) if rest is None else rest

@@ -1,0 +1,56 @@
+"""The callback, which is how the adapter gets hold of a Trainer."""
+
+import inspect
+from datetime import timedelta
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+
+from safeckpt.distributed.team import USUAL_TIMEOUT, checked_timeout
+from safeckpt.errors import CheckpointError
+from safeckpt.integrations.transformers import layer
+from safeckpt.integrations.transformers.checkpointing import Checkpointing, Options
+
+
+class SafeCheckpointCallback(TrainerCallback):
+    """Has a Trainer save and resume through safeckpt. Pass it in `callbacks=[...]`, or call `attach`.
+
+    Args:
+        background: Write checkpoints while training goes on. `on_save` then fires before the folder exists.
+        timeout: How long a rank waits for the others, in seconds or as a `timedelta`.
+        progress: As for `safeckpt.save`.
+    """
+
+    def __init__(
+        self, *, background: bool = False, timeout: float | timedelta = USUAL_TIMEOUT, progress: bool | None = None
+    ) -> None:
+        self._options = Options(background, checked_timeout(timeout), progress)
+
+    def attach(self, trainer: Trainer) -> "SafeCheckpointCallback":
+        """For a Trainer that is built already. Only that one is changed."""
+        if not isinstance(trainer, Trainer):
+            raise TypeError(f"attach takes a transformers Trainer, not a {type(trainer).__name__}.")
+        layer.install(trainer, Checkpointing(trainer, self._options))
+        if not any(isinstance(other, SafeCheckpointCallback) for other in trainer.callback_handler.callbacks):
+            trainer.callback_handler.callbacks.append(self)
+        return self
+
+    def _caller(self) -> Any:
+        """A callback is told everything but the Trainer that calls it."""
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, Trainer) and self in getattr(vars(caller).get("callback_handler"), "callbacks", ()):
+                return caller
+        raise CheckpointError("The SafeCheckpointCallback cannot find its Trainer. Call its attach(trainer).")
+
+    def on_init_end(self, *args: Any, **kwargs: Any) -> None:
+        trainer = self._caller()
+        layer.install(trainer, Checkpointing(trainer, self._options))
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(self._caller(), layer.Layer):
+            raise CheckpointError(
+                "add_callback comes too late for the SafeCheckpointCallback to take over. Pass it in callbacks=[...], "
+                "or call SafeCheckpointCallback().attach(trainer)."
+            )

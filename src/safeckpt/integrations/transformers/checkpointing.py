@@ -1,0 +1,268 @@
+"""One Trainer's saves and resumes, in terms of a `Run`."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from safeckpt.api.loading import load_into
+from safeckpt.distributed.team import Team
+from safeckpt.engine.training_folder import current, has_manifest
+from safeckpt.errors import CheckpointError, MismatchError
+from safeckpt.integrations.transformers.position import Position
+from safeckpt.integrations.transformers.staging import Staging
+from safeckpt.integrations.transformers.stopping import StopRequests
+from safeckpt.training import choosing
+from safeckpt.training.contents import MODEL, Parcel
+from safeckpt.training.folders.numbered import RunFolder
+from safeckpt.training.latest import evident_fault
+from safeckpt.training.loading import Load
+from safeckpt.training.retention import Retention
+from safeckpt.training.run import Run
+from safeckpt.training.survey import Survey
+
+logger = logging.getLogger("safeckpt")
+
+_POSITION = "data"
+
+
+@dataclass(frozen=True)
+class Options:
+    background: bool
+    timeout: timedelta
+    progress: bool | None
+
+
+def _folder_at(root: str) -> RunFolder:
+    root = os.path.abspath(root)
+    return RunFolder(root, framework_folder=root)
+
+
+class Checkpointing:
+    def __init__(self, trainer: Any, options: Options) -> None:
+        self.trainer = trainer
+        self._options = options
+        self._reset()
+
+    def _reset(self) -> None:
+        self.position = Position(self.trainer, self._restore_random_state)
+        self.has_stopped = False
+        self._team: Team | None = None
+        self._run: Run | None = None
+        self._stops: StopRequests | None = None
+        self._staging: Staging | None = None
+        self._masks: list[Any] = []
+        self._began_at: int | None = None
+        self._saved: int | None = None
+        self._load: Load | None = None
+        self._saved_position: Any = None
+
+    @contextlib.contextmanager
+    def _with_team(self) -> Iterator[Team]:
+        """That of `train()`, or else one for this call."""
+        if self._team is not None:
+            yield self._team
+            return
+        args = self.trainer.args
+        self._team = team = Team(self._options.timeout, alone=args.world_size == 1, each_node=args.save_on_each_node)
+        try:
+            yield team
+            self.wait()
+        finally:
+            run, self._run, self._team = self._run, None, None
+            if run is None:
+                team.close()
+            else:
+                run.wait_while_failing()
+                run.release(then=team.close)
+
+    @contextlib.contextmanager
+    def training(self, end_epoch_again: Callable[[int], None]) -> Iterator[None]:
+        self._reset()
+        self._end_epoch_again, limit = end_epoch_again, self.trainer.args.save_total_limit
+        self._stops = stops = StopRequests(self.trainer)
+        try:
+            with self._with_team():
+                yield
+        finally:
+            stops.close()
+            self.position.end()
+            if self.has_stopped:
+                self.trainer.args.save_total_limit = limit
+            self._reset()
+
+    def choose(self, wanted: Any) -> str | None:
+        """The checkpoint that `resume_from_checkpoint` stands for, checked."""
+        if wanted is None or wanted is False:
+            return None
+        with self._with_team() as team:
+            if wanted is not True:
+                path = choosing.admit(os.fspath(wanted), team)
+            elif found := choosing.newest_for_all(
+                _folder_at(self.trainer.args.output_dir), team, self._options.progress
+            ):
+                path = found[1]
+            else:
+                raise ValueError(
+                    f"No valid checkpoint found in output directory ({self.trainer.args.output_dir}). To resume only "
+                    "if there is one, pass resume_from_checkpoint=safeckpt.latest(output_dir)."
+                )
+        if "optimizer" not in choosing.entries_of(path):
+            raise MismatchError(
+                f"{path} has no optimizer state, as with save_only_model, so training cannot go on from it. To start "
+                "a new run from its weights, call safeckpt.load_into(model, path)."
+            )
+        return path
+
+    def expect_saves_in(self, root: Callable[[], str]) -> None:
+        self._root = root
+
+    def begin_training(self) -> None:
+        trainer, state = self.trainer, self.trainer.state
+        self._began_at, self._saved = state.global_step, None
+        self._masks = Survey({MODEL: trainer.model}).masks()
+        loader = trainer.callback_handler.train_dataloader
+        self.position.begin(loader, self._saved_position, resumed=self._load is not None)
+        if state.best_model_checkpoint is not None or state.best_global_step:
+            self._find_best(self._root(), state)
+        if trainer.args.save_strategy != "no":  # so that a root which is taken or read-only shows now
+            self._run_in(self._root()).went_back_to = self._began_at
+
+    def _find_best(self, root: str, state: Any) -> None:
+        """The output folder may have moved."""
+        places = (os.path.join(root, f"checkpoint-{state.best_global_step}"), state.best_model_checkpoint)
+        found = next((place for place in places if place and os.path.isdir(place)), None)
+        if found is None and state.best_model_checkpoint is not None:
+            logger.warning("The best checkpoint, %s, is gone.", state.best_model_checkpoint)
+        state.best_model_checkpoint = found
+
+    def begin_epoch(self) -> None:
+        if (epoch := self.position.unended_epoch) is not None:
+            self.position.unended_epoch = None
+            self._restore_random_state()
+            self._end_epoch_again(epoch)
+
+    def end_epoch(self) -> None:
+        self.position.has_epoch_ended = True
+
+    def _run_in(self, root: str) -> Run:
+        if self._run is None:
+            assert self._team is not None
+            self._run = Run(_folder_at(root), self._team, self._options.progress)
+            self._run.went_back_to = self._began_at
+        return self._run
+
+    def staging_at(self, folder: Any) -> Staging | None:
+        return self._staging if self._staging and os.fspath(folder) == self._staging.folder else None
+
+    def _optimizing(self) -> dict[str, Any]:
+        trainer = self.trainer
+        parts = {
+            "optimizer": trainer.optimizer,
+            "scheduler": trainer.lr_scheduler,
+            "scaler": trainer.accelerator.scaler,
+        }
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def save(self, root: str, let_subclasses_save: Callable[[str], None]) -> str:
+        trainer, state, step = self.trainer, self.trainer.state, self.trainer.state.global_step
+        path, call = os.path.join(root, f"checkpoint-{step}"), f"the save of step {step}"
+        entries = {MODEL: trainer.model}
+        if not trainer.args.save_only_model:
+            entries |= self._optimizing() | {_POSITION: self.position.state()}
+        with self._with_team() as team, (run := self._run_in(root)).staged(step) as folder:
+            best = os.path.join(root, f"checkpoint-{state.best_global_step}")
+            if team.ranks.on_first(call, lambda: state.best_global_step == step or os.path.isdir(best)):
+                state.best_model_checkpoint = best
+            self._staging = staging = Staging(trainer, folder)
+            try:
+                team.ranks.together(call, lambda: let_subclasses_save(folder))
+            finally:
+                self._staging = None
+            weights_folder, editable = team.ranks.on_first(call, staging.finish)
+            parcel = Parcel(entries, self._masks, {MODEL: trainer.model_wrapped}, weights_folder, editable)
+            run.commit(parcel, self._retention(), {}, in_background=self._options.background)
+        self._saved = step
+        return path
+
+    def _retention(self) -> Retention:
+        limit, best = self.trainer.args.save_total_limit, self.trainer.state.best_model_checkpoint
+        number = os.path.basename(best or "").removeprefix("checkpoint-")
+        return Retention(limit if limit and limit > 0 else None, pinned=int(number) if number.isdigit() else None)
+
+    def wait(self) -> None:
+        if self._run is not None:
+            self._run.wait()
+
+    def around_decisions(self, log_evaluate_and_save: Callable[[], None], save: Callable[[], None]) -> None:
+        """At the end of each step and epoch."""
+        trainer, step, before = self.trainer, self.trainer.state.global_step, self._saved
+        was_due = trainer.control.should_save and trainer.args.save_strategy != "best"
+        log_evaluate_and_save()
+        if self._team is None or self._stops is None:
+            return
+        if self._saved != before and not self._options.background:
+            self._team.ranks.on_first(f"the check of step {step}", lambda: self._check_left_whole(step))
+        elif was_due and self._saved != step:
+            logger.warning(
+                "%s saves checkpoints in its own way, so safeckpt does not protect them.", type(trainer).__name__
+            )
+        if not self._stops.are_heard and not self._options.background:
+            return
+        own = [self._stops.any_came(), self._run is not None and self._run.has_failed]
+        news = [said for said in self._team.ranks.exchange(f"step {step}", own if any(own) else None) if said]
+        if any(stop for stop, _ in news):
+            self._stop(step, save)
+        elif news:
+            self.wait()
+
+    def _check_left_whole(self, step: int) -> None:
+        assert self._run is not None
+        path = self._run.folder.path(step)
+        if os.path.isdir(path) and (fault := evident_fault(path, step, must_be_finite=False)):
+            raise CheckpointError(
+                f"{fault} A callback or a subclass has changed it since the save, so no resume would take it. Let "
+                "that code write to new files or to a subfolder."
+            )
+
+    def _stop(self, step: int, save: Callable[[], None]) -> None:
+        trainer = self.trainer
+        if self._run is not None and self._run.wait_while_failing():
+            self._saved = None
+        if self._saved != step:
+            save()
+            self.wait()
+            trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+        logger.warning("Stopping on SIGTERM. Step %d is saved.", step)
+        self.has_stopped = trainer.control.should_training_stop = True
+        trainer.args.save_total_limit = None  # or the Trainer may remove this checkpoint, to keep only the best
+
+    def load_model(self, path: str, model: Any) -> None:
+        if not choosing.entries_of(current(path)):  # what save_model wrote
+            load_into(model, path, progress=self._options.progress)
+            return
+        with self._with_team() as team:
+            Load(current(path), {MODEL: model}, team.ranks).insist(self._options.progress)
+
+    def load_rest(self, path: str) -> None:
+        trainer = self.trainer
+        state: dict[str, Any] = self._optimizing() | ({_POSITION: None} if has_manifest(path) else {})
+        # With auto_find_batch_size, the Trainer starts over after steps that have changed the model.
+        if self._began_at is not None:
+            state[MODEL] = trainer.model
+        with self._with_team() as team:
+            self._load = Load(path, state, team.ranks, beside={MODEL: trainer.model_wrapped})
+            self._load.insist(self._options.progress).ready_for_training()
+        self._saved_position = state.get(_POSITION)
+
+    def restore_random_state(self) -> None:
+        self.position.check_was_restored()
+        self._restore_random_state()
+
+    def _restore_random_state(self) -> None:
+        load, self._load = self._load, None
+        if load is not None:
+            load.restore_random_state()

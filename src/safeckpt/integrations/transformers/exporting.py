@@ -1,0 +1,97 @@
+"""What a Trainer writes for others to read: `save_model`, and pushes to the Hub."""
+
+import json
+import os
+import re
+import tempfile
+from typing import Any
+
+import transformers.trainer
+from transformers import PreTrainedModel
+
+from safeckpt.api.saving import save_exports
+from safeckpt.core.wrappers import unwrap
+from safeckpt.engine.pretrained import adapters
+from safeckpt.engine.pretrained.export import exports_of
+from safeckpt.format.index import CONFIGS, WEIGHT_NAMES
+from safeckpt.storage.publish import copy_file, files_in, make_folder
+
+ARGUMENTS = "training_args.json"
+SHARD_SIZE = "50GB"  # as in transformers 5
+
+_SECRET = re.compile(r"(^|_)(token|secret|password|api_key)$", re.IGNORECASE)
+
+
+def save_model(trainer: Any, folder: str, state: dict[str, Any] | None) -> None:
+    make_folder(folder, durable=True)
+    model: Any = unwrap(trainer.model)
+    # Only the model knows how to write a format of its own.
+    has_own_format = (
+        isinstance(model, PreTrainedModel)
+        and not adapters.has_adapters(model)
+        and (vars(model).get("hf_quantizer") or type(model).save_pretrained is not PreTrainedModel.save_pretrained)
+    )
+    if not has_own_format:
+        save_exports(exports_of(trainer.model, state, original_format=True), folder, SHARD_SIZE)
+    with tempfile.TemporaryDirectory(prefix="_safeckpt-", dir=folder) as scratch:
+        if has_own_format:
+            model.save_pretrained(scratch, state_dict=None if state is None else dict(state), max_shard_size="1000GB")
+        describe(trainer, scratch)
+        _copy(scratch, files_in(scratch), folder)
+
+
+def describe(trainer: Any, folder: str) -> None:
+    """Write the tokenizer or processor, and the training arguments."""
+    processor = trainer.processing_class
+    if (processor := getattr(trainer.data_collator, "tokenizer", None) if processor is None else processor) is not None:
+        processor.save_pretrained(folder)
+    with open(os.path.join(folder, ARGUMENTS), "w", encoding="utf-8") as file:
+        json.dump(_without_secrets(trainer.args.to_dict(), trainer.args.hub_token), file, indent=2)
+
+
+def _without_secrets(value: Any, token: str | None) -> Any:
+    if isinstance(value, dict):
+        return {
+            str(key): "<hidden>"
+            if isinstance(item, str) and _SECRET.search(str(key))
+            else _without_secrets(item, token)
+            for key, item in value.items()
+        }
+    if isinstance(value, (list, tuple, set)):
+        return [_without_secrets(item, token) for item in value]
+    if isinstance(value, (str, os.PathLike)):
+        return os.fsdecode(value).replace(token, "<hidden>") if token else os.fsdecode(value)
+    # What an object prints of itself may hold anything.
+    return value if isinstance(value, (int, float, type(None))) else f"<{type(value).__name__}>"
+
+
+def _copy(source: str, names: list[str], target: str) -> None:
+    for name in names:
+        copy_file(os.path.join(source, name), os.path.join(target, name))
+
+
+def push_checkpoint(trainer: Any, folder: str) -> None:
+    """As the Trainer's own, which pickles its arguments, token and all, into the folder that it uploads."""
+    args, pushing = trainer.args, trainer.push_in_progress if trainer.is_world_process_zero() else None
+    is_busy = pushing is not None and not pushing.is_done()
+    if not trainer.is_world_process_zero() or args.hub_strategy == "end" or (is_busy and not args.hub_always_push):
+        return
+    if hasattr(trainer.callback_handler, "on_push_begin"):
+        trainer.callback_handler.on_push_begin(args, trainer.state, trainer.control)
+    _copy(folder, [name for name in files_in(folder) if name in (*WEIGHT_NAMES, *CONFIGS)], args.output_dir)
+    describe(trainer, args.output_dir)
+    stock: Any = transformers.trainer
+    upload = stock.hf_api().upload_folder if hasattr(stock, "hf_api") else stock.upload_folder
+    where = (
+        f"step {trainer.state.global_step}" if args.save_strategy == "steps" else f"epoch {int(trainer.state.epoch)}"
+    )
+    message = f"Training in progress, {where}"
+    common = {"repo_id": trainer.hub_model_id, "token": args.hub_token, "revision": args.hub_revision}
+    common["run_as_future"] = True
+    jobs = [
+        upload(folder_path=args.output_dir, commit_message=message, ignore_patterns=["_*", "checkpoint-*"], **common)
+    ]
+    if args.hub_strategy in ("checkpoint", "all_checkpoints"):
+        name = "last-checkpoint" if args.hub_strategy == "checkpoint" else os.path.basename(folder)
+        jobs.append(upload(folder_path=folder, path_in_repo=name, commit_message=f"{message}, checkpoint", **common))
+    trainer.push_in_progress = stock.PushInProgress([*(pushing.jobs if pushing and is_busy else ()), *jobs])

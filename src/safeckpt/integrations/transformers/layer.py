@@ -1,0 +1,201 @@
+"""The Trainer's methods that safeckpt takes over, and the check that they are what it expects.
+
+The layer goes right above `Trainer`, below any subclass. So a user's overrides still run, and their `super()`
+calls arrive here.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from transformers import Trainer
+from transformers.utils.import_utils import is_sagemaker_mp_enabled, is_torch_xla_available
+
+from safeckpt.errors import CheckpointError
+from safeckpt.integrations.needs import check_fit
+from safeckpt.integrations.transformers import exporting
+from safeckpt.integrations.transformers.checkpointing import Checkpointing
+
+_Stock: Any = Trainer
+
+_AFTER_RESUME = ("trial", "ignore_keys_for_eval")
+
+METHODS = {
+    "train": "resume_from_checkpoint trial ignore_keys_for_eval",
+    "save_model": "output_dir _internal_call",
+    "get_batch_samples": "epoch_iterator num_batches device",
+    "get_eval_dataloader": "eval_dataset",
+    "log": "logs",
+    "store_flos": "",
+    "_determine_best_metric": "metrics trial",
+    "_get_output_dir": "trial",
+    "_load_best_model": "",
+    "_load_from_checkpoint": "resume_from_checkpoint model",
+    "_load_optimizer_and_scheduler": "checkpoint",
+    "_load_rng_state": "checkpoint",
+    "_load_scaler": "checkpoint",
+    "_maybe_log_save_evaluate": "tr_loss grad_norm model trial epoch ignore_keys_for_eval start_time learning_rate",
+    "_push_from_checkpoint": "checkpoint_folder",
+    "_save": "output_dir state_dict",
+    "_save_checkpoint": "model trial",
+    "_save_optimizer_and_scheduler": "output_dir",
+    "_save_rng_state": "output_dir",
+    "_save_scaler": "output_dir",
+}
+
+
+class Layer(_Stock):  # type: ignore[misc]
+    _safeckpt: Checkpointing
+    control: Any
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        _refuse_unsupported(self)
+        trial, ignore_keys = (
+            kwargs.get(name, given) for name, given in zip(_AFTER_RESUME, (*args, None, None), strict=False)
+        )
+        end_epoch = functools.partial(self._end_epoch_again, trial=trial, ignore_keys=ignore_keys)
+        with self._safeckpt.training(end_epoch), _hearing(self.callback_handler, self._safeckpt):
+            path = self._safeckpt.choose(resume_from_checkpoint)
+            self._safeckpt.expect_saves_in(lambda: self._get_output_dir(trial))
+            return super().train(path, *args, **kwargs)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self.hp_search_backend is None and trial is None:
+            self.store_flos()
+        path = self._safeckpt.save(self._get_output_dir(trial), self._let_subclasses_save)
+        if self.args.push_to_hub:
+            self._safeckpt.wait()
+            self._push_from_checkpoint(path)
+
+    def _let_subclasses_save(self, folder: str) -> None:
+        self.save_model(folder, _internal_call=True)
+        if not self.args.save_only_model:
+            self._save_optimizer_and_scheduler(folder)
+            self._save_scaler(folder)
+            self._save_rng_state(folder)
+
+    def _save(self, output_dir: Any = None, state_dict: Any = None) -> None:
+        folder = os.fspath(self.args.output_dir if output_dir is None else output_dir)
+        if not self.args.should_save:
+            return
+        if (staging := self._safeckpt.staging_at(folder)) is not None:
+            staging.add_model(state_dict, will_be_looked_at=self._overrides("save_model", "_save"))
+        else:
+            exporting.save_model(self, folder, state_dict)
+
+    def _overrides(self, *names: str) -> bool:
+        return any(getattr(type(self), name) is not getattr(Layer, name) or name in vars(self) for name in names)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if self._safeckpt.staging_at(output_dir) is None:
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _save_scaler(self, output_dir: str) -> None:
+        if self._safeckpt.staging_at(output_dir) is None:
+            super()._save_scaler(output_dir)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        if self._safeckpt.staging_at(output_dir) is None:
+            super()._save_rng_state(output_dir)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        exporting.push_checkpoint(self, checkpoint_folder)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        trial = kwargs["trial"] if "trial" in kwargs else args[3]
+        if not self._safeckpt.has_stopped:
+            self._safeckpt.around_decisions(
+                functools.partial(super()._maybe_log_save_evaluate, *args, **kwargs),
+                save=lambda: self._save_checkpoint(self.model_wrapped, trial),
+            )
+
+    def _end_epoch_again(self, epoch: int, trial: Any = None, ignore_keys: Any = None) -> None:
+        self.control.should_log = self.control.should_evaluate = self.control.should_save = False
+        self.control = self.callback_handler.on_epoch_end(self.args, self.state, self.control)
+        self._maybe_log_save_evaluate(None, None, self.model_wrapped, trial, epoch, ignore_keys, None)
+
+    def _determine_best_metric(self, metrics: Any, trial: Any) -> Any:
+        is_best = super()._determine_best_metric(metrics, trial)
+        if is_best and self.args.save_strategy == "best":  # which transformers 4 forgets
+            self.state.best_global_step = self.state.global_step
+        return is_best
+
+    def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if "train_runtime" in logs:  # the last word before the Trainer clears up its checkpoints
+            self._safeckpt.wait()
+        super().log(logs, *args, **kwargs)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: Any, model: Any = None) -> None:
+        self._safeckpt.load_model(os.fspath(resume_from_checkpoint), self.model if model is None else model)
+
+    def _load_best_model(self) -> None:
+        self._safeckpt.wait()
+        self._safeckpt.load_model(self.state.best_model_checkpoint, self.model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: Any) -> None:
+        if checkpoint is not None:
+            self._safeckpt.load_rest(os.fspath(checkpoint))
+
+    def _load_scaler(self, checkpoint: Any) -> None:
+        """It comes with the optimizer."""
+
+    def _load_rng_state(self, checkpoint: Any) -> None:
+        if checkpoint is not None:
+            self._safeckpt.restore_random_state()
+
+    def get_batch_samples(self, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().get_batch_samples(self._safeckpt.position.batches_for(epoch_iterator), *args, **kwargs)
+
+    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        loader = super().get_eval_dataloader(*args, **kwargs)
+        self._safeckpt.position.note_eval_loaders(vars(self).get("_eval_dataloaders", {}))
+        return loader
+
+
+@contextlib.contextmanager
+def _hearing(handler: Any, checkpointing: Checkpointing) -> Iterator[None]:
+    """Hear of these events before any callback, in whatever order the callbacks are."""
+    events = {
+        "on_train_begin": checkpointing.begin_training,
+        "on_epoch_begin": checkpointing.begin_epoch,
+        "on_epoch_end": checkpointing.end_epoch,
+    }
+
+    def relay(event: str, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+        events[event]()
+        return getattr(type(handler), event)(handler, args, state, checkpointing.trainer.control, **kwargs)
+
+    vars(handler).update({event: functools.partial(relay, event) for event in events})
+    try:
+        yield
+    finally:
+        for event in events:
+            vars(handler).pop(event, None)
+
+
+def _refuse_unsupported(trainer: Any) -> None:
+    engines = {
+        "DeepSpeed": trainer.is_deepspeed_enabled,
+        "FSDP": trainer.is_fsdp_enabled,
+        "XLA": is_torch_xla_available(),
+        "SageMaker's model parallelism": is_sagemaker_mp_enabled(),
+    }
+    for name in (name for name, in_use in engines.items() if in_use):
+        raise CheckpointError(f"The SafeCheckpointCallback cannot save a run under {name}. Leave the callback out.")
+
+
+@functools.cache
+def _layered(cls: type) -> type:
+    namespace = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
+    return type(cls)(cls.__name__, (Layer,) if cls is Trainer else (cls, Layer), namespace)
+
+
+def install(trainer: Any, checkpointing: Checkpointing) -> None:
+    check_fit(Trainer, METHODS, "", "transformers", "4.57 or 5.27")
+    _refuse_unsupported(trainer)
+    if not isinstance(trainer, Layer):
+        cls: Any = type(trainer)
+        trainer.__class__ = _layered(cls)
+    trainer._safeckpt = checkpointing

@@ -1,0 +1,66 @@
+"""Settling on a checkpoint before any of it is loaded, for frameworks that read it in several goes."""
+
+import math
+import os
+
+from safeckpt.distributed.team import Team
+from safeckpt.engine import in_flight
+from safeckpt.engine.foreign.folders import training_members
+from safeckpt.engine.foreign.runs import check_stock, is_stock
+from safeckpt.engine.training_folder import check_complete, check_side_files, current, has_manifest, read_manifest
+from safeckpt.errors import CheckpointError, CorruptCheckpointError
+from safeckpt.training.folders.numbered import RunFolder
+from safeckpt.training.latest import newest_sound
+
+_CALL = "the choice of a checkpoint"
+
+
+def newest_for_all(folder: RunFolder, team: Team, progress: bool | None) -> tuple[int, str] | None:
+    """The step and the path of the newest checkpoint that is sound on every node. It changes nothing."""
+    at_most = math.inf
+
+    def own_newest() -> int | None:
+        if not team.checks_files:
+            return None
+        found = newest_sound(folder, progress, at_most)
+        return -1 if found is None else found[0]
+
+    while True:
+        steps = {step for step in team.ranks.together(_CALL, own_newest) if step is not None}
+        if steps == {-1} and at_most == math.inf:
+            return None
+        if -1 in steps:
+            raise CorruptCheckpointError(
+                f"{folder.root}: no checkpoint is sound on every node. Copy one to the nodes that lack it."
+            )
+        if len(steps) == 1:
+            step = steps.pop()
+            return step, current(folder.checkpoints().get(step) or folder.path(step))
+        at_most = min(steps)
+
+
+def admit(path: str, team: Team) -> str:
+    """Check what loading its entries will not, and return the folder to load from."""
+
+    def check() -> int | None:
+        in_flight.wait_for(path)
+        os.listdir(path)  # the system's own error, if it is no folder
+        if is_stock(path):
+            check_stock(path, thorough=False)
+            return None
+        manifest = read_manifest(current(path))
+        if team.checks_files:
+            check_complete(current(path), manifest)
+            check_side_files(current(path), manifest)
+        return manifest.step
+
+    if len(steps := set(team.ranks.together(_CALL, check))) > 1:
+        raise CheckpointError(
+            f"{path}: the ranks were given different checkpoints, of steps {sorted(steps, key=str)}. Give all the "
+            "same one, or let the framework pick the newest."
+        )
+    return current(path)
+
+
+def entries_of(path: str) -> list[str]:
+    return list(read_manifest(path).entries if has_manifest(path) else training_members(path, need_weights=False))

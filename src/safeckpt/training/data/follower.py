@@ -1,0 +1,333 @@
+"""Keeping the place of a loader that a framework or a user iterates, without changing a batch or a random number.
+
+`ResumableLoader` gives each batch a seed. That is not open to an adapter, whose run must equal the one without
+it. So this notes the random state as batches are fetched, and a resume fetches the last ones again under it.
+"""
+
+import copy
+import logging
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from safeckpt.core.devices import rank_and_count
+from safeckpt.core.kinds.classes import is_stateful
+from safeckpt.training import generators
+from safeckpt.training.data import prepared
+from safeckpt.training.data.batch_digest import digest_of
+from safeckpt.training.data.owned import generators_by_place
+from safeckpt.training.data.reading import END, WorkerStart, is_exactly
+from safeckpt.training.data.worker_side import WorkerSide
+from safeckpt.training.generators import GLOBALS, Private
+from safeckpt.training.lifeline import lifeline
+
+logger = logging.getLogger("safeckpt")
+
+# The first batch asked for also starts the epoch, so the last one must not be the first.
+_FETCHED_AGAIN = 2
+
+_States = dict[str, Any]
+_Workers = dict[int, list[Any]]
+
+
+@dataclass
+class _Place:
+    """Where one pass over the loader stands."""
+
+    taken: int = 0
+    first: _States = field(default_factory=dict)
+    last: _States = field(default_factory=dict)
+    """The generators' states before the first batch was asked for, and before the latest."""
+    digest: str | None = None
+    """Of the latest batch fetched, which with Accelerate is one ahead."""
+    had_workers: bool = False
+    """Whether persistent workers were running already, so that no seed was drawn for them."""
+    workers: list[tuple[int, _Workers]] = field(default_factory=list)
+    """The workers' random states after so many batches: at the start, and after the latest few rounds."""
+    is_open: bool = True
+    exhausted: bool = False
+
+
+@dataclass
+class _Skipping:
+    """A sampler without its first few."""
+
+    sampler: Any
+    count: int = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        return islice(self.sampler, self.count, None)
+
+
+class Follower:
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+        self._base = prepared.loader_within(loader)
+        self._class, self._base_class = type(loader), type(self._base)
+        self._has_state = is_stateful(self._base)
+        self._is_plain = is_exactly(self._base, DataLoader)
+        self._places: list[_Place] = []
+        self._workers: _Workers = {}
+        self._had_workers = False
+        self._twin: Any = None
+        self._pending: _Place | None = None
+        self._loaded_own: Any = None
+        self._loaded_epoch: int | None = None
+        self._unplaced: _States = {}
+        """Loaded states of generators that the loader has not made yet."""
+        self.taken_since_resume = 0
+        redirect = {"__iter__": lambda _: self._iterate(), "__module__": self._class.__module__}
+        prepared.set_class(loader, type(self._class.__name__, (self._class,), redirect))
+
+    def stop(self) -> None:
+        prepared.set_class(self.loader, self._class)
+        self._twin = None
+
+    @property
+    def pending(self) -> int:
+        """How many batches had been taken in the pass that was loaded, and has not been gone on with."""
+        return self._pending.taken if self._pending else 0
+
+    def go_on_after(self, taken: int) -> None:
+        """Have the next pass start after `taken` batches, whatever the loaded state says."""
+        if self._pending and taken == self._pending.taken:
+            self._pending.is_open = True
+        elif not taken:
+            self._end_pending()
+        else:
+            if self._pending:
+                logger.warning(
+                    "The resume is not exact: %d batches are skipped, where the checkpoint was saved after %d.",
+                    taken,
+                    self._pending.taken,
+                )
+            self._pending, self._loaded_own = _Place(taken, self._pending.first if self._pending else {}), None
+        self._loaded_epoch = None
+
+    def _end_pending(self) -> None:
+        if self._pending and self._pending.exhausted and self._epoch() == self._loaded_epoch is not None:
+            self.loader.set_epoch(self._loaded_epoch + 1)
+        self._pending = None
+
+    def _epoch(self) -> int | None:
+        return prepared.epoch_of(self.loader)
+
+    def _own_generators(self) -> dict[str, Any]:
+        base, sampler = self._base, prepared.seedable_sampler(self.loader)
+        found = generators_by_place(base.generator, base.sampler, base.batch_sampler, base.collate_fn, base.dataset)
+        return {place: each for place, each in found.items() if sampler is None or each is not sampler.generator}
+
+    def _generators(self) -> dict[str, Any]:
+        return {f"global {number}": each for number, each in enumerate(GLOBALS)} | self._own_generators()
+
+    def _set(self, states: _States) -> None:
+        found = self._generators()
+        if states.keys() - found.keys() and not self._base.num_workers and self._is_plain:
+            with Private(GLOBALS, seeds=range(len(GLOBALS))):  # some are made with the first batch
+                next(self._base_class.__iter__(self._base), None)
+            found = self._generators()
+        for place in states.keys() & found.keys():
+            generators.set_states([found[place]], [states[place]])
+
+    def _iterate(self) -> Iterator[Any]:
+        pending, self._pending = self._pending, None
+        if self._unplaced:
+            self._set(self._unplaced)
+            self._unplaced = {}
+        # A pass that was left is not gone on with unasked, and neither is one whose epoch the user has changed.
+        if pending and (not pending.is_open or self._loaded_epoch not in (None, self._epoch())):
+            pending = None
+        if not pending or pending.exhausted:
+            self._reopen_own_state()
+        place = pending or _Place()
+        self._places = [*(other for other in self._places if other.is_open), place]
+        try:
+            if place.exhausted:
+                if (epoch := self._epoch()) is not None:
+                    self.loader.set_epoch(epoch + 1)
+            else:
+                yield from self._follow(place, self._catch_up(place) if pending else self._begin(place))
+            self._places = [other for other in self._places if other is not place]
+        finally:
+            place.is_open = False
+
+    def _follow(self, place: _Place, batches: Iterator[Any]) -> Iterator[Any]:
+        found = self._generators()
+        while True:
+            before = _states_of(found)
+            if (batch := next(batches, END)) is END:
+                return
+            if not place.taken:
+                place.first, found = before, self._generators()
+            place.taken, place.last = place.taken + 1, before
+            place.exhausted = prepared.is_at_last_batch(self.loader)
+            self.taken_since_resume += 1
+            yield batch
+
+    def _begin(self, place: _Place) -> Iterator[Any]:
+        place.had_workers = self._had_workers
+        place.workers = [(0, dict(self._workers) if self._had_workers else {})]
+        return self._batches(place, 0)
+
+    def _catch_up(self, place: _Place) -> Iterator[Any]:
+        own, self._loaded_own = self._loaded_own, None
+        if own is not None:
+            self._base.load_state_dict(own)
+            return self._batches(place, 0, from_own_state=True)
+        place.workers = place.workers or [(0, {})]
+        skipped = 0
+        if (
+            self._is_plain
+            and not isinstance(self._base.dataset, IterableDataset)
+            and prepared.fetches_alone(self.loader)
+        ):
+            # Workers take batches in turn, so only whole rounds can be left out.
+            starts = [start for start, _ in place.workers] if place.last and self._base.num_workers else None
+            most = max(0, place.taken - _FETCHED_AGAIN)
+            skipped = max(start for start in starts if start <= most) if starts else most
+        place.workers = [entry for entry in place.workers if entry[0] <= skipped]
+        logger.info("Loading %d batches again to get back to the loader's place.", place.taken - skipped)
+        digest, last = place.digest, place.last
+        with Private(GLOBALS, states=generators.states_of(GLOBALS)):
+            self._set(place.first)
+            place.first = place.first or _states_of(self._generators())
+            batches = self._batches(place, skipped)
+            for number in range(skipped + 1, place.taken + 1):
+                if number == place.taken:
+                    self._set(last)
+                next(batches, None)
+        if digest is not None and place.digest != digest:
+            logger.warning(
+                "The resume is not exact: the batches after %d are not what they were. The data has changed, or it "
+                "depends on something that cannot be restored, such as a generator with no seed.",
+                place.taken,
+            )
+        return batches
+
+    def _reopen_own_state(self) -> None:
+        """Leave a loader with a state of its own as it was after the pass that was saved."""
+        own, self._loaded_own = self._loaded_own, None
+        if own is not None:
+            drawn_from = list(self._generators().values())
+            with Private(drawn_from, states=generators.states_of(drawn_from)):
+                self._base.load_state_dict(own)
+                self._base_class.__iter__(self._base) if not prepared.is_finished(own) else self._base.state_dict()
+
+    def _batches(self, place: _Place, skipped: int, *, from_own_state: bool = False) -> Iterator[Any]:
+        def fetch() -> Iterator[Any]:
+            return self._fetch_on(place) if from_own_state else self._fetch(place, skipped)
+
+        yield from fetch() if self._base is self.loader else prepared.iterate_over(self._class, self.loader, fetch)
+
+    def _fetch_on(self, place: _Place) -> Iterator[Any]:
+        """The loader's own state is from before the batch that was fetched ahead."""
+        if self._base.num_workers:
+            logger.warning("A stateful loader lacks its workers' random state. If they draw, the resume is not exact.")
+        with Private(GLOBALS, seeds=range(len(GLOBALS))):
+            batches = self._base_class.__iter__(self._base)
+            if self._base is not self.loader:
+                self._set(place.last)
+            ahead = list(islice(batches, int(self._base is not self.loader)))
+        yield from ahead
+        yield from batches
+
+    def _fetch(self, place: _Place, skipped: int) -> Iterator[Any]:
+        if not self._is_plain:
+            for batch in self._base_class.__iter__(self._base):
+                place.digest = digest_of(batch)
+                yield batch
+            return
+        many = self._base.num_workers
+        self._workers = dict(place.workers[-1][1])
+        rounds = deque(place.workers[1:], _FETCHED_AGAIN + 2)
+        for number, batch in enumerate(self._started_twin(place, skipped), skipped + 1):
+            if many:
+                batch, report = batch
+                if report.states is not None:
+                    self._workers[report.worker] = report.states
+                if number % many == 0:
+                    rounds.append((number, dict(self._workers)))
+                    place.workers = [place.workers[0], *rounds]
+            place.digest = digest_of(batch)
+            yield batch
+
+    def _started_twin(self, place: _Place, skipped: int) -> Iterator[Any]:
+        """A copy of the loader, whose workers outlive a signal to stop and report their random state."""
+        base, twin = self._base, self._twin
+        if twin is None:
+            twin = copy.copy(base)
+            prepared.set_class(twin, self._base_class)
+            name = "sampler" if base.batch_sampler is None else "batch_sampler"
+            vars(twin)[name] = twin.skipping = _Skipping(getattr(base, name))
+            if base.num_workers:
+                start = WorkerStart(lifeline(), base.worker_init_fn)
+                side = WorkerSide(base.collate_fn, start, always=base.persistent_workers)
+                side.carried, twin.collate_fn, twin.worker_init_fn = dict(self._workers), side, side.start
+            if place.had_workers:
+                twin.generator = torch.Generator()
+            if base.persistent_workers:
+                self._twin, self._had_workers = twin, True
+        twin.skipping.count = skipped
+        batches: Iterator[Any] = iter(twin)
+        return batches
+
+    def _shape(self) -> list[int | None]:
+        try:
+            return [rank_and_count()[1], len(self.loader)]
+        except TypeError:
+            return [rank_and_count()[1], None]
+
+    def state_dict(self) -> dict[str, Any]:
+        places = [place for place in self._places if place.is_open] or self._places
+        place = self._pending or (places[-1] if places and places[-1].taken else None)
+        sampler = prepared.seedable_sampler(self.loader)
+        return {
+            "place": place and dict(vars(place)),
+            "epoch": self._epoch(),
+            "shape": self._shape(),
+            "seed": None if sampler is None else sampler.initial_seed,
+            "generators": _states_of(self._own_generators()) | self._unplaced,
+            "workers": dict(self._workers) if self._had_workers else None,
+            "own": self._loaded_own or (copy.deepcopy(self.loader.state_dict()) if self._has_begun() else None),
+        }
+
+    def _has_begun(self) -> bool:
+        return self._has_state and bool(self._places or self.taken_since_resume)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._places, self._twin, self.taken_since_resume = [], None, 0
+        self._pending = _Place(**state["place"]) if state["place"] else None
+        self._loaded_own = state["own"] if self._has_state else None
+        self._had_workers, self._workers = state["workers"] is not None, state["workers"] or {}
+        self._loaded_epoch = state["epoch"] if self._epoch() is not None else None
+        if self._loaded_epoch is not None:
+            self.loader.set_epoch(self._loaded_epoch)
+        if state["seed"] is not None and (sampler := prepared.seedable_sampler(self.loader)) is not None:
+            sampler.initial_seed = state["seed"]
+        known = self._own_generators()
+        self._set({place: each for place, each in state["generators"].items() if place in known})
+        self._unplaced = {place: each for place, each in state["generators"].items() if place not in known}
+        if state["shape"] != self._shape():
+            self._rescale(*state["shape"])
+
+    def _rescale(self, ranks: int, length: int | None) -> None:
+        """Go on as far into the data. Workers start afresh, or two ranks would draw the same numbers."""
+        self._had_workers, self._workers, self._loaded_own = False, {}, None
+        if (old := self._pending) is not None:
+            new_ranks, new_length = self._shape()
+            taken = old.taken * new_length // length if length and new_length else old.taken * ranks // (new_ranks or 1)
+            self._pending = _Place(taken, old.first, is_open=old.is_open, exhausted=old.exhausted)
+            logger.warning(
+                "The resume is not exact: the ranks or the loader's length have changed. Batch %d is now batch %d.",
+                old.taken,
+                taken,
+            )
+
+
+def _states_of(found: dict[str, Any]) -> _States:
+    return {place: generators.state_of(each) for place, each in found.items()}

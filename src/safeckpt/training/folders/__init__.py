@@ -1,0 +1,1 @@
+"""The places that checkpoints are committed to. No torch."""

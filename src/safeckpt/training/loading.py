@@ -1,0 +1,197 @@
+"""Loading one checkpoint, ours or a stock framework's, into live state on every rank."""
+
+import contextlib
+import logging
+from collections import deque
+from collections.abc import Callable, Mapping, MutableMapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from safeckpt.core.devices import Placement, local_device
+from safeckpt.distributed.buckets import restore_buckets
+from safeckpt.distributed.ranks import Ranks
+from safeckpt.engine.checkpoint import Checkpoint
+from safeckpt.engine.filling.plan import PARTLY_WRITTEN, Plan
+from safeckpt.engine.filling.targets import is_live, plan_entries
+from safeckpt.engine.foreign import random_states
+from safeckpt.engine.foreign.folders import training_members
+from safeckpt.engine.foreign.runs import STOCK_VIEW
+from safeckpt.engine.materialize import build
+from safeckpt.engine.opening import open_checkpoint
+from safeckpt.engine.progress import shown
+from safeckpt.engine.training_folder import View, check_side_files, has_manifest, read_manifest
+from safeckpt.errors import CorruptCheckpointError, MismatchError, some_of
+from safeckpt.format.manifest import BASE, BUCKETS, BUFFERS, OWN_ENTRIES, RNG, Manifest
+from safeckpt.training import frozen_base
+from safeckpt.training.contents import MODEL
+from safeckpt.training.latest import reason_of
+from safeckpt.training.rng import GlobalRandomState
+from safeckpt.training.survey import Survey
+
+logger = logging.getLogger("safeckpt")
+
+CALL = "resume()"
+
+
+class Load:
+    def __init__(
+        self,
+        path: str,
+        state: Mapping[str, Any],
+        ranks: Ranks,
+        *,
+        beside: Mapping[str, nn.Module] | None = None,
+        whole: bool = False,
+        strict: bool = True,
+    ) -> None:
+        """`beside` are modules that are loaded already, or the wrappers of those in `state`.
+
+        `whole` also checks every file and entry that `state` has no use for.
+        """
+        self._path = path
+        self._state = state
+        self._ranks = ranks
+        self._beside = beside or {}
+        self._whole = whole
+        self._strict = strict
+        self._manifest: Manifest | None = None
+        self._warnings: list[str] = []
+        self.touched = False
+        self.stock_random_state: Mapping[str, Any] = {}
+
+    def attempt(self, progress: bool | None) -> str | None:
+        """Load all but the random state, or say why the checkpoint is unsound. Any other failure raises on all."""
+        with contextlib.ExitStack() as self._files, shown("Loading", self._path, progress):
+            # No rank writes to its state before all have found that it fits, nor completes it before all have read.
+            for phase in (self._plan_it, self._read):
+                self.touched |= phase == self._read
+                faults = self._ranks.together(CALL, partial(_damage_found_by, phase))
+                if any(faults):
+                    return str(next(filter(None, faults)))
+            self._ranks.together(CALL, self._complete)
+        return None
+
+    def insist(self, progress: bool | None) -> "Load":
+        if (fault := self.attempt(progress)) is not None:
+            raise CorruptCheckpointError(
+                " ".join([fault, "Use an earlier checkpoint.", *[PARTLY_WRITTEN] * self.touched])
+            )
+        return self
+
+    def _plan_it(self) -> None:
+        checkpoint = self._open_ours() if has_manifest(self._path) else self._open_stock()
+        self._target = dict(self._state)
+        self._plan = plan = Plan(checkpoint, Placement(None), strict=self._strict)
+        plan_entries(plan, self._target, self._beside)
+        if not isinstance(self._state, MutableMapping):
+            fixed = [key for key, value in self._state.items() if not is_live(value)]
+            plan.problems += [f"{key!r} cannot be replaced in a state that is read-only. Use a dict." for key in fixed]
+        weights = checkpoint.structure.by_label(checkpoint.structure.by_label(checkpoint.root).get(MODEL))
+        plan.problems += frozen_base.problems_with(self._state.get(MODEL), self._own.get(BASE, {}), weights)
+        plan.check(lenient_way="To start a new run from part of it, use load_into and another root.")
+
+    def _is_wanted(self, entry: str) -> bool:
+        return self._whole or entry in self._state or entry in self._beside or entry in OWN_ENTRIES
+
+    def _open_ours(self) -> Checkpoint:
+        self._manifest = manifest = read_manifest(self._path)
+        view = View(self._ranks.rank, own_entries=True)
+        checkpoint = self._files.enter_context(open_checkpoint(self._path, wanted=self._is_wanted, view=view))
+        if manifest.ranks != self._ranks.count:
+            self._allow_other_rank_count(manifest)
+        is_known = self._ranks.rank in (manifest.site or range(manifest.ranks))
+        if not is_known and manifest.ranks == self._ranks.count:
+            self._warnings.append("this copy is another node's, so random numbers will differ from an unbroken run's.")
+        # A new rank keeps the random state that it has, or two ranks would draw the same numbers.
+        nodes = checkpoint.structure.by_label(checkpoint.root)
+        self._own = build(
+            checkpoint, {key: nodes[key] for key in (OWN_ENTRIES if is_known else [BASE]) if key in nodes}
+        )
+        unused = [key for key in manifest.entries if key not in self._state and key not in OWN_ENTRIES]
+        if unused and self._whole and self._ranks.rank == 0:
+            self._warnings.append(f"it holds {some_of(unused)}, which the state lacks, so that is not restored.")
+        return checkpoint
+
+    def _open_stock(self) -> Checkpoint:
+        members = training_members(self._path, need_weights=False)
+        rng = random_states.entry_of(members, self._ranks.rank, self._ranks.count)
+        checkpoint = self._files.enter_context(
+            open_checkpoint(self._path, wanted=lambda entry: entry == rng or self._is_wanted(entry), view=STOCK_VIEW)
+        )
+        self._own = {}
+        if rng is None:
+            self._warnings.append(f"it has no random state for rank {self._ranks.rank}, so the resume is not exact.")
+        else:
+            node = checkpoint.structure.by_label(checkpoint.root)[rng]
+            self.stock_random_state = build(checkpoint, {rng: node}, Placement("cpu"))[rng]
+            self._own[RNG] = random_states.from_stock(self.stock_random_state, local_device())
+        return checkpoint
+
+    def _allow_other_rank_count(self, manifest: Manifest) -> None:
+        change = f"it was saved by {manifest.ranks} ranks, and this run has {self._ranks.count}"
+        own = [key for key, files in manifest.entries.items() if len(files) > 1 and key in self._state]
+        if parted := [key for key in own if isinstance(self._state[key], (nn.Module, torch.optim.Optimizer))]:
+            raise MismatchError(
+                f"{self._path}: {change}. Each rank had its own {some_of(parted)}, so resume on {manifest.ranks} ranks."
+            )
+        shared = f" A new rank takes rank 0's {some_of(own)}." if own and manifest.ranks < self._ranks.count else ""
+        if self._ranks.rank == 0:
+            self._warnings.append(
+                f"{change}, so random numbers and batches will differ from an unbroken run's.{shared}"
+            )
+
+    def _read(self) -> None:
+        if self._whole and self._manifest is not None and self._ranks.rank == 0:
+            check_side_files(self._path, self._manifest)
+        self._plan.read(check_the_rest=self._whole)
+
+    def _complete(self) -> None:
+        self._plan.complete()
+        if BUFFERS in self._own:
+            _restore_buffers(self._survey().buffers(), self._own[BUFFERS])
+        if isinstance(self._state, MutableMapping):
+            self._state.update({key: _refilled(old, self._target[key]) for key, old in self._state.items()})
+
+    def _survey(self) -> Survey:
+        return Survey({**self._state, **self._beside})
+
+    def ready_for_training(self) -> None:
+        """What only a run that goes on needs, short of the random state. DDP's own group takes part."""
+        survey = self._survey()
+        if self._manifest is not None and self._manifest.ranks == self._ranks.count:
+            restore_buckets(survey.modules, self._ranks.exchange(CALL, self._own.get(BUCKETS))[0] or {})
+        for parameter in survey.parameters:  # any that are left belong to the run that was given up
+            parameter.grad = None
+        for warning in self._warnings:
+            logger.warning("%s: %s", self._path, warning)
+        logger.info("Resumed from %s.", self._path)
+
+    def restore_random_state(self) -> None:
+        if RNG in self._own:
+            GlobalRandomState().load_state_dict(self._own[RNG])
+
+
+def _damage_found_by(phase: Callable[[], None]) -> str | None:
+    try:
+        phase()
+    except CorruptCheckpointError as error:
+        return reason_of(error)
+    return None
+
+
+def _refilled(old: Any, new: Any) -> Any:
+    """The user may hold a list or a dict under a name of their own, and go on writing to it."""
+    if old is new or type(old) is not type(new) or not isinstance(old, (dict, list, set, deque)):
+        return new
+    old.clear()
+    (old.update if isinstance(old, (dict, set)) else old.extend)(new)
+    return old
+
+
+def _restore_buffers(buffers: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> None:
+    """This rank's own values go over those that came with the weights."""
+    for name in buffers.keys() & saved.keys():
+        buffers[name].detach().copy_(saved[name])

@@ -1,0 +1,70 @@
+"""The Trainer callback on three real ranks."""
+
+import errno
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import safeckpt
+from tests.support.compare import assert_same
+from tests.support.runs import steps_in
+from tests.support.trainers import IS_VERSION_4, MODELS, Rows, Stream, assert_resumes, gpt2, on, trained, weights
+
+folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
+DDP = {"ddp_backend": "gloo", "ddp_find_unused_parameters": False, "per_device_train_batch_size": 2, "timeout": 60}
+DDP |= {"num_train_epochs": 2, "save_steps": 3}
+
+for kind, model in MODELS.items():
+    unbroken = assert_resumes(folder / kind, [3, 6], model, **DDP, background=kind == "peft")
+    assert isinstance(unbroken.model_wrapped, DistributedDataParallel)
+    if rank == 0:  # which must not wait for the others
+        unbroken.save_model(folder / kind / "out")
+        assert safeckpt.verify(folder / kind / "out").ok
+assert_resumes(folder / "stream", [3, 6], gpt2, **DDP, data=Stream(24), max_steps=8)
+
+# The best model, on every rank.
+best = {"eval_strategy": "steps", "eval_steps": 3, "load_best_model_at_end": True, "greater_is_better": True}
+made = trained(folder / "best", gpt2, **DDP | best, metric_for_best_model="loss", save_total_limit=2)
+assert_same(weights(made), dict(safeckpt.load(folder / "best/checkpoint-3")["model"]))
+
+# A run begun without safeckpt has each rank's random state too. DDP's buckets are all that it lacks.
+stock = DDP | {"ddp_find_unused_parameters": True, "data": Rows(noisy=False)}
+unbroken = trained(folder / "stock", gpt2, safe=False, **stock)
+dist.barrier()
+assert_same(weights(trained(folder / "stock", gpt2, resume=folder / "stock/checkpoint-6", **stock)), weights(unbroken))
+
+# Ranks 0 and 1 share a disk, and rank 2 has its own, on which the last save did not finish.
+with mock.patch.dict(os.environ, LOCAL_RANK=str(rank % 2)):
+    root, settings = folder / f"node-{rank // 2}", DDP | {"save_on_each_node": True, "save_total_limit": 2}
+    unbroken = trained(root, gpt2, **settings)
+    assert steps_in(root) == [6, 8] and safeckpt.verify(root / "checkpoint-8").ok
+    dist.barrier()
+    if rank == 2:
+        shutil.rmtree(root / "checkpoint-8")
+    with pytest.raises(safeckpt.CheckpointError, match="different checkpoints"):
+        trained(root, gpt2, resume=safeckpt.latest(root), **settings)
+    assert_same(weights(trained(root, gpt2, resume=True, seed=1, **settings)), weights(unbroken))
+    assert_same(weights(trained(folder / "shared", gpt2, **settings)), weights(unbroken))
+
+# One rank's disk is full.
+full = mock.patch("os.pwrite", side_effect=OSError(errno.ENOSPC, "No space left on device"))
+with pytest.raises(OSError, match="No space"):
+    fill = on("on_step_end", lambda step: step == 6 and rank == 1 and full.start())
+    trained(folder / "full", gpt2, callbacks=[fill], save_total_limit=1, **DDP)
+full.stop()
+assert steps_in(folder / "full") == [3]
+
+if not IS_VERSION_4:
+    stop = on("on_step_begin", lambda step: step == 4 and rank == 2 and signal.raise_signal(signal.SIGTERM))
+    assert trained(folder / "jit", gpt2, callbacks=[stop], enable_jit_checkpoint=True, **DDP).state.global_step == 5
+    assert_same(weights(trained(folder / "jit", gpt2, resume=True, **DDP)), weights(trained(folder / "a", gpt2, **DDP)))
+
+dist.barrier()
+dist.destroy_process_group()
