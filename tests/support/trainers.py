@@ -62,7 +62,7 @@ class Plain(nn.Module):
     def forward(self, input_ids, labels):
         hidden = nn.functional.dropout(self.norm(self.embed(input_ids)), 0.2, self.training)
         if self.awkward and self.training:
-            hidden = hidden + self.recent.sum() / 10
+            hidden = hidden + self.recent.amax() / 10
             self.register_buffer("recent", torch.rand(4, 5)[:, :2])
         logits = self.head(hidden)
         return {"loss": nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()), "logits": logits}
@@ -136,8 +136,11 @@ def assert_resumes(root, steps, *args, **settings):
 
 def on(event, action):
     """A callback that calls `action(step)`."""
-    method = {event: lambda self, args, state, control, **_: action(state.global_step) and None}
-    return type("On", (transformers.TrainerCallback,), method)()
+
+    def method(self, args, state, control, **_):
+        action(state.global_step)
+
+    return type("On", (transformers.TrainerCallback,), {event: method})()
 
 
 def pickles_in(folder):

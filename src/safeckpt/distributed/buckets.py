@@ -4,6 +4,7 @@ DDP lays them out anew after its first step. Left alone, the first step after a 
 differently from the same step of an unbroken run.
 """
 
+import gc
 import logging
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,12 +14,23 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from safeckpt.core import internals
+from safeckpt.core.devices import rank_and_count
 from safeckpt.core.wrappers import unwrap
 from safeckpt.format.structure import joined
 
 logger = logging.getLogger("safeckpt")
 
+_wrappers: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]]" = weakref.WeakKeyDictionary()
 _known: "weakref.WeakKeyDictionary[nn.Module, list[str]]" = weakref.WeakKeyDictionary()
+
+
+def wrapper_of(module: nn.Module) -> nn.Module:
+    """The DDP around a module, for a framework that keeps only the module. Else the module itself."""
+    if rank_and_count()[1] > 2 and module not in _wrappers:
+        found = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
+        _wrappers[module] = weakref.ref(next((ddp for ddp in found if ddp.module is module), module))
+    wrapper = _wrappers[module]() if module in _wrappers else None
+    return module if wrapper is None else wrapper
 
 
 def _affected(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str, Any]]:

@@ -13,9 +13,9 @@ def framework(name: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        if error.name != name.partition(".")[0]:
+        if not f"{name}.".startswith(f"{error.name}."):
             raise
-        raise ImportError(f"This adapter needs {error.name}. Run: pip install 'safeckpt[{extra}]'") from error
+        raise ImportError(f"This adapter needs {extra}. Run: pip install 'safeckpt[{extra}]'") from error
 
 
 def check_fit(thing: Any, methods: Mapping[str, str], attributes: str, library: str, tested: str) -> None:

@@ -107,7 +107,7 @@ def test_a_failed_save_leaves_the_one_before(tmp_path, monkeypatch, background):
 
 
 def test_the_last_finite_checkpoint_stays(tmp_path):
-    spoil = on("on_step_end", lambda step: step == 6 and made.model.head.bias.data.fill_(math.nan) is None)
+    spoil = on("on_step_end", lambda step: step == 6 and made.model.head.bias.data.fill_(math.nan))
     made = trainer(tmp_path, save_total_limit=1, callbacks=[spoil])
     made.train()
     assert steps_in(tmp_path) == [4, 18] and safeckpt.latest(tmp_path).endswith("-4")

@@ -4,10 +4,11 @@ import collections
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from safeckpt.distributed.buckets import wrapper_of
 from safeckpt.distributed.team import Team
 from safeckpt.errors import MismatchError
 from safeckpt.format.manifest import SECOND_PLACE
@@ -124,7 +125,7 @@ class States:
                 state = weights | registries.all_but_models_and_loaders(accelerator) | self.loaders.by_entry()
                 state[_OWN] = {"step": accelerator.step}
                 is_taken = run.ranks.on_first("save_state()", lambda: holds_weights(staged))
-                parcel = Parcel(state, self._masks, models, SECOND_PLACE if is_taken else "")
+                parcel = Parcel(state, self._masks, _wrapped(models.values()), SECOND_PLACE if is_taken else "")
                 run.commit(parcel, retention, {}, in_background=self._background)
         finally:
             if not run.is_saving:
@@ -183,7 +184,7 @@ class States:
                 state[own] = None
         state |= registries.numbered(MODEL, left) | ({_OWN: None} if _OWN in entries else {})
         # After a hook has taken some, the numbers of the rest no longer say which model is which.
-        beside = registries.numbered(MODEL, models) if not left or len(left) == len(models) else {}
+        beside = _wrapped(models) if not left or len(left) == len(models) else {}
         load = Load(path, state, team.ranks, beside=beside, strict=strict).insist(self._progress)
         for key, follower in followers.items():
             if (own_state := state.get(key.replace(STEM, "dl_state_dict"))) is not None:
@@ -218,6 +219,10 @@ class States:
         is_own = any(os.path.realpath(place) == os.path.realpath(path) for place in held.values())
         newest = max(self._team.ranks.exchange("load_state()", max(held) if is_own else -1))
         settings.iteration = max(settings.iteration, newest + 1)
+
+
+def _wrapped(models: Iterable[Any]) -> dict[str, Any]:
+    return registries.numbered(MODEL, map(wrapper_of, models))
 
 
 def _shape_of(weights: list[Any]) -> list[int]:

@@ -9,7 +9,7 @@ from transformers import Trainer, TrainerCallback
 from safeckpt.distributed.team import USUAL_TIMEOUT, checked_timeout
 from safeckpt.errors import CheckpointError
 from safeckpt.integrations.transformers import layer
-from safeckpt.integrations.transformers.checkpointing import Checkpointing, Options
+from safeckpt.integrations.transformers.checkpointing import Options
 
 
 class SafeCheckpointCallback(TrainerCallback):
@@ -30,7 +30,7 @@ class SafeCheckpointCallback(TrainerCallback):
         """For a Trainer that is built already. Only that one is changed."""
         if not isinstance(trainer, Trainer):
             raise TypeError(f"attach takes a transformers Trainer, not a {type(trainer).__name__}.")
-        layer.install(trainer, Checkpointing(trainer, self._options))
+        layer.install(trainer, self._options)
         if not any(isinstance(other, SafeCheckpointCallback) for other in trainer.callback_handler.callbacks):
             trainer.callback_handler.callbacks.append(self)
         return self
@@ -46,7 +46,7 @@ class SafeCheckpointCallback(TrainerCallback):
 
     def on_init_end(self, *args: Any, **kwargs: Any) -> None:
         trainer = self._caller()
-        layer.install(trainer, Checkpointing(trainer, self._options))
+        layer.install(trainer, self._options)
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         if not isinstance(self._caller(), layer.Layer):

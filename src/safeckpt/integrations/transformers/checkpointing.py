@@ -45,10 +45,7 @@ class Checkpointing:
     def __init__(self, trainer: Any, options: Options) -> None:
         self.trainer = trainer
         self._options = options
-        self._reset()
-
-    def _reset(self) -> None:
-        self.position = Position(self.trainer, self._restore_random_state)
+        self.position = Position(trainer)
         self.has_stopped = False
         self._team: Team | None = None
         self._run: Run | None = None
@@ -57,7 +54,6 @@ class Checkpointing:
         self._masks: list[Any] = []
         self._began_at: int | None = None
         self._saved: int | None = None
-        self._load: Load | None = None
         self._saved_position: Any = None
 
     @contextlib.contextmanager
@@ -80,9 +76,9 @@ class Checkpointing:
                 run.release(then=team.close)
 
     @contextlib.contextmanager
-    def training(self, end_epoch_again: Callable[[int], None]) -> Iterator[None]:
-        self._reset()
-        self._end_epoch_again, limit = end_epoch_again, self.trainer.args.save_total_limit
+    def training(self, root: Callable[[], str], end_epoch_again: Callable[[int], None]) -> Iterator[None]:
+        self._root, self._end_epoch_again = root, end_epoch_again
+        limit = self.trainer.args.save_total_limit
         self._stops = stops = StopRequests(self.trainer)
         try:
             with self._with_team():
@@ -92,7 +88,7 @@ class Checkpointing:
             self.position.end()
             if self.has_stopped:
                 self.trainer.args.save_total_limit = limit
-            self._reset()
+            vars(self).clear()  # what is in here refers back to it, and to the Trainer
 
     def choose(self, wanted: Any) -> str | None:
         """The checkpoint that `resume_from_checkpoint` stands for, checked."""
@@ -117,15 +113,12 @@ class Checkpointing:
             )
         return path
 
-    def expect_saves_in(self, root: Callable[[], str]) -> None:
-        self._root = root
-
     def begin_training(self) -> None:
         trainer, state = self.trainer, self.trainer.state
         self._began_at, self._saved = state.global_step, None
         self._masks = Survey({MODEL: trainer.model}).masks()
         loader = trainer.callback_handler.train_dataloader
-        self.position.begin(loader, self._saved_position, resumed=self._load is not None)
+        self.position.begin(loader, self._saved_position, resumed=self.position.load is not None)
         if state.best_model_checkpoint is not None or state.best_global_step:
             self._find_best(self._root(), state)
         if trainer.args.save_strategy != "no":  # so that a root which is taken or read-only shows now
@@ -142,7 +135,7 @@ class Checkpointing:
     def begin_epoch(self) -> None:
         if (epoch := self.position.unended_epoch) is not None:
             self.position.unended_epoch = None
-            self._restore_random_state()
+            self.position.restore_random_state()
             self._end_epoch_again(epoch)
 
     def end_epoch(self) -> None:
@@ -254,15 +247,6 @@ class Checkpointing:
         if self._began_at is not None:
             state[MODEL] = trainer.model
         with self._with_team() as team:
-            self._load = Load(path, state, team.ranks, beside={MODEL: trainer.model_wrapped})
-            self._load.insist(self._options.progress).ready_for_training()
+            self.position.load = Load(path, state, team.ranks, beside={MODEL: trainer.model_wrapped})
+            self.position.load.insist(self._options.progress).ready_for_training()
         self._saved_position = state.get(_POSITION)
-
-    def restore_random_state(self) -> None:
-        self.position.check_was_restored()
-        self._restore_random_state()
-
-    def _restore_random_state(self) -> None:
-        load, self._load = self._load, None
-        if load is not None:
-            load.restore_random_state()

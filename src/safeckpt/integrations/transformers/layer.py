@@ -16,7 +16,7 @@ from transformers.utils.import_utils import is_sagemaker_mp_enabled, is_torch_xl
 from safeckpt.errors import CheckpointError
 from safeckpt.integrations.needs import check_fit
 from safeckpt.integrations.transformers import exporting
-from safeckpt.integrations.transformers.checkpointing import Checkpointing
+from safeckpt.integrations.transformers.checkpointing import Checkpointing, Options
 
 _Stock: Any = Trainer
 
@@ -47,8 +47,14 @@ METHODS = {
 
 
 class Layer(_Stock):  # type: ignore[misc]
-    _safeckpt: Checkpointing
+    _safeckpt_options: Options
+    _safeckpt_at_work: Checkpointing | None = None
     control: Any
+
+    @property
+    def _safeckpt(self) -> Checkpointing:
+        """Outside `train()`, nothing of ours refers to the Trainer, so it is freed as soon as it is dropped."""
+        return self._safeckpt_at_work or Checkpointing(self, self._safeckpt_options)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         _refuse_unsupported(self)
@@ -56,15 +62,21 @@ class Layer(_Stock):  # type: ignore[misc]
             kwargs.get(name, given) for name, given in zip(_AFTER_RESUME, (*args, None, None), strict=False)
         )
         end_epoch = functools.partial(self._end_epoch_again, trial=trial, ignore_keys=ignore_keys)
-        with self._safeckpt.training(end_epoch), _hearing(self.callback_handler, self._safeckpt):
-            path = self._safeckpt.choose(resume_from_checkpoint)
-            self._safeckpt.expect_saves_in(lambda: self._get_output_dir(trial))
-            return super().train(path, *args, **kwargs)
+        self._safeckpt_at_work = ours = Checkpointing(self, self._safeckpt_options)
+        try:
+            with ours.training(lambda: self._get_output_dir(trial), end_epoch), _hearing(self.callback_handler, ours):
+                return super().train(ours.choose(resume_from_checkpoint), *args, **kwargs)
+        finally:
+            self._safeckpt_at_work = None
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
-        path = self._safeckpt.save(self._get_output_dir(trial), self._let_subclasses_save)
+        outer, self._safeckpt_at_work = self._safeckpt_at_work, self._safeckpt
+        try:
+            path = self._safeckpt.save(self._get_output_dir(trial), self._let_subclasses_save)
+        finally:
+            self._safeckpt_at_work = outer
         if self.args.push_to_hub:
             self._safeckpt.wait()
             self._push_from_checkpoint(path)
@@ -143,7 +155,8 @@ class Layer(_Stock):  # type: ignore[misc]
 
     def _load_rng_state(self, checkpoint: Any) -> None:
         if checkpoint is not None:
-            self._safeckpt.restore_random_state()
+            self._safeckpt.position.check_was_restored()
+            self._safeckpt.position.restore_random_state()
 
     def get_batch_samples(self, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
         return super().get_batch_samples(self._safeckpt.position.batches_for(epoch_iterator), *args, **kwargs)
@@ -192,10 +205,10 @@ def _layered(cls: type) -> type:
     return type(cls)(cls.__name__, (Layer,) if cls is Trainer else (cls, Layer), namespace)
 
 
-def install(trainer: Any, checkpointing: Checkpointing) -> None:
+def install(trainer: Any, options: Options) -> None:
     check_fit(Trainer, METHODS, "", "transformers", "4.57 or 5.27")
     _refuse_unsupported(trainer)
     if not isinstance(trainer, Layer):
         cls: Any = type(trainer)
         trainer.__class__ = _layered(cls)
-    trainer._safeckpt = checkpointing
+    trainer._safeckpt_options = options

@@ -1,7 +1,7 @@
 """Where a Trainer is in its data, which the Trainer's own skipping gets back only roughly."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,14 +11,16 @@ from transformers.trainer_utils import has_length
 
 from safeckpt.training.data import prepared
 from safeckpt.training.data.follower import Follower
+from safeckpt.training.loading import Load
 
 logger = logging.getLogger("safeckpt")
 
 
 class Position:
-    def __init__(self, trainer: Any, restore_random_state: Callable[[], None]) -> None:
+    def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._restore_random_state = restore_random_state
+        self.load: Load | None = None
+        """The one whose random state is still to be restored."""
         self._follower: Follower | None = None
         self.has_epoch_ended = True
         self.unended_epoch: int | None = None
@@ -68,13 +70,18 @@ class Position:
         if theirs is not self._theirs:
             self._theirs, self._ours = theirs, None
             if (follower := self._follower) is not None and self._to_skip is not None:
-                self._restore_random_state()
+                self.restore_random_state()
                 self._set_epoch(self._epoch + self._epochs_ahead)
                 follower.go_on_after(self._to_skip)
                 self._ours, self._to_skip = iter(follower.loader), None
             elif follower is not None and self._epochs_ahead:
                 self._set_epoch((prepared.epoch_of(follower.loader) or 0) + self._epochs_ahead)
         return self._ours or theirs
+
+    def restore_random_state(self) -> None:
+        load, self.load = self.load, None
+        if load is not None:
+            load.restore_random_state()
 
     def _set_epoch(self, epoch: int) -> None:
         if self._follower and hasattr(self._follower.loader, "set_epoch"):

@@ -6,10 +6,11 @@ it. So this notes the random state as batches are fetched, and a resume fetches 
 
 import copy
 import logging
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice, repeat, takewhile
 from typing import Any
 
 import torch
@@ -45,6 +46,9 @@ class _Place:
     """The generators' states before the first batch was asked for, and before the latest."""
     digest: str | None = None
     """Of the latest batch fetched, which with Accelerate is one ahead."""
+    before_fetch: _States = field(default_factory=dict)
+    """For a loader with a state of its own: the generators' states before the latest batch was fetched."""
+    is_first: bool = True
     had_workers: bool = False
     """Whether persistent workers were running already, so that no seed was drawn for them."""
     workers: list[tuple[int, _Workers]] = field(default_factory=list)
@@ -73,8 +77,10 @@ class Follower:
         self._is_plain = is_exactly(self._base, DataLoader)
         self._places: list[_Place] = []
         self._workers: _Workers = {}
-        self._had_workers = False
-        self._twin: Any = None
+        self._had_workers = self._has_run = False
+        self._kept_twin: list[Any] = []
+        # Within a cycle of garbage, torch waits five seconds for each persistent worker. This keeps them out of ours.
+        weakref.finalize(self, self._kept_twin.clear)
         self._pending: _Place | None = None
         self._loaded_own: Any = None
         self._loaded_epoch: int | None = None
@@ -86,7 +92,7 @@ class Follower:
 
     def stop(self) -> None:
         prepared.set_class(self.loader, self._class)
-        self._twin = None
+        self._kept_twin.clear()
 
     @property
     def pending(self) -> int:
@@ -136,12 +142,12 @@ class Follower:
 
     def _iterate(self) -> Iterator[Any]:
         pending, self._pending = self._pending, None
-        if self._unplaced:
-            self._set(self._unplaced)
-            self._unplaced = {}
         # A pass that was left is not gone on with unasked, and neither is one whose epoch the user has changed.
         if pending and (not pending.is_open or self._loaded_epoch not in (None, self._epoch())):
             pending = None
+        unplaced, self._unplaced = self._unplaced, {}
+        if not pending or pending.exhausted or not pending.last:
+            self._set(unplaced)
         if not pending or pending.exhausted:
             self._reopen_own_state()
         place = pending or _Place()
@@ -170,22 +176,23 @@ class Follower:
             yield batch
 
     def _begin(self, place: _Place) -> Iterator[Any]:
-        place.had_workers = self._had_workers
+        place.had_workers, place.is_first, self._has_run = self._had_workers, not self._has_run, True
         place.workers = [(0, dict(self._workers) if self._had_workers else {})]
         return self._batches(place, 0)
 
     def _catch_up(self, place: _Place) -> Iterator[Any]:
         own, self._loaded_own = self._loaded_own, None
-        if own is not None:
+        self._has_run, dataset = True, self._base.dataset
+        # With a map-style dataset, the loader's own state lacks the order of torch's shuffling.
+        if own is not None and (isinstance(dataset, IterableDataset) or is_stateful(dataset)):
             self._base.load_state_dict(own)
             return self._batches(place, 0, from_own_state=True)
+        if self._has_state and not place.is_first:
+            with self._leaving_no_trace():  # it made its first iterator when it was built
+                self._base_class.__iter__(self._base)
         place.workers = place.workers or [(0, {})]
         skipped = 0
-        if (
-            self._is_plain
-            and not isinstance(self._base.dataset, IterableDataset)
-            and prepared.fetches_alone(self.loader)
-        ):
+        if self._is_plain and not isinstance(dataset, IterableDataset) and prepared.fetches_alone(self.loader):
             # Workers take batches in turn, so only whole rounds can be left out.
             starts = [start for start, _ in place.workers] if place.last and self._base.num_workers else None
             most = max(0, place.taken - _FETCHED_AGAIN)
@@ -209,12 +216,15 @@ class Follower:
             )
         return batches
 
+    def _leaving_no_trace(self) -> Private:
+        drawn_from = list(self._generators().values())
+        return Private(drawn_from, states=generators.states_of(drawn_from))
+
     def _reopen_own_state(self) -> None:
         """Leave a loader with a state of its own as it was after the pass that was saved."""
         own, self._loaded_own = self._loaded_own, None
         if own is not None:
-            drawn_from = list(self._generators().values())
-            with Private(drawn_from, states=generators.states_of(drawn_from)):
+            with self._leaving_no_trace():
                 self._base.load_state_dict(own)
                 self._base_class.__iter__(self._base) if not prepared.is_finished(own) else self._base.state_dict()
 
@@ -229,18 +239,25 @@ class Follower:
         if self._base.num_workers:
             logger.warning("A stateful loader lacks its workers' random state. If they draw, the resume is not exact.")
         with Private(GLOBALS, seeds=range(len(GLOBALS))):
-            batches = self._base_class.__iter__(self._base)
-            if self._base is not self.loader:
-                self._set(place.last)
-            ahead = list(islice(batches, int(self._base is not self.loader)))
-        yield from ahead
-        yield from batches
+            batches, is_ahead = self._noted(place), self._base is not self.loader
+            self._set(place.before_fetch if is_ahead else {})
+            ahead = list(islice(batches, is_ahead))
+        return chain(ahead, batches)
+
+    def _noted(self, place: _Place) -> Iterator[Any]:
+        batches, found = self._base_class.__iter__(self._base), self._generators() if self._has_state else {}
+
+        def fetch() -> Any:
+            place.before_fetch = _states_of(found)
+            if (batch := next(batches, END)) is not END:
+                place.digest = digest_of(batch)
+            return batch
+
+        return takewhile(lambda batch: batch is not END, (fetch() for _ in repeat(None)))
 
     def _fetch(self, place: _Place, skipped: int) -> Iterator[Any]:
         if not self._is_plain:
-            for batch in self._base_class.__iter__(self._base):
-                place.digest = digest_of(batch)
-                yield batch
+            yield from self._noted(place)
             return
         many = self._base.num_workers
         self._workers = dict(place.workers[-1][1])
@@ -258,7 +275,7 @@ class Follower:
 
     def _started_twin(self, place: _Place, skipped: int) -> Iterator[Any]:
         """A copy of the loader, whose workers outlive a signal to stop and report their random state."""
-        base, twin = self._base, self._twin
+        base, twin = self._base, next(iter(self._kept_twin), None)
         if twin is None:
             twin = copy.copy(base)
             prepared.set_class(twin, self._base_class)
@@ -271,7 +288,7 @@ class Follower:
             if place.had_workers:
                 twin.generator = torch.Generator()
             if base.persistent_workers:
-                self._twin, self._had_workers = twin, True
+                self._kept_twin[:], self._had_workers = [twin], True
         twin.skipping.count = skipped
         batches: Iterator[Any] = iter(twin)
         return batches
@@ -293,15 +310,15 @@ class Follower:
             "seed": None if sampler is None else sampler.initial_seed,
             "generators": _states_of(self._own_generators()) | self._unplaced,
             "workers": dict(self._workers) if self._had_workers else None,
-            "own": self._loaded_own or (copy.deepcopy(self.loader.state_dict()) if self._has_begun() else None),
+            "has_run": self._has_run,
+            "own": self._loaded_own
+            or (copy.deepcopy(self.loader.state_dict()) if self._has_state and self._has_run else None),
         }
 
-    def _has_begun(self) -> bool:
-        return self._has_state and bool(self._places or self.taken_since_resume)
-
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._places, self._twin, self.taken_since_resume = [], None, 0
+        self._places, self._kept_twin[:], self.taken_since_resume = [], [], 0
         self._pending = _Place(**state["place"]) if state["place"] else None
+        self._has_run = state["has_run"]
         self._loaded_own = state["own"] if self._has_state else None
         self._had_workers, self._workers = state["workers"] is not None, state["workers"] or {}
         self._loaded_epoch = state["epoch"] if self._epoch() is not None else None

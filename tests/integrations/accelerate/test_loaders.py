@@ -1,0 +1,111 @@
+import pytest
+import torch
+from torch.utils.data import IterableDataset
+
+from tests.support.accelerators import Job, accelerate
+from tests.support.compare import assert_same
+from tests.support.runs import Noisy
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return (Noisy()[index] for index in range(22))
+
+
+class KeepsItsPlace(IterableDataset):
+    index = 0
+
+    def __iter__(self):
+        while self.index < 22:
+            self.index += 1
+            yield Noisy()[self.index]
+        self.index = 0
+
+    def state_dict(self):
+        return {"index": self.index}
+
+    def load_state_dict(self, state):
+        self.index = state["index"]
+
+
+def configured(**settings):
+    return {"dataloader_config": accelerate.DataLoaderConfiguration(**settings)}
+
+
+SETTINGS = {
+    "usual": dict,
+    "seedable": lambda: configured(use_seedable_sampler=True),
+    "stateful": lambda: configured(use_stateful_dataloader=True),
+    "dispatched": lambda: configured(dispatch_batches=True),
+    "own generator": lambda: {"loader": {"shuffle": True, "generator": torch.Generator().manual_seed(1)}},
+    "workers": lambda: {"loader": {"shuffle": True, "num_workers": 2}},
+    "persistent workers": lambda: {"loader": {"shuffle": True, "num_workers": 1, "persistent_workers": True}},
+    "stream": lambda: {"data": Stream(), "loader": {}},
+    "stateful stream": lambda: (
+        {"data": KeepsItsPlace(), "loader": {}} | configured(use_stateful_dataloader=True, dispatch_batches=False)
+    ),
+    "accumulation": lambda: {"gradient_accumulation_steps": 4},
+    "background": lambda: {"plugin": {"background": True}},
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_resume_from_any_step_equals_a_run_without_the_plugin(tmp_path, name, caplog):
+    stock = Job(safe=False, **SETTINGS[name]()).train(epochs=3).outcome()
+    assert_same(Job(**SETTINGS[name]()).train(tmp_path, 3).outcome(), stock)
+    for step in (4, 6, 10) if name == "accumulation" else (1, 2, 5, 6, 7, 10):
+        assert_same(Job(1, **SETTINGS[name]()).resumed(tmp_path / f"step_{step}").train(epochs=3).outcome(), stock)
+    assert not [record for record in caplog.records if record.name == "safeckpt"]
+
+
+@pytest.mark.parametrize("name", ["usual", "stateful", "persistent workers"])
+def test_a_save_between_epochs(tmp_path, name):
+    first = Job(**SETTINGS[name]()).train(epochs=1)
+    first.accelerator.save_state(tmp_path)
+    unbroken = first.train().outcome()
+    assert_same(Job(1, **SETTINGS[name]()).resumed(tmp_path).train().outcome(), unbroken)
+
+
+def stock_recipe(job, skip):
+    first, skipped = divmod(job.progress.step, len(job.loader))
+    for epoch in range(first, 2):
+        active = skip(job.loader, skipped) if epoch == first else job.loader
+        assert len(active) == 6 - skipped * (epoch == first)
+        for batch in active:
+            job.step(batch)
+            yield job.progress.step
+
+
+@pytest.mark.parametrize("step", [3, 6, 8])
+@pytest.mark.parametrize("after_break", [False, True])
+def test_the_stock_recipe_becomes_exact(tmp_path, step, after_break, caplog):
+    job = Job()
+    for _ in stock_recipe(job, lambda loader, _: loader):
+        pass
+    unbroken, job = job.outcome(), Job()
+    steps = stock_recipe(job, lambda loader, _: loader)
+    while next(steps) < step:
+        pass
+    if after_break:
+        steps.close()
+    job.accelerator.save_state(tmp_path)
+    steps.close()
+    job = Job(1).resumed(tmp_path)
+    list(stock_recipe(job, job.accelerator.skip_first_batches))
+    assert_same(job.outcome(), unbroken)
+    assert not caplog.text
+
+
+def test_skipping_on_a_copy_loses_no_batch_and_is_mentioned(tmp_path, caplog):
+    Job().train(tmp_path)
+    job = Job().resumed(tmp_path / "step_2")
+    assert list(stock_recipe(job, accelerate.skip_first_batches)) == list(range(3, 13))
+    assert "skipped on a copy" in caplog.text
+
+
+def test_skipping_by_hand_is_mentioned(tmp_path, caplog):
+    Job().train(tmp_path)
+    job = Job().resumed(tmp_path / "step_2")
+    for batch in list(job.loader)[2:]:
+        job.step(batch)
+    assert "they are being lost" in caplog.text

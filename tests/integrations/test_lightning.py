@@ -1,0 +1,131 @@
+import argparse
+import dataclasses
+import errno
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from omegaconf import OmegaConf
+from torch.utils.data import DataLoader
+
+import safeckpt
+from tests.support.compare import assert_same
+from tests.support.files import flip
+from tests.support.models import Tied
+
+lightning = pytest.importorskip("lightning")
+
+from lightning.fabric.utilities import AttributeDict  # noqa: E402
+from lightning.pytorch.callbacks import ModelCheckpoint  # noqa: E402
+
+from safeckpt.integrations.lightning import SafeCheckpointIO  # noqa: E402
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    widths: tuple
+    root: Path
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, rate=0.01, settings=None):
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        self.net = Tied()
+
+    def training_step(self, batch):
+        self.log("loss", loss := self.net(batch).square().mean())
+        return loss
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), self.hparams.get("rate", 0.01))
+        return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 3])]
+
+
+def fit(root, module=None, *, epochs=4, plugin=SafeCheckpointIO, resume=None, package=lightning, **checkpointing):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+    callbacks = [ModelCheckpoint(root, "{epoch}", **checkpointing)]
+    trainer = package.Trainer(max_epochs=epochs, plugins=plugin and [plugin()], callbacks=callbacks, **quiet)
+    trainer.fit(module or Module(), DataLoader(torch.arange(12) % 10, 4), ckpt_path=resume)
+    return trainer
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_model_checkpoint_and_ckpt_path(tmp_path, background):
+    settings = {"monitor": "loss", "save_top_k": 2, "save_last": True}
+    settings["plugin"] = lambda: SafeCheckpointIO(background=background)
+    unbroken = fit(tmp_path / "a", **settings)
+    assert sorted(os.listdir(tmp_path / "a")) == ["epoch=2.ckpt", "epoch=3.ckpt", "last.ckpt"]
+    assert safeckpt.inspect(tmp_path / "a/last.ckpt").format == "safeckpt"
+    torch.manual_seed(0)
+    fit(tmp_path / "b", epochs=2, **settings)
+    assert_same(fit(tmp_path / "b", resume="last", **settings).model.state_dict(), unbroken.model.state_dict())
+
+
+def test_a_stock_file_resumes_and_damage_raises(tmp_path):
+    stock = fit(tmp_path, plugin=None, save_top_k=-1)
+    resumed = fit(tmp_path / "ours", resume=tmp_path / "epoch=1.ckpt")
+    assert_same(resumed.model.state_dict(), stock.model.state_dict())
+    flip(tmp_path / "ours/epoch=3.ckpt", -1)
+    with pytest.raises(safeckpt.CorruptCheckpointError):
+        fit(tmp_path / "ours", resume=tmp_path / "ours/epoch=3.ckpt")
+
+
+def test_hyperparameters_and_the_recipe_in_place_of_load_from_checkpoint(tmp_path):
+    settings = {
+        "sizes": [Sizes((1, 2), Path("a"))],
+        "args": argparse.Namespace(a=None),
+        "more": AttributeDict(dtype=torch.bfloat16),
+        "config": OmegaConf.create({"a": 1, "b": "${a}"}),
+    }
+    trained = fit(tmp_path, Module(0.5, settings), epochs=1).model
+    checkpoint = SafeCheckpointIO().load_checkpoint(tmp_path / "epoch=0.ckpt")
+    module = Module(**checkpoint["hyper_parameters"])
+    module.load_state_dict(checkpoint["state_dict"])
+    assert module.hparams == {"rate": 0.5, "settings": settings} and module.hparams.settings["more"].dtype
+    assert_same(module.state_dict(), trained.state_dict())
+
+
+def test_an_omegaconf_as_all_hyperparameters(tmp_path):
+    class Configured(Module):
+        def __init__(self, config):
+            lightning.LightningModule.__init__(self)
+            self.save_hyperparameters(config, logger=False)
+            self.net = Tied()
+
+    fit(tmp_path, Configured(config := OmegaConf.create({"rate": 0.1})), epochs=1)
+    checkpoint = SafeCheckpointIO().load_checkpoint(tmp_path / "epoch=0.ckpt")
+    assert (checkpoint["hyper_parameters"], checkpoint["hparams_type"]) == (config, type(config))
+
+
+@pytest.mark.filterwarnings("ignore:Attribute 'settings'")
+def test_code_is_refused_and_a_module_is_left_out(tmp_path, caplog):
+    with pytest.raises(safeckpt.UnsupportedValueError, match=r"hyper_parameters\.settings.*ignore="):
+        fit(tmp_path, Module(settings=torch.optim.Adam))
+    fit(tmp_path, Module(settings=torch.nn.ReLU()), epochs=2)
+    assert safeckpt.load(tmp_path / "epoch=1.ckpt")["hyper_parameters"] == {"rate": 0.01}
+    assert caplog.text.count("'settings' is a module") == 1
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_folder_that_cannot_be_written_raises_and_keeps_the_file_before(tmp_path, monkeypatch, background):
+    real = os.open
+
+    def refusing(path, flags, *rest, **options):
+        if flags & os.O_CREAT and (tmp_path / "epoch=0.ckpt").exists():
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return real(path, flags, *rest, **options)
+
+    monkeypatch.setattr(os, "open", refusing)  # root may write anywhere
+    with pytest.raises(PermissionError, match="epoch=1"):
+        fit(tmp_path, plugin=lambda: SafeCheckpointIO(background=background))
+    assert os.listdir(tmp_path) == ["epoch=0.ckpt"]
+
+
+def test_the_older_package_takes_it_too():
+    plugin = SafeCheckpointIO()
+    assert (
+        pytest.importorskip("pytorch_lightning").Trainer(plugins=[plugin], logger=False).strategy.checkpoint_io
+        is plugin
+    )

@@ -1,0 +1,65 @@
+"""The Accelerate plugin on three real ranks."""
+
+import logging
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import safeckpt
+from safeckpt.integrations.accelerate import states
+from tests.support.accelerators import Job, accelerate, automatic
+from tests.support.compare import assert_same
+from tests.support.runs import Noisy
+
+folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
+USUAL = {"data": Noisy(50), "plugin": {"timeout": 60}}
+
+dispatched = {"dataloader_config": accelerate.DataLoaderConfiguration(dispatch_batches=True)}
+for name, settings in {"usual": USUAL, "dispatched": USUAL | dispatched}.items():
+    unbroken = Job(**settings).train(folder / name)
+    assert isinstance(unbroken.models[0], DistributedDataParallel)
+    for step in (1, 4, 5, 7):
+        assert_same(Job(9, **settings).resumed(folder / name / f"step_{step}").train().outcome(), unbroken.outcome())
+
+settings = USUAL | {"plugin": {"background": True}}
+unbroken = Job(**settings, **automatic(folder, total_limit=2)).train(folder)
+assert_same(Job(9, **USUAL, **automatic(folder)).resumed().train().outcome(), unbroken.outcome())
+
+
+def hooked(job):
+    """As diffusers' examples do it."""
+
+    def save(models, weights, output_dir):
+        if job.accelerator.is_main_process:
+            safeckpt.save(models, f"{output_dir}/all.safetensors")
+            weights.clear()
+
+    def load(models, input_dir):
+        safeckpt.load_into({"0": models[0], "1": models[1]}, f"{input_dir}/all.safetensors")
+        models.clear()
+
+    job.accelerator.register_save_state_pre_hook(save)
+    job.accelerator.register_load_state_pre_hook(load)
+    return job
+
+
+unbroken = hooked(Job(**USUAL, tied=False)).train(folder / "hooked")
+assert_same(hooked(Job(9, **USUAL, tied=False)).resumed(folder / "hooked/step_3").train().outcome(), unbroken.outcome())
+
+# The main process alone.
+job = Job(**USUAL, tied=False).train(epochs=1)
+with mock.patch.object(states, "_PATIENCE_SECONDS", 0.3), mock.patch.object(logging.Logger, "warning") as warning:
+    if rank == 0:
+        job.accelerator.save_model(job.models[0], folder / "weights")
+        for _ in range(2):
+            job.accelerator.save_state(folder / "alone")
+        assert warning.call_count == 1 and "Only the main process" in warning.call_args[0][0]
+dist.barrier()
+assert_same(Job(9, **USUAL, tied=False).resumed(folder / "alone").outcome(), job.outcome())
+
+dist.barrier()
+dist.destroy_process_group()
