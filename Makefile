@@ -15,8 +15,9 @@ test: .venv/ready
 	$(BIN)/python -m pytest $(ARGS)
 	$(if $(ARGS),,$(MAKE) test-transformers4)
 
+# The newer huggingface_hub's pytest plugin is still registered, and the older one lacks it.
 test-transformers4: .venv/ready
-	PYTHONPATH=$(CURDIR)/.venv/transformers4 $(BIN)/python -m pytest tests/integrations/transformers $(ARGS)
+	PYTHONPATH=$(CURDIR)/.venv/transformers4 $(BIN)/python -m pytest -p no:huggingface_hub tests/integrations/transformers $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

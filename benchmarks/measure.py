@@ -26,9 +26,13 @@ def interleaved(
             result = contenders[name]()
             times[name].append(time.perf_counter() - started)
             del result  # outside the timing
-    medians = {name: statistics.median(series[1:]) for name, series in times.items()}
+    return report_times({name: series[1:] for name, series in times.items()})
+
+
+def report_times(times: Mapping[str, list[float]]) -> dict[str, float]:
+    medians = {name: statistics.median(series) for name, series in times.items()}
     for name, series in times.items():
-        print(f"  {name:<44} {medians[name]:6.3f} s  ({min(series[1:]):.3f} to {max(series[1:]):.3f})")
+        print(f"  {name:<44} {medians[name]:6.3f} s  ({min(series):.3f} to {max(series):.3f})")
     return medians
 
 

@@ -11,3 +11,13 @@ def test_demo():
     output = run([sys.executable, ROOT / "examples" / "demo.py"])
     assert output.count(": yes") == 3
     assert "CorruptCheckpointError" in output and "'model.transformer.h.1." in output
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("name", "needs"), [("trainer", "accelerate"), ("accelerate_loop", "accelerate"), ("lightning_module", "lightning")]
+)
+def test_adapters(name, needs):
+    pytest.importorskip("transformers")
+    pytest.importorskip(needs)
+    assert "the very same weights" in run([sys.executable, ROOT / "examples" / f"{name}.py"])
