@@ -17,8 +17,8 @@ class Tuner(lightning.LightningModule):
         self.save_hyperparameters()
         self.model = corpus.model()
 
-    def on_train_epoch_start(self) -> None:
-        torch.manual_seed(self.current_epoch)  # Lightning saves no random state
+    def on_train_batch_start(self, *_: object) -> None:
+        torch.manual_seed(self.global_step)  # Lightning saves no random state
 
     def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         return self.model(**batch).loss

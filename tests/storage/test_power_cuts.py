@@ -2,13 +2,20 @@
 
 import itertools
 import shutil
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import torch
 
 import safeckpt
+from safeckpt.distributed.team import USUAL_TIMEOUT, Team
 from safeckpt.storage import syscalls
+from safeckpt.training.contents import Parcel
+from safeckpt.training.folders.numbered import RunFolder
+from safeckpt.training.folders.single import SingleFolder
+from safeckpt.training.retention import Retention
+from safeckpt.training.run import Run
 from tests.support.power_cuts import Recording, failing, lay_out
 from tests.support.runs import resumed, save_steps, set_value, small_state, steps_in
 
@@ -76,6 +83,40 @@ def begin_run(top):
     save_steps(top / "run", [OLD])
 
 
+def save_as_adapters_do(folder, value):
+    """With a file of a hook's beside the entries."""
+    run = Run(folder, Team(USUAL_TIMEOUT), None)
+    try:
+        with run.staged(value) as staged:
+            Path(staged, "note").write_text(str(value))
+            run.commit(Parcel({"model": weights(value)}), Retention(keep_last=1), {}, in_background=False)
+    finally:
+        run.release()
+
+
+def save_named(top, value):
+    save_as_adapters_do(SingleFolder(top / "last"), value)
+
+
+def save_in_framework(top, value):
+    save_as_adapters_do(RunFolder(str(top), framework_folder=str(top)), value)
+
+
+def read_framework(top):
+    assert all(safeckpt.verify(path).ok for path in top.glob("checkpoint-*"))
+    return safeckpt.load(safeckpt.latest(top))["model"]["a"][0].item()
+
+
+def read_named(top):
+    if not (top / "last").exists():
+        return None
+    assert safeckpt.verify(top / "last").ok
+    value = safeckpt.load(top / "last")["model"]["a"][0].item()
+    Run(SingleFolder(top / "last"), Team(USUAL_TIMEOUT), None).release()  # which finishes what was begun
+    assert safeckpt.verify(top / "last").ok and (top / "last/note").read_text() == str(value)
+    return value
+
+
 SHARDS = {"max_shard_size": 64}
 SCENARIOS = {
     "new file": overwrite("file", None, {}),
@@ -90,7 +131,14 @@ SCENARIOS = {
     "same step": Scenario(begin_run, save_step_again, read_run),
     "same step, in two renames": Scenario(begin_run, save_step_again_without_exchange, read_run),
 }
-each_scenario = pytest.mark.parametrize("scenario", SCENARIOS.values(), ids=SCENARIOS)
+# These also sync the name of their workroom, which only what is set aside depends on.
+OF_ADAPTERS = {
+    "new named folder": Scenario(lambda top: None, lambda top: save_named(top, NEW), read_named, None),
+    "named folder": Scenario(lambda top: save_named(top, OLD), lambda top: save_named(top, NEW), read_named),
+    "a framework's rotation": Scenario(
+        lambda top: save_in_framework(top, OLD), lambda top: save_in_framework(top, NEW), read_framework
+    ),
+}
 
 
 def prepared(scenario, top):
@@ -109,19 +157,20 @@ def check_images(scenario, images, scratch):
     return found
 
 
-@each_scenario
-def test_a_power_cut_leaves_old_or_new_and_each_sync_is_needed(scenario, tmp_path):
+@pytest.mark.parametrize("name", SCENARIOS | OF_ADAPTERS)
+def test_a_power_cut_leaves_old_or_new_and_each_sync_is_needed(name, tmp_path):
+    scenario = (SCENARIOS | OF_ADAPTERS)[name]
     top = prepared(scenario, tmp_path / "top")
     recording = Recording(top, lambda: scenario.save(top))
     safe = list(recording.images())
     assert check_images(scenario, safe, tmp_path / "image") == {scenario.before, NEW}
     assert recording.syncs
-    for sync in recording.syncs:
+    for sync in recording.syncs if name in SCENARIOS else ():
         with pytest.raises((AssertionError, FileNotFoundError, safeckpt.CorruptCheckpointError)):
             check_images(scenario, (new for new in recording.images(sync) if new not in safe), tmp_path / "image")
 
 
-@each_scenario
+@pytest.mark.parametrize("scenario", (SCENARIOS | OF_ADAPTERS).values(), ids=SCENARIOS | OF_ADAPTERS)
 def test_a_failure_of_any_call_leaves_old_or_new(scenario, tmp_path):
     outcomes = set()
     for number in itertools.count():

@@ -15,7 +15,7 @@ import pytest
 
 from safeckpt.storage import syscalls
 
-CALLS = [(os, name) for name in ("pwrite", "fsync", "replace", "rename", "unlink", "mkdir", "rmdir")]
+CALLS = [(os, name) for name in ("pwrite", "fsync", "replace", "rename", "link", "unlink", "mkdir", "rmdir")]
 CALLS.append((syscalls, "exchange"))
 
 

@@ -45,3 +45,11 @@ def test_removing_after_each_save_keeps_what_one_look_at_the_end_would(history, 
         left = [other for other in (*left, checkpoint) if other.step in kept]
     assert kept == retention.kept(everything)
     assert kept >= {len(history), *[other.step for other in everything if not other.non_finite][-1:]}
+
+
+@pytest.mark.parametrize(
+    ("keep_last", "pinned", "kept"), [(1, 1, {1, 4}), (2, 1, {1, 4}), (3, 1, {1, 3, 4}), (2, 4, {3, 4})]
+)
+def test_a_frameworks_best_counts_among_the_last(keep_last, pinned, kept):
+    checkpoints = [Manifest(step, 1, "", {}, [], {}, {}) for step in (1, 2, 3, 4)]
+    assert Retention(keep_last, pinned=pinned).kept(checkpoints) == kept

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from safeckpt.engine.training_folder import read_manifest
 from safeckpt.errors import CheckpointError
 from safeckpt.format.manifest import Manifest
+from safeckpt.storage import syscalls
 from safeckpt.storage.publish import make_folder
 from safeckpt.training.retention import Retention
 
@@ -50,6 +51,11 @@ class Folder(ABC):
 
     def make(self) -> None:
         make_folder(self.workroom, durable=True)
+
+    def _sync_move(self, other: str) -> None:
+        """After a rename between the workroom and the folder `other`."""
+        for folder in {self.workroom, other}:
+            syscalls.sync_folder(folder)
 
     def leave(self) -> None:
         if self.workroom != self.root:

@@ -90,7 +90,7 @@ class RunFolder(Folder):
             # Until the second rename, `checkpoints` finds the old one under its hidden name.
             os.rename(final, os.path.join(self.root, os.path.basename(self.hidden_path("replaced", step))))
             os.rename(staged, final)
-        syscalls.sync_folder(self.root)
+        self._sync_move(self.root)
 
     def set_aside(self, step: int, path: str | None = None) -> str:
         """Move a folder to where neither a resume nor retention looks, and return its new path."""
@@ -123,7 +123,7 @@ class RunFolder(Folder):
                 os.rename(path, self.hidden_path("old", manifest.step))
                 hidden = True
         if hidden:
-            syscalls.sync_folder(self.root)
+            self._sync_move(self.root)
 
     def sweep(self) -> None:
         hidden = [found for folder in {self.root, self.workroom} for found in self._matching(_HIDDEN, folder)]

@@ -40,14 +40,14 @@ class SingleFolder(Folder):
     def publish(self, staged: str, step: int) -> None:
         target = self._incoming if os.path.lexists(self.root) else self.root
         os.rename(staged, target)
-        syscalls.sync_folder(os.path.dirname(target))
+        self._sync_move(os.path.dirname(target))
         self.sweep()
 
     def sweep(self) -> None:
         if os.path.isdir(self._incoming):
             self._move_in(read_manifest(self._incoming))
             os.rename(self._incoming, self.hidden_path("old", 0))
-            syscalls.sync_folder(self.root)
+            self._sync_move(self.root)
         for name in os.listdir(self.workroom):
             if name.startswith((".safeckpt-new-", ".safeckpt-old-")):
                 shutil.rmtree(os.path.join(self.workroom, name))
