@@ -1,6 +1,8 @@
 PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
 BIN := .venv/bin
+# The models are tiny, so processes gain more than threads.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 # DeepSpeed is used on the CPU only, with none of its compiled operators.
 export DS_ACCELERATOR := cpu
@@ -12,12 +14,12 @@ demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
 
 test: .venv/ready
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 	$(if $(ARGS),,$(MAKE) test-transformers4)
 
 # The newer huggingface_hub's pytest plugin is still registered, and the older one lacks it.
 test-transformers4: .venv/ready
-	PYTHONPATH=$(CURDIR)/.venv/transformers4 $(BIN)/python -m pytest -p no:huggingface_hub tests/integrations/transformers $(ARGS)
+	PYTHONPATH=$(CURDIR)/.venv/transformers4 $(PYTEST) -p no:huggingface_hub tests/integrations/transformers $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@ import argparse
 import dataclasses
 import errno
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from omegaconf import OmegaConf
 from torch.utils.data import DataLoader
 
 import safeckpt
+from safeckpt.api import saving
 from tests.support.compare import assert_same
 from tests.support.files import flip
 from tests.support.models import Tied
@@ -129,3 +131,19 @@ def test_the_older_package_takes_it_too():
         pytest.importorskip("pytorch_lightning").Trainer(plugins=[plugin], logger=False).strategy.checkpoint_io
         is plugin
     )
+
+
+def test_a_slow_background_save_keeps_its_name_and_no_link_dangles(tmp_path, monkeypatch):
+    store, dangling = saving.store_file, []
+
+    def slowly(*args, **options):
+        time.sleep(0.2)
+        dangling.extend(path for path in tmp_path.rglob("*.ckpt") if not path.exists())
+        store(*args, **options)
+
+    monkeypatch.setattr(saving, "store_file", slowly)
+    settings = {"plugin": lambda: SafeCheckpointIO(background=True), "epochs": 1, "every_n_train_steps": 1}
+    fit(tmp_path / "all", save_top_k=-1, monitor="loss", **settings)
+    assert [safeckpt.load(path)["global_step"] for path in sorted((tmp_path / "all").iterdir())] == [2, 3, 1]
+    fit(tmp_path / "linked", save_top_k=-1, save_last="link", **settings)
+    assert not dangling and (tmp_path / "linked/last.ckpt").is_symlink()

@@ -58,6 +58,7 @@ with mock.patch.object(states, "_PATIENCE_SECONDS", 0.3), mock.patch.object(logg
         for _ in range(2):
             job.accelerator.save_state(folder / "alone")
         assert warning.call_count == 1 and "Only the main process" in warning.call_args[0][0]
+        job.resumed(folder / "alone")
 dist.barrier()
 assert_same(Job(9, **USUAL, tied=False).resumed(folder / "alone").outcome(), job.outcome())
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 import safeckpt
 
@@ -22,6 +22,23 @@ class Noisy(Dataset):
 
     def __getitem__(self, index):
         return torch.tensor([index, random.random(), np.random.rand(), torch.rand(())], dtype=torch.float32)
+
+
+class StatefulStream(IterableDataset):
+    def __init__(self, size=6):
+        self.size, self.done = size, 0
+
+    def __iter__(self):
+        while self.done < self.size:
+            self.done += 1
+            yield Noisy()[self.done]
+        self.done = 0
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
 
 
 def seed_all(seed):

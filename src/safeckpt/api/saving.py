@@ -14,7 +14,7 @@ from safeckpt.engine import background
 from safeckpt.engine.pretrained.export import Export, exports_of
 from safeckpt.engine.progress import shown
 from safeckpt.engine.store import store_file
-from safeckpt.engine.store_folder import store_folder
+from safeckpt.engine.store_folder import is_in_checkpoint, store_folder
 from safeckpt.format.header import checked_metadata
 from safeckpt.format.index import parse_size, split_into_shards
 from safeckpt.storage.places import Place, local_path
@@ -156,6 +156,8 @@ def _write_folder(
     flats: list[Flat],
 ) -> None:
     for export, flat in zip(exports, flats, strict=True):
+        if not metadata and is_in_checkpoint(flat, folder, "/".join(filter(None, (export.subfolder, export.name)))):
+            continue
         limit = shard_size
         if export.single_file_for and len(split_into_shards(flat.entries, limit)) > 1:
             logger.warning("%s cannot read shards, so %s gets one file.", export.single_file_for, folder)

@@ -11,7 +11,8 @@ from collections.abc import Iterator, Mapping
 
 from safeckpt.core.flat import Flat
 from safeckpt.engine import progress
-from safeckpt.engine.store import write_values
+from safeckpt.engine.store import draft_of, write_values
+from safeckpt.engine.training_folder import check_file, read_manifest
 from safeckpt.errors import CheckpointError, CorruptCheckpointError
 from safeckpt.format import index as layout
 from safeckpt.format.header import SIGNED_BYTES, Draft, is_signed
@@ -20,6 +21,7 @@ from safeckpt.format.manifest import MANIFEST
 from safeckpt.storage import syscalls
 from safeckpt.storage.base import Sink, naming
 from safeckpt.storage.folder_lock import locked
+from safeckpt.storage.places import open_sink
 from safeckpt.storage.publish import atomic_file, make_folder
 
 _INDEX = WEIGHTS + INDEX_SUFFIX
@@ -55,6 +57,19 @@ def store_folder(
                 writer.write_single(name, drafts[0], flat, configs)
             else:
                 writer.write_shards(drafts, spans, flat, configs)
+
+
+def is_in_checkpoint(flat: Flat, folder: str, name: str) -> bool:
+    """Whether `folder` is a training checkpoint with these very weights. Scripts often save both to one place."""
+    if not os.path.lexists(os.path.join(folder, MANIFEST)) or name not in (manifest := read_manifest(folder)).files:
+        return False
+    draft = draft_of(flat, {})
+    with open_sink(os.devnull, draft.file_size, durable=False) as sink:
+        write_values(sink, draft, flat.values)
+    if draft.digest != manifest.files[name].checksum:
+        return False
+    check_file(folder, manifest, name)
+    return True
 
 
 class _FolderWriter:

@@ -22,7 +22,8 @@ RNG = "safeckpt:rng"
 BUFFERS = "safeckpt:buffers"
 BUCKETS = "safeckpt:buckets"
 BASE = "safeckpt:base"
-OWN_ENTRIES = (RNG, BUFFERS, BUCKETS, BASE)
+CHANGED = "safeckpt:changed"
+OWN_ENTRIES = (RNG, BUFFERS, BUCKETS, BASE, CHANGED)
 
 # What a file is to its checkpoint.
 TENSORS = "tensors"

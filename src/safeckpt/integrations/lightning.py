@@ -1,6 +1,7 @@
 """`SafeCheckpointIO`, for Lightning."""
 
 import dataclasses
+import functools
 import importlib.util
 import logging
 import os
@@ -15,7 +16,9 @@ from safeckpt.api.saving import save, save_async
 from safeckpt.core import internals
 from safeckpt.core.kinds.classes import find_imported
 from safeckpt.core.kinds.registry import is_registered
+from safeckpt.engine import in_flight
 from safeckpt.errors import UnsupportedValueError
+from safeckpt.integrations.callers import callers
 from safeckpt.integrations.needs import framework
 from safeckpt.storage.places import Place, local_path
 from safeckpt.storage.publish import make_folder
@@ -48,17 +51,20 @@ class SafeCheckpointIO(_CheckpointIO):  # type: ignore[misc]
         self._progress = progress
         self._saving: Future[None] | None = None
         self._to_remove: list[str] = []
+        self._told: list[Any] = []
         self._mentioned: set[str] = set()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Place, storage_options: Any = None) -> None:
-        if storage_options is not None:
-            raise TypeError("SafeCheckpointIO saves to local paths, and takes no storage_options.")
+        if storage_options is not None or "://" in str(path):
+            raise ValueError(
+                f"{path!s}: SafeCheckpointIO takes no URL or storage_options. Give Lightning a local folder."
+            )
         self._settle()
         state = {key: self._storable(key, value) for key, value in checkpoint.items()}
         if (name := local_path(path)) is not None:
             make_folder(os.path.dirname(os.path.abspath(name)), durable=True)
         try:
-            if self._background:
+            if self._background and self._caller_can_wait():
                 self._saving = save_async(state, path, progress=self._progress)
             else:
                 save(state, path, progress=self._progress)
@@ -84,7 +90,19 @@ class SafeCheckpointIO(_CheckpointIO):  # type: ignore[misc]
             self._settle()
 
     def teardown(self) -> None:
+        while self._told:
+            del vars(self._told.pop())["file_exists"]
         self._settle()
+
+    def _caller_can_wait(self) -> bool:
+        """A ModelCheckpoint takes a file to be there once it is saved."""
+        caller = next((each for each in callers() if hasattr(type(each), "file_exists")), None)
+        if caller is None:
+            return True
+        if "file_exists" not in vars(caller):  # or it would give the next checkpoint the name of the one in flight
+            self._told.append(caller)
+            caller.file_exists = functools.partial(_exists_by_then, caller.file_exists)
+        return bool(caller.save_last != "link")  # which would point at nothing after a kill
 
     def _settle(self) -> None:
         saving, self._saving = self._saving, None
@@ -108,6 +126,11 @@ class SafeCheckpointIO(_CheckpointIO):  # type: ignore[misc]
 
 for _other in _BASES[1:]:
     _other.register(SafeCheckpointIO)
+
+
+def _exists_by_then(exists: Callable[..., bool], filepath: str, trainer: Any) -> bool:
+    in_flight.wait_for(filepath)
+    return exists(filepath, trainer)
 
 
 def _within(value: Any, change: Callable[[Any], Any]) -> Any:

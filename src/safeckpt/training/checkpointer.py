@@ -12,7 +12,8 @@ from typing import Any
 from safeckpt.core.devices import rank_and_count
 from safeckpt.distributed.team import USUAL_TIMEOUT, Team, checked_timeout
 from safeckpt.storage.places import Place
-from safeckpt.training.contents import Parcel, check_savable, check_state, refuse_stand_ins
+from safeckpt.training import frozen_base
+from safeckpt.training.contents import MODEL, Parcel, check_savable, check_state, refuse_stand_ins
 from safeckpt.training.folders.numbered import RunFolder
 from safeckpt.training.latest import root_path
 from safeckpt.training.lifeline import STOP_SIGNALS
@@ -150,6 +151,7 @@ class Checkpointer:
     def _open(self) -> Run:
         if self._run is None:
             self._masks = Survey(self._state).masks()
+            frozen_base.note(self._state.get(MODEL))
             with ExitStack() as unless_open:
                 team = Team(self._timeout)
                 unless_open.callback(team.close)

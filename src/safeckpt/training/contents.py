@@ -12,17 +12,19 @@ from torch.utils.data import DataLoader
 from safeckpt.core.flat import Flat
 from safeckpt.core.flatten import flatten
 from safeckpt.core.kinds.classes import is_stateful
+from safeckpt.core.wrappers import unwrap
 from safeckpt.distributed.buckets import bucket_orders
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.distributed.replicas import fingerprint
+from safeckpt.engine.pretrained.adapters import has_adapters
 from safeckpt.engine.pretrained.export import Export, exports_of
 from safeckpt.errors import CheckpointError, UnsupportedValueError, some_of
 from safeckpt.format.entries import HOST
 from safeckpt.format.index import ADAPTER_WEIGHTS, WEIGHT_NAMES
-from safeckpt.format.manifest import BASE, BUCKETS, BUFFERS, OWN_ENTRIES, RNG, STATE_FOLDER
+from safeckpt.format.manifest import BASE, BUCKETS, BUFFERS, CHANGED, OWN_ENTRIES, RNG, STATE_FOLDER
 from safeckpt.format.structure import joined
 from safeckpt.storage.publish import files_in
-from safeckpt.training.frozen_base import digests_of
+from safeckpt.training import frozen_base
 from safeckpt.training.rng import GlobalRandomState
 from safeckpt.training.survey import Survey, entries_in, memories_of
 
@@ -47,6 +49,8 @@ class Parcel:
     """Where the entry "model" goes, if the top of the checkpoint is taken."""
     editable: Collection[str] = ()
     """Those of the files already in the staging folder that no resume reads."""
+    with_base: bool = False
+    """Whether a PEFT model is saved whole, and not as its adapter."""
 
 
 @dataclass
@@ -148,12 +152,14 @@ class _Entries:
         if compare and (orders := bucket_orders(Survey({**self._state, **self._parcel.beside}).modules)):
             own[BUCKETS] = orders
         if self._state.get(MODEL) is AS_THE_FIRST:
-            own[BASE] = AS_THE_FIRST
+            own[BASE] = own[CHANGED] = AS_THE_FIRST
         elif MODEL in self._state:
-            self._exports = _exported(self._state[MODEL])
-            own[BASE] = digests_of(self._state[MODEL], [value for _, flat in self._exports for value in flat.values])
+            model = self._state[MODEL]
+            self._exports = _exported(model, with_base=self._parcel.with_base)
+            saved = [value for _, flat in self._exports for value in flat.values]
+            own[BASE], own[CHANGED] = ({}, {}) if self._parcel.with_base else frozen_base.split(model, saved)
         for key, value in {**self._state, **own}.items():
-            if value is AS_THE_FIRST or (key == BASE and not value):
+            if value is AS_THE_FIRST or (key in (BASE, CHANGED) and not value):
                 prints[key] = None
                 continue
             flats = [flat for _, flat in self._exports] if key == MODEL else [self._flat(key, value)]
@@ -191,9 +197,10 @@ class _Entries:
         return TensorFile(name, flat, paths, entries_in(flat, memories_of(self._parcel.masks)))
 
 
-def _exported(model: Any) -> list[tuple[Export, Flat]]:
+def _exported(model: Any, *, with_base: bool) -> list[tuple[Export, Flat]]:
     try:
-        exports = exports_of(model)
+        whole = with_base and isinstance(model, nn.Module) and has_adapters(unwrap(model))
+        exports = [Export(model)] if whole else exports_of(model)
     except UnsupportedValueError:  # from_pretrained could not open it, but a resume can
         exports = [Export(model)]
     try:

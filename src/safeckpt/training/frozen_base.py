@@ -1,7 +1,8 @@
-"""Telling whether an adapter is resumed on the base model that it was trained on, which no checkpoint holds."""
+"""What a resume of a PEFT model needs beside the adapter's file: the rest that has changed, and proof of the base."""
 
 import weakref
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,50 +13,100 @@ from safeckpt.core.wrappers import unwrap
 from safeckpt.distributed.replicas import fingerprint
 from safeckpt.engine.pretrained import adapters
 from safeckpt.errors import some_of
+from safeckpt.training.survey import Survey
 
-# Reading a large base at every save would cost more than the save.
-_known: "weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[object, str]]]" = weakref.WeakKeyDictionary()
+_SAMPLED = 64
 
 
-def _with_adapters(model: Any) -> nn.Module | None:
+@dataclass
+class _Base:
+    first: dict[str, str] = field(default_factory=dict)
+    """The digest of each frozen tensor before training."""
+    latest: dict[str, tuple[object, str]] = field(default_factory=dict)
+
+    def digest(self, name: str, tensor: Tensor) -> str:
+        """Reading a large base at every save would cost more than the save, so only a change makes it read."""
+        data = tensor.data  # writes through which are not counted, so a sample has to show them
+        sample = data.view(-1)[:: max(1, data.numel() // _SAMPLED)] if _is_flat(data) else None
+        stamp = (tensor.data_ptr(), internals.writes_to(tensor), fingerprint(flatten(sample)))
+        if self.latest.get(name, (None,))[0] != stamp:
+            self.latest[name] = stamp, fingerprint(flatten(data))[:16]
+        return self.latest[name][1]
+
+
+_bases: "weakref.WeakKeyDictionary[nn.Module, _Base]" = weakref.WeakKeyDictionary()
+
+
+def _is_flat(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.is_contiguous()
+
+
+def _with_adapters(model: Any) -> Any:
     plain = unwrap(model) if isinstance(model, nn.Module) else None
     return plain if plain is not None and adapters.has_adapters(plain) else None
 
 
-def _digest(model: nn.Module, name: str, parameter: Tensor) -> str:
-    known, stamp = _known.setdefault(model, {}), (parameter.data_ptr(), internals.writes_to(parameter))
-    if known.get(name, (None,))[0] != stamp:
-        known[name] = stamp, fingerprint(flatten(parameter.data))[:16]
-    return known[name][1]
+def tensors_of(model: Any) -> dict[str, Tensor]:
+    """Without the copy that PEFT keeps of a head that it trains: that is unused, and often random."""
+    named = dict(unwrap(model).named_parameters()) | Survey({"": model}).buffers()
+    return {name: each for name, each in named.items() if not each.is_meta and ".original_module." not in name}
 
 
-def digests_of(model: Any, saved: Collection[Any]) -> dict[str, str]:
-    """One for each parameter that is not among the `saved` values. Empty unless `model` has adapters."""
+def note(model: Any) -> _Base | None:
+    """Call it before training changes the base. None unless `model` has adapters."""
     if (plain := _with_adapters(model)) is None:
-        return {}
-    held = {value.data_ptr() for value in saved if isinstance(value, Tensor)}
-    return {
-        name: _digest(plain, name, parameter)
-        for name, parameter in plain.named_parameters()
-        if not parameter.requires_grad and not parameter.is_meta and parameter.data_ptr() not in held
-    }
+        return None
+    # Unwrapping may copy the upper modules, and never the last.
+    key = [*plain.modules()][-1]
+    if key not in _bases:
+        base = _bases[key] = _Base()
+        base.first = {
+            name: base.digest(name, each) for name, each in tensors_of(plain).items() if not each.requires_grad
+        }
+    return _bases[key]
 
 
-def problems_with(model: Any, digests: Mapping[str, str], saved_keys: Collection[str]) -> list[str]:
-    if (plain := _with_adapters(model)) is None:
+def learns_prompts(model: Any) -> bool:
+    """Its file then holds what the prompt encoder puts out, from which training cannot go on."""
+    plain = _with_adapters(model)
+    return plain is not None and any(config.is_prompt_learning for config in plain.peft_config.values())
+
+
+def split(model: Any, saved: Collection[Any]) -> tuple[dict[str, str], dict[str, Tensor]]:
+    """Of the tensors that are not among `saved`: the digests of those that are as they were, and the others."""
+    digests: dict[str, str] = {}
+    changed: dict[str, Tensor] = {}
+    if (base := note(model)) is not None:
+        held = {(value.data_ptr(), value.shape) for value in saved if isinstance(value, Tensor)}
+        held = set() if learns_prompts(model) else held
+        for name, tensor in tensors_of(model).items():
+            if (tensor.data_ptr(), tensor.shape) in held:
+                continue
+            if not tensor.requires_grad and name in base.first and base.digest(name, tensor) == base.first[name]:
+                digests[name] = base.first[name]
+            else:
+                changed[name] = tensor.detach()
+    return digests, changed
+
+
+def problems_with(
+    model: Any, digests: Mapping[str, str], in_file: Collection[str], changed: Collection[str]
+) -> list[str]:
+    if (base := note(model)) is None:
         return []
-    problems, parameters = [], dict(plain.named_parameters())
-    if other := [
-        name
-        for name, digest in digests.items()
-        if name not in parameters or (not parameters[name].is_meta and _digest(plain, name, parameters[name]) != digest)
-    ]:
+    problems, plain, tensors = [], unwrap(model), tensors_of(model)
+    if other := [name for name in digests if name in tensors and base.digest(name, tensors[name]) != digests[name]]:
         problems.append(
             f"The adapter was trained on another base model: {some_of(other, 3)} differ. Load the same base, in the "
-            "same dtype, and with the same seed if it has new layers."
+            "same dtype, and with the same seed if it has new layers that are frozen."
         )
-    trained = adapters.trained_beside(plain, parameters)
-    is_adapter_file = not all(adapters.file_key(plain, name) in saved_keys or name in saved_keys for name in parameters)
-    if is_adapter_file and (lost := [key for key in trained if key not in saved_keys]):
+    elif gone := sorted(digests.keys() - dict(plain.named_parameters()).keys() - tensors.keys()):
+        problems.append(f"The adapter was trained on another base model, which had {some_of(gone, 3)}.")
+    parameters = dict(plain.named_parameters())
+    trained = list(adapters.trained_beside(plain, parameters))
+    encoder = [name for name in parameters if name.startswith("prompt_encoder.") and parameters[name].requires_grad]
+    trained += encoder if len(encoder) > 1 else []  # a lone embedding is its own output
+    held = {*in_file, *(adapters.file_key(plain, name) for name in (*in_file, *changed))}
+    if lost := [key for key in trained if key not in held]:
         problems.append(f"{some_of(lost, 3)} are trained beside the adapter, and the checkpoint does not hold them.")
     return problems

@@ -24,7 +24,7 @@ from safeckpt.engine.opening import open_checkpoint
 from safeckpt.engine.progress import shown
 from safeckpt.engine.training_folder import View, check_side_files, has_manifest, read_manifest
 from safeckpt.errors import CorruptCheckpointError, MismatchError, some_of
-from safeckpt.format.manifest import BASE, BUCKETS, BUFFERS, OWN_ENTRIES, RNG, Manifest
+from safeckpt.format.manifest import BASE, BUCKETS, BUFFERS, CHANGED, OWN_ENTRIES, RNG, Manifest
 from safeckpt.training import frozen_base
 from safeckpt.training.contents import MODEL
 from safeckpt.training.latest import reason_of
@@ -83,14 +83,21 @@ class Load:
 
     def _plan_it(self) -> None:
         checkpoint = self._open_ours() if has_manifest(self._path) else self._open_stock()
-        self._target = dict(self._state)
         self._plan = plan = Plan(checkpoint, Placement(None), strict=self._strict)
-        plan_entries(plan, self._target, self._beside)
+        saved, model = checkpoint.structure.by_label(checkpoint.root), self._state.get(MODEL)
+        changed = checkpoint.structure.by_label(saved.get(CHANGED) if model is not None else None)
+        live, beside = dict(self._state), dict(self._beside)
+        if changed and isinstance(model, nn.Module):
+            live[CHANGED] = {name: each for name, each in frozen_base.tensors_of(model).items() if name in changed}
+            if frozen_base.learns_prompts(model):
+                beside[MODEL] = live.pop(MODEL)
+        self._target = live
+        plan_entries(plan, live, beside)
         if not isinstance(self._state, MutableMapping):
             fixed = [key for key, value in self._state.items() if not is_live(value)]
             plan.problems += [f"{key!r} cannot be replaced in a state that is read-only. Use a dict." for key in fixed]
-        weights = checkpoint.structure.by_label(checkpoint.structure.by_label(checkpoint.root).get(MODEL))
-        plan.problems += frozen_base.problems_with(self._state.get(MODEL), self._own.get(BASE, {}), weights)
+        weights = checkpoint.structure.by_label(saved.get(MODEL))
+        plan.problems += frozen_base.problems_with(model, self._own.get(BASE, {}), weights, changed)
         plan.check(lenient_way="To start a new run from part of it, use load_into and another root.")
 
     def _is_wanted(self, entry: str) -> bool:
@@ -108,7 +115,8 @@ class Load:
         # A new rank keeps the random state that it has, or two ranks would draw the same numbers.
         nodes = checkpoint.structure.by_label(checkpoint.root)
         self._own = build(
-            checkpoint, {key: nodes[key] for key in (OWN_ENTRIES if is_known else [BASE]) if key in nodes}
+            checkpoint,
+            {key: nodes[key] for key in ((RNG, BUFFERS, BUCKETS, BASE) if is_known else [BASE]) if key in nodes},
         )
         unused = [key for key in manifest.entries if key not in self._state and key not in OWN_ENTRIES]
         if unused and self._whole and self._ranks.rank == 0:
@@ -153,7 +161,7 @@ class Load:
         if BUFFERS in self._own:
             _restore_buffers(self._survey().buffers(), self._own[BUFFERS])
         if isinstance(self._state, MutableMapping):
-            self._state.update({key: _refilled(old, self._target[key]) for key, old in self._state.items()})
+            self._state.update({key: _refilled(old, self._target.get(key, old)) for key, old in self._state.items()})
 
     def _survey(self) -> Survey:
         return Survey({**self._state, **self._beside})

@@ -1,31 +1,16 @@
 import pytest
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
-from tests.support.accelerators import Job, accelerate
+import safeckpt
+from tests.support.accelerators import Job, Progress, SafeCheckpointPlugin, accelerate
 from tests.support.compare import assert_same
-from tests.support.runs import Noisy
+from tests.support.runs import Noisy, StatefulStream
 
 
 class Stream(IterableDataset):
     def __iter__(self):
         return (Noisy()[index] for index in range(22))
-
-
-class KeepsItsPlace(IterableDataset):
-    index = 0
-
-    def __iter__(self):
-        while self.index < 22:
-            self.index += 1
-            yield Noisy()[self.index]
-        self.index = 0
-
-    def state_dict(self):
-        return {"index": self.index}
-
-    def load_state_dict(self, state):
-        self.index = state["index"]
 
 
 def configured(**settings):
@@ -42,7 +27,7 @@ SETTINGS = {
     "persistent workers": lambda: {"loader": {"shuffle": True, "num_workers": 1, "persistent_workers": True}},
     "stream": lambda: {"data": Stream(), "loader": {}},
     "stateful stream": lambda: (
-        {"data": KeepsItsPlace(), "loader": {}} | configured(use_stateful_dataloader=True, dispatch_batches=False)
+        {"data": StatefulStream(22), "loader": {}} | configured(use_stateful_dataloader=True, dispatch_batches=False)
     ),
     "accumulation": lambda: {"gradient_accumulation_steps": 4},
     "background": lambda: {"plugin": {"background": True}},
@@ -55,7 +40,7 @@ def test_a_resume_from_any_step_equals_a_run_without_the_plugin(tmp_path, name, 
     assert_same(Job(**SETTINGS[name]()).train(tmp_path, 3).outcome(), stock)
     for step in (4, 6, 10) if name == "accumulation" else (1, 2, 5, 6, 7, 10):
         assert_same(Job(1, **SETTINGS[name]()).resumed(tmp_path / f"step_{step}").train(epochs=3).outcome(), stock)
-    assert not [record for record in caplog.records if record.name == "safeckpt"]
+    assert ["this pass is empty" in record.message for record in caplog.records if record.name == "safeckpt"] == [True]
 
 
 @pytest.mark.parametrize("name", ["usual", "stateful", "persistent workers"])
@@ -103,9 +88,31 @@ def test_skipping_on_a_copy_loses_no_batch_and_is_mentioned(tmp_path, caplog):
     assert "skipped on a copy" in caplog.text
 
 
-def test_skipping_by_hand_is_mentioned(tmp_path, caplog):
+@pytest.mark.parametrize("step", [2, 4])
+def test_skipping_by_hand_is_mentioned(tmp_path, step, caplog):
+    Job().train(tmp_path)
+    job = Job().resumed(tmp_path / f"step_{step}")
+    job.step([*list(job.loader)[step:], next(iter(job.loader))][0])
+    assert "they are being lost" in caplog.text
+
+
+def test_a_look_at_one_batch_keeps_the_place(tmp_path):
     Job().train(tmp_path)
     job = Job().resumed(tmp_path / "step_2")
-    for batch in list(job.loader)[2:]:
-        job.step(batch)
-    assert "they are being lost" in caplog.text
+    next(iter(job.loader))
+    assert job.train().progress.step == 12
+    assert isinstance(job.accelerator.skip_first_batches(job.loader, 1), DataLoader)
+
+
+def test_another_scripts_loaders_start_at_their_beginning(tmp_path, caplog):
+    Job().train(tmp_path)
+    accelerator = accelerate.Accelerator(cpu=True)
+    SafeCheckpointPlugin().attach(accelerator)
+    accelerator.register_for_checkpointing(Progress())
+    with pytest.raises(safeckpt.MismatchError, match=r"Call prepare\(\) first"):
+        accelerator.load_state(tmp_path / "step_2")
+    *_, loader = accelerator.prepare(*Job(safe=False).models, DataLoader(Noisy(), 4))
+    accelerator.load_state(tmp_path / "step_2")
+    assert len(list(loader)) == 6 and "'optimizer'" in caplog.text
+    assert len(list(Job(data=Noisy(40)).resumed(tmp_path / "step_2").loader)) == 10
+    assert "it had 22 rows, and has 40" in caplog.text

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import safeckpt
-from tests.support.accelerators import Job, Progress, automatic
+from tests.support.accelerators import Job, Progress, SafeCheckpointPlugin, accelerate, automatic
 from tests.support.compare import assert_same
 from tests.support.files import flip
-from tests.support.trainers import pickles_in
+from tests.support.trainers import lora, pickles_in
 
 SEEDED = {"loader": {}, "data": torch.rand(22, 4, generator=torch.Generator().manual_seed(0))}
 
@@ -149,3 +149,18 @@ def test_a_save_amid_accumulation_is_mentioned(tmp_path, caplog):
     job.accelerator.save_state(tmp_path)
     assert "Accumulated gradients" in caplog.text
     assert Job(gradient_accumulation_steps=2).resumed(tmp_path).accelerator.step == 1
+
+
+def test_a_peft_model_is_saved_whole_and_save_model_may_follow(tmp_path):
+    def prepared(model):
+        accelerator = accelerate.Accelerator(cpu=True)
+        SafeCheckpointPlugin().attach(accelerator)
+        return accelerator, accelerator.prepare(model)
+
+    (first, model), (second, other) = prepared(lora(1)), prepared(lora(2))
+    first.save_state(tmp_path)
+    first.save_model(model, tmp_path)
+    with pytest.raises(safeckpt.CheckpointError, match="it is a training checkpoint"):
+        second.save_model(other, tmp_path)
+    second.load_state(tmp_path)
+    assert_same(other.state_dict(), model.state_dict())

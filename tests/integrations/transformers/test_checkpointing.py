@@ -202,3 +202,36 @@ def test_one_trainer_trains_twice_and_leaves_the_folder_free(tmp_path):
     first = weights(made)
     made.train(resume_from_checkpoint=str(tmp_path / "checkpoint-8"))
     assert_same(weights(made), first)
+
+
+@pytest.mark.parametrize("steps", [6, 8])
+def test_a_finished_run_that_is_started_again_stays_as_it_is(tmp_path, steps):
+    settings = {"max_steps": steps, "lr_scheduler_type": "constant", "save_total_limit": 1}
+    first, second = (trained(tmp_path, resume=safeckpt.latest(tmp_path), **settings) for _ in "ab")
+    assert_same(weights(second), weights(first))
+    assert steps_in(tmp_path) == [steps] == [second.state.global_step]
+    second.save_model(tmp_path / f"checkpoint-{steps}")
+    assert safeckpt.verify(tmp_path / f"checkpoint-{steps}").ok
+
+
+def test_starting_over_with_a_smaller_batch_starts_from_the_checkpoint(tmp_path):
+    def run_out(step):
+        if step == 6 and not seen:
+            seen.append(step)
+            raise RuntimeError("CUDA out of memory.")
+
+    seen, starts = [], []
+    trained(tmp_path, gpt2, max_steps=4)
+    callbacks = [on("on_step_end", run_out), on("on_train_begin", lambda _: starts.append(weights(made)))]
+    made = trainer(tmp_path, gpt2, max_steps=8, auto_find_batch_size=True, callbacks=callbacks)
+    made.train(True)
+    assert_same(starts[1], starts[0])
+
+
+@pytest.mark.gpu
+def test_gpu_resume(tmp_path):
+    settings = {"use_cpu": False, "full_determinism": True, "fp16": True}
+    unbroken = trained(tmp_path, gpt2, **settings)
+    resumed = trained(tmp_path / "again", gpt2, resume=tmp_path / "checkpoint-8", seed=1, **settings)
+    assert resumed.model.device.type == "cuda"
+    assert_same(weights(resumed), weights(unbroken))

@@ -14,7 +14,7 @@ from torch.utils.data import (
 )
 
 import safeckpt
-from tests.support.runs import Noisy, seed_all
+from tests.support.runs import Noisy, StatefulStream, seed_all
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(worker processes|set_vital).*")
 
@@ -38,22 +38,6 @@ class Stream(IterableDataset):
         info = get_worker_info()
         for index in range(info.id, 11, info.num_workers) if info else range(11):
             yield Noisy()[index + 100 * self.epoch]
-
-
-class StatefulStream(IterableDataset):
-    done = 0
-
-    def __iter__(self):
-        while self.done < 6:
-            self.done += 1
-            yield Noisy()[self.done]
-        self.done = 0
-
-    def state_dict(self):
-        return {"done": self.done}
-
-    def load_state_dict(self, state):
-        self.done = state["done"]
 
 
 class LazyBatches:

@@ -15,8 +15,7 @@ from safeckpt.engine.materialize import build
 from safeckpt.engine.opening import open_checkpoint
 from safeckpt.engine.training_folder import View, current, damage_in, has_manifest, read_manifest
 from safeckpt.errors import CheckpointError, CorruptCheckpointError
-from safeckpt.format.index import ADAPTER_WEIGHTS
-from safeckpt.format.manifest import MANIFEST, OWN_ENTRIES, RNG, SECOND_PLACE, STATE_FOLDER, TENSORS, Manifest
+from safeckpt.format.manifest import CHANGED, MANIFEST, OWN_ENTRIES, RNG, SECOND_PLACE, STATE_FOLDER, TENSORS, Manifest
 from safeckpt.storage import syscalls
 from safeckpt.storage.base import naming
 from safeckpt.storage.publish import files_in, make_folder
@@ -67,6 +66,11 @@ def _ranks_with_random_state(manifest: Manifest) -> list[int]:
 
 
 def _for_trainer(source: str, manifest: Manifest, target: str) -> None:
+    if CHANGED in manifest.entries:
+        raise CheckpointError(
+            f"{source}: training has changed tensors that PEFT's file does not hold, so a stock Trainer would lose "
+            "them. Resume it with the callback."
+        )
     for name, file in manifest.files.items():
         if file.role == TENSORS and not name.startswith((f"{STATE_FOLDER}/", f"{SECOND_PLACE}/")):
             os.makedirs(os.path.dirname(os.path.join(target, name)), exist_ok=True)
@@ -83,12 +87,7 @@ def _for_trainer(source: str, manifest: Manifest, target: str) -> None:
 
 
 def _for_accelerate(source: str, manifest: Manifest, target: str) -> None:
-    for key, files in manifest.entries.items():
-        if files["0"].endswith(ADAPTER_WEIGHTS):
-            raise CheckpointError(
-                f"{source}: it holds an adapter without its base, which Accelerate wants too. Load it with the "
-                "plugin, detach that, and call save_state."
-            )
+    for key in manifest.entries:
         if key.startswith("dataloader"):
             if (own := _entry(source, key)["own"]) is not None:
                 torch.save(own, os.path.join(target, key.replace("dataloader", "dl_state_dict") + ".bin"))

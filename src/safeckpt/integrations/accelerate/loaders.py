@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from safeckpt.integrations.accelerate import registries
-from safeckpt.training.data.follower import Follower
+from safeckpt.training.data.follower import Follower, length_of
 
 logger = logging.getLogger("safeckpt")
 
@@ -24,6 +24,10 @@ class Rest:
     def __iter__(self) -> Iterator[Any]:
         self._follower.go_on_after(self._skipped)
         yield from self._follower.loader
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self._follower.loader.__class__
 
     def __len__(self) -> int:
         return max(0, len(self._follower.loader) - self._skipped)
@@ -66,11 +70,15 @@ class Loaders:
         self._unhook()
         self._has_loaded = True
         loaded = {follower: follower.pending for follower in self._followers.values() if follower.pending}
+        for follower in loaded:
+            follower.state_to_return_to = follower.state_dict()
 
         def look(*_: object) -> None:
             active = self._accelerator.gradient_state.active_dataloader
             while loaded:
                 follower, taken = loaded.popitem()
+                follower.state_to_return_to = None
+                left = (length_of(follower.loader) or 2 * taken) - taken
                 if (
                     follower.pending
                     and active is not follower.loader
@@ -81,7 +89,7 @@ class Loaders:
                         "Batches were skipped on a copy of the loader, so the resume may not be exact. Call "
                         "accelerator.skip_first_batches, not the function of that name, or skip nothing."
                     )
-                elif follower.taken_since_resume > max(taken, self._accelerator.gradient_accumulation_steps):
+                elif follower.taken_since_resume > max(min(taken, left), self._accelerator.gradient_accumulation_steps):
                     logger.warning(
                         "The loader went on after batch %d by itself, and %d more were taken before the first step. "
                         "If the loop skips batches too, remove that: they are being lost.",

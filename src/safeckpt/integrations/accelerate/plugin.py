@@ -3,7 +3,7 @@
 import os
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from accelerate import Accelerator
 from accelerate.utils import has_offloaded_params
@@ -75,6 +75,11 @@ class _Attached:
             del vars(self.accelerator)[name]
         vars(self.accelerator).update(self._before)
         self.states.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "An Accelerator cannot be pickled or copied while a SafeCheckpointPlugin is on it. Detach that."
+        )
 
     def _is_writer(self) -> bool:
         each_node = self.accelerator.project_configuration.save_on_each_node

@@ -10,7 +10,7 @@ from typing import Any
 
 from safeckpt.distributed.buckets import wrapper_of
 from safeckpt.distributed.team import Team
-from safeckpt.errors import MismatchError
+from safeckpt.errors import CheckpointError, MismatchError, some_of
 from safeckpt.format.manifest import SECOND_PLACE
 from safeckpt.integrations.accelerate import registries
 from safeckpt.integrations.accelerate.loaders import STEM, Loaders
@@ -73,6 +73,8 @@ class States:
         settings = self._accelerator.project_configuration
         folder: Folder
         if settings.automatic_checkpoint_naming:
+            # One that has loaded alone has counted on alone.
+            settings.iteration = max(self._team.ranks.exchange("save_state()", settings.iteration))
             folder, step = self._automatic_folder(), settings.iteration
             path, limit = os.path.join(settings.project_dir, "checkpoints", f"checkpoint_{step}"), settings.total_limit
         elif output_dir is None:
@@ -125,7 +127,9 @@ class States:
                 state = weights | registries.all_but_models_and_loaders(accelerator) | self.loaders.by_entry()
                 state[_OWN] = {"step": accelerator.step}
                 is_taken = run.ranks.on_first("save_state()", lambda: holds_weights(staged))
-                parcel = Parcel(state, self._masks, _wrapped(models.values()), SECOND_PLACE if is_taken else "")
+                parcel = Parcel(
+                    state, self._masks, _wrapped(models.values()), SECOND_PLACE if is_taken else "", with_base=True
+                )
                 run.commit(parcel, retention, {}, in_background=self._background)
         finally:
             if not run.is_saving:
@@ -159,8 +163,8 @@ class States:
 
     def load(self, input_dir: Any, *, strict: bool) -> None:
         self.wait()
-        accelerator, team = self._accelerator, self._team
-        path = self._choose(input_dir)
+        accelerator, team = self._accelerator, self._team_to_load(input_dir)
+        path = self._choose(input_dir, team)
         entries, models = choosing.entries_of(path), registries.models(accelerator)
         state = registries.all_but_models_and_loaders(accelerator)
         saved, registered = ([key for key in keys if key.startswith(registries.CUSTOM)] for keys in (entries, state))
@@ -176,13 +180,24 @@ class States:
                 hook(left, path)
 
         team.ranks.together("load_state()", call_hooks)
+        was_hooked = len(left) < len(models)
+        state |= registries.numbered(MODEL, left)
+        unused = [key for key in entries if key not in state and _is_training_state(key, was_hooked)]
+        if unused and not models:
+            raise MismatchError(f"{path} holds {some_of(unused)}, and no model is prepared. Call prepare() first.")
         followers = self.loaders.by_entry()
+        saved_loaders = [key for key in entries if key.startswith(STEM)]
+        # Loaders are told apart only by their order, which in another script, as for evaluation, means nothing.
+        if unused or (saved_loaders and len(saved_loaders) > len(followers)):
+            unused, followers = unused + saved_loaders, {}
+        if unused and team.ranks.rank == 0:
+            logger.warning("%s: %s have no counterpart here, and are not restored.", path, some_of(unused))
         for key, follower in followers.items():
             if key in entries:
                 state[key] = follower
             elif (own := key.replace(STEM, "dl_state_dict")) in entries:
                 state[own] = None
-        state |= registries.numbered(MODEL, left) | ({_OWN: None} if _OWN in entries else {})
+        state |= {_OWN: None} if _OWN in entries else {}
         # After a hook has taken some, the numbers of the rest no longer say which model is which.
         beside = _wrapped(models) if not left or len(left) == len(models) else {}
         load = Load(path, state, team.ranks, beside=beside, strict=strict).insist(self._progress)
@@ -194,12 +209,28 @@ class States:
         load.ready_for_training()
         load.restore_random_state()
 
-    def _choose(self, input_dir: Any) -> str:
+    def _team_to_load(self, input_dir: Any) -> Team:
+        """Scripts often load their best checkpoint on the main process alone, to export it."""
+        team = self._team
+        if team.ranks.count == 1 or team.each_node or input_dir is None:
+            return team
+        self._calls[call := f"load {os.path.normpath(input_dir)}"] += 1
+        patience = min(3 * _PATIENCE_SECONDS, team.timeout.total_seconds())
+        if team.ranks.others_come(f"{call} {self._calls[call]}", patience):
+            return team
+        if team.ranks.rank:
+            raise CheckpointError(
+                f"Rank 0 waited {patience:g} seconds for another rank, and has loaded {input_dir} alone. Call "
+                "accelerator.wait_for_everyone() before load_state."
+            )
+        return team.of_this_rank()
+
+    def _choose(self, input_dir: Any, team: Team) -> str:
         settings = self._accelerator.project_configuration
         if input_dir is not None:
             if not os.path.isdir(name := root_path(input_dir)):
                 raise ValueError(f"Tried to find {name} but folder does not exist")
-            path = choosing.admit(name, self._team)
+            path = choosing.admit(name, team)
         elif not settings.automatic_checkpoint_naming:
             raise ValueError("No input_dir provided and automatic checkpoint naming is disabled.")
         elif found := choosing.newest_for_all(self._automatic_folder(), self._team, self._progress):
@@ -210,15 +241,19 @@ class States:
                 "safeckpt.latest first."
             )
         if settings.automatic_checkpoint_naming:
-            self._count_on(path)
+            self._count_on(path, team)
         return path
 
-    def _count_on(self, path: str) -> None:
+    def _count_on(self, path: str, team: Team) -> None:
         folder, settings = self._automatic_folder(), self._accelerator.project_configuration
         held = folder.checkpoints() if os.path.isdir(folder.root) else {}
         is_own = any(os.path.realpath(place) == os.path.realpath(path) for place in held.values())
-        newest = max(self._team.ranks.exchange("load_state()", max(held) if is_own else -1))
+        newest = max(team.ranks.exchange("load_state()", max(held) if is_own else -1))
         settings.iteration = max(settings.iteration, newest + 1)
+
+
+def _is_training_state(key: str, was_hooked: bool) -> bool:
+    return key.startswith(("optimizer", "scheduler", "scaler")) or (key.startswith(MODEL) and not was_hooked)
 
 
 def _wrapped(models: Iterable[Any]) -> dict[str, Any]:

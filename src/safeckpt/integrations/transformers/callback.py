@@ -1,6 +1,5 @@
 """The callback, which is how the adapter gets hold of a Trainer."""
 
-import inspect
 from datetime import timedelta
 from typing import Any
 
@@ -8,6 +7,7 @@ from transformers import Trainer, TrainerCallback
 
 from safeckpt.distributed.team import USUAL_TIMEOUT, checked_timeout
 from safeckpt.errors import CheckpointError
+from safeckpt.integrations.callers import callers
 from safeckpt.integrations.transformers import layer
 from safeckpt.integrations.transformers.checkpointing import Options
 
@@ -36,10 +36,7 @@ class SafeCheckpointCallback(TrainerCallback):
         return self
 
     def _caller(self) -> Any:
-        """A callback is told everything but the Trainer that calls it."""
-        frame = inspect.currentframe()
-        while frame := frame and frame.f_back:
-            caller = frame.f_locals.get("self")
+        for caller in callers():
             if isinstance(caller, Trainer) and self in getattr(vars(caller).get("callback_handler"), "callbacks", ()):
                 return caller
         raise CheckpointError("The SafeCheckpointCallback cannot find its Trainer. Call its attach(trainer).")

@@ -15,7 +15,7 @@ from safeckpt.errors import CheckpointError, MismatchError
 from safeckpt.integrations.transformers.position import Position
 from safeckpt.integrations.transformers.staging import Staging
 from safeckpt.integrations.transformers.stopping import StopRequests
-from safeckpt.training import choosing
+from safeckpt.training import choosing, frozen_base
 from safeckpt.training.contents import MODEL, Parcel
 from safeckpt.training.folders.numbered import RunFolder
 from safeckpt.training.latest import evident_fault
@@ -47,6 +47,7 @@ class Checkpointing:
         self._options = options
         self.position = Position(trainer)
         self.has_stopped = False
+        """Whether the Trainer is to take no further step, and to make no further save."""
         self._team: Team | None = None
         self._run: Run | None = None
         self._stops: StopRequests | None = None
@@ -117,6 +118,7 @@ class Checkpointing:
         trainer, state = self.trainer, self.trainer.state
         self._began_at, self._saved = state.global_step, None
         self._masks = Survey({MODEL: trainer.model}).masks()
+        frozen_base.note(trainer.model)
         loader = trainer.callback_handler.train_dataloader
         self.position.begin(loader, self._saved_position, resumed=self.position.load is not None)
         if state.best_model_checkpoint is not None or state.best_global_step:
@@ -137,6 +139,9 @@ class Checkpointing:
             self.position.unended_epoch = None
             self.position.restore_random_state()
             self._end_epoch_again(epoch)
+        # The Trainer would take one more step each time that a finished job is started again.
+        if self._began_at and self._began_at >= self.trainer.state.max_steps:
+            self.has_stopped = self.trainer.control.should_training_stop = True
 
     def end_epoch(self) -> None:
         self.position.has_epoch_ended = True

@@ -13,6 +13,7 @@ from safeckpt.api.saving import save_exports
 from safeckpt.core.wrappers import unwrap
 from safeckpt.engine.pretrained import adapters
 from safeckpt.engine.pretrained.export import exports_of
+from safeckpt.engine.training_folder import has_manifest
 from safeckpt.format.index import CONFIGS, WEIGHT_NAMES
 from safeckpt.storage.publish import copy_file, files_in, make_folder
 
@@ -32,7 +33,7 @@ def save_model(trainer: Any, folder: str, state: dict[str, Any] | None) -> None:
         and (vars(model).get("hf_quantizer") or type(model).save_pretrained is not PreTrainedModel.save_pretrained)
     )
     if not has_own_format:
-        save_exports(exports_of(trainer.model, state, original_format=True), folder, SHARD_SIZE)
+        save_exports(exports_of(trainer.model, state, original_format=not has_manifest(folder)), folder, SHARD_SIZE)
     with tempfile.TemporaryDirectory(prefix="_safeckpt-", dir=folder) as scratch:
         if has_own_format:
             model.save_pretrained(scratch, state_dict=None if state is None else dict(state), max_shard_size="1000GB")

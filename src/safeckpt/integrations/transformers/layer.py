@@ -154,12 +154,14 @@ class Layer(_Stock):  # type: ignore[misc]
         """It comes with the optimizer."""
 
     def _load_rng_state(self, checkpoint: Any) -> None:
-        if checkpoint is not None:
+        if checkpoint is not None and not self._safeckpt.has_stopped:
             self._safeckpt.position.check_was_restored()
             self._safeckpt.position.restore_random_state()
 
     def get_batch_samples(self, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().get_batch_samples(self._safeckpt.position.batches_for(epoch_iterator), *args, **kwargs)
+        ours = self._safeckpt
+        batches = iter(()) if ours.has_stopped else ours.position.batches_for(epoch_iterator)
+        return super().get_batch_samples(batches, *args, **kwargs)
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         loader = super().get_eval_dataloader(*args, **kwargs)

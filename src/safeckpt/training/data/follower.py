@@ -87,6 +87,8 @@ class Follower:
         self._unplaced: _States = {}
         """Loaded states of generators that the loader has not made yet."""
         self.taken_since_resume = 0
+        self.state_to_return_to: dict[str, Any] | None = None
+        """Set until training goes on, so that a look at one batch does not use up the loaded place."""
         redirect = {"__iter__": lambda _: self._iterate(), "__module__": self._class.__module__}
         prepared.set_class(loader, type(self._class.__name__, (self._class,), redirect))
 
@@ -150,15 +152,24 @@ class Follower:
             self._set(unplaced)
         if not pending or pending.exhausted:
             self._reopen_own_state()
-        place = pending or _Place()
+        place, epoch_was_implied = pending or _Place(), self._loaded_epoch is not None
         self._places = [*(other for other in self._places if other.is_open), place]
         try:
             if place.exhausted:
+                if epoch_was_implied:
+                    logger.warning(
+                        "The checkpoint was saved on the last batch of an epoch, so this pass is empty. That is right "
+                        "for a loop that counts epochs from loader.iteration. Any other would lose an epoch."
+                    )
                 if (epoch := self._epoch()) is not None:
                     self.loader.set_epoch(epoch + 1)
             else:
                 yield from self._follow(place, self._catch_up(place) if pending else self._begin(place))
             self._places = [other for other in self._places if other is not place]
+        except GeneratorExit:
+            if pending and self.taken_since_resume == 1 and self.state_to_return_to is not None:
+                self.load_state_dict(self.state_to_return_to)
+            raise
         finally:
             place.is_open = False
 
@@ -294,10 +305,7 @@ class Follower:
         return batches
 
     def _shape(self) -> list[int | None]:
-        try:
-            return [rank_and_count()[1], len(self.loader)]
-        except TypeError:
-            return [rank_and_count()[1], None]
+        return [rank_and_count()[1], length_of(self.loader), length_of(self._base.dataset)]
 
     def state_dict(self) -> dict[str, Any]:
         places = [place for place in self._places if place.is_open] or self._places
@@ -332,11 +340,14 @@ class Follower:
         if state["shape"] != self._shape():
             self._rescale(*state["shape"])
 
-    def _rescale(self, ranks: int, length: int | None) -> None:
+    def _rescale(self, ranks: int, length: int | None, rows: int | None) -> None:
         """Go on as far into the data. Workers start afresh, or two ranks would draw the same numbers."""
         self._had_workers, self._workers, self._loaded_own = False, {}, None
-        if (old := self._pending) is not None:
-            new_ranks, new_length = self._shape()
+        old, (new_ranks, new_length, new_rows) = self._pending, self._shape()
+        if old is not None and rows != new_rows and ranks == new_ranks:
+            self._pending = None
+            logger.warning("The loader's place is not restored: it had %s rows, and has %s.", rows, new_rows)
+        elif old is not None:
             taken = old.taken * new_length // length if length and new_length else old.taken * ranks // (new_ranks or 1)
             self._pending = _Place(taken, old.first, is_open=old.is_open, exhausted=old.exhausted)
             logger.warning(
@@ -344,6 +355,13 @@ class Follower:
                 old.taken,
                 taken,
             )
+
+
+def length_of(thing: Any) -> int | None:
+    try:
+        return len(thing)
+    except TypeError:
+        return None
 
 
 def _states_of(found: dict[str, Any]) -> _States:
