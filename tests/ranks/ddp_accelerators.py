@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import safeckpt
-from safeckpt.integrations.accelerate import states
+from safeckpt.integrations.accelerate import attendance
 from tests.support.accelerators import Job, accelerate, automatic
 from tests.support.compare import assert_same
 from tests.support.runs import Noisy
@@ -50,9 +50,19 @@ def hooked(job):
 unbroken = hooked(Job(**USUAL, tied=False)).train(folder / "hooked")
 assert_same(hooked(Job(9, **USUAL, tied=False)).resumed(folder / "hooked/step_3").train().outcome(), unbroken.outcome())
 
+# Ranks 0 and 1 share a disk, and rank 2 has its own.
+with mock.patch.dict(os.environ, LOCAL_RANK=str(rank % 2)):
+    node = folder / f"node-{rank // 2}"
+    unbroken = Job(**USUAL, **automatic(node, save_on_each_node=True)).train(node)
+    resumed = Job(9, **USUAL, **automatic(node, save_on_each_node=True)).resumed(node / "checkpoints/checkpoint_2")
+    assert_same(resumed.train().outcome(), unbroken.outcome())
+
 # The main process alone.
 job = Job(**USUAL, tied=False).train(epochs=1)
-with mock.patch.object(states, "_PATIENCE_SECONDS", 0.3), mock.patch.object(logging.Logger, "warning") as warning:
+with (
+    mock.patch.multiple(attendance, _SECONDS_TO_SAVE=0.3, _SECONDS_TO_LOAD=0.3),
+    mock.patch.object(logging.Logger, "warning") as warning,
+):
     if rank == 0:
         job.accelerator.save_model(job.models[0], folder / "weights")
         for _ in range(2):

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import os
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
@@ -39,6 +40,7 @@ class Run:
         self._progress = progress
         self._saving: background.Saving | None = None
         self._pid = os.getpid()
+        self._releasing = threading.Lock()
         background.wait_until_idle()  # a run that was dropped unclosed keeps its root until then
         with ExitStack() as held:
             self.ranks.site = team.writers.site = self._find_site(held)
@@ -161,7 +163,8 @@ class Run:
 
         def close(_: object = None) -> None:
             try:
-                self._held.close()
+                with self._releasing:  # or a second caller would return with the root still held
+                    self._held.close()
             finally:
                 then()
 

@@ -210,6 +210,7 @@ def test_a_finished_run_that_is_started_again_stays_as_it_is(tmp_path, steps):
     first, second = (trained(tmp_path, resume=safeckpt.latest(tmp_path), **settings) for _ in "ab")
     assert_same(weights(second), weights(first))
     assert steps_in(tmp_path) == [steps] == [second.state.global_step]
+    second.args.run_name = "another"
     second.save_model(tmp_path / f"checkpoint-{steps}")
     assert safeckpt.verify(tmp_path / f"checkpoint-{steps}").ok
 

@@ -13,7 +13,7 @@ from safeckpt.api.saving import save_exports
 from safeckpt.core.wrappers import unwrap
 from safeckpt.engine.pretrained import adapters
 from safeckpt.engine.pretrained.export import exports_of
-from safeckpt.engine.training_folder import has_manifest
+from safeckpt.engine.training_folder import has_manifest, read_manifest
 from safeckpt.format.index import CONFIGS, WEIGHT_NAMES
 from safeckpt.storage.publish import copy_file, files_in, make_folder
 
@@ -38,7 +38,8 @@ def save_model(trainer: Any, folder: str, state: dict[str, Any] | None) -> None:
         if has_own_format:
             model.save_pretrained(scratch, state_dict=None if state is None else dict(state), max_shard_size="1000GB")
         describe(trainer, scratch)
-        _copy(scratch, files_in(scratch), folder)
+        committed = read_manifest(folder).files if has_manifest(folder) else {}
+        _copy(scratch, [name for name in files_in(scratch) if name not in committed], folder)
 
 
 def describe(trainer: Any, folder: str) -> None:

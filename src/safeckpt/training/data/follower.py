@@ -6,14 +6,10 @@ it. So this notes the random state as batches are fetched, and a resume fetches 
 
 import copy
 import logging
-import weakref
-from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from itertools import chain, islice, repeat, takewhile
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from safeckpt.core.devices import rank_and_count
@@ -22,50 +18,12 @@ from safeckpt.training import generators
 from safeckpt.training.data import prepared
 from safeckpt.training.data.batch_digest import digest_of
 from safeckpt.training.data.owned import generators_by_place
-from safeckpt.training.data.reading import END, WorkerStart, is_exactly
-from safeckpt.training.data.worker_side import WorkerSide
+from safeckpt.training.data.place import FETCHED_AGAIN, Place, States
+from safeckpt.training.data.reading import END, is_exactly
+from safeckpt.training.data.twin import Twin
 from safeckpt.training.generators import GLOBALS, Private
-from safeckpt.training.lifeline import lifeline
 
 logger = logging.getLogger("safeckpt")
-
-# The first batch asked for also starts the epoch, so the last one must not be the first.
-_FETCHED_AGAIN = 2
-
-_States = dict[str, Any]
-_Workers = dict[int, list[Any]]
-
-
-@dataclass
-class _Place:
-    """Where one pass over the loader stands."""
-
-    taken: int = 0
-    first: _States = field(default_factory=dict)
-    last: _States = field(default_factory=dict)
-    """The generators' states before the first batch was asked for, and before the latest."""
-    digest: str | None = None
-    """Of the latest batch fetched, which with Accelerate is one ahead."""
-    before_fetch: _States = field(default_factory=dict)
-    """For a loader with a state of its own: the generators' states before the latest batch was fetched."""
-    is_first: bool = True
-    had_workers: bool = False
-    """Whether persistent workers were running already, so that no seed was drawn for them."""
-    workers: list[tuple[int, _Workers]] = field(default_factory=list)
-    """The workers' random states after so many batches: at the start, and after the latest few rounds."""
-    is_open: bool = True
-    exhausted: bool = False
-
-
-@dataclass
-class _Skipping:
-    """A sampler without its first few."""
-
-    sampler: Any
-    count: int = 0
-
-    def __iter__(self) -> Iterator[Any]:
-        return islice(self.sampler, self.count, None)
 
 
 class Follower:
@@ -75,16 +33,13 @@ class Follower:
         self._class, self._base_class = type(loader), type(self._base)
         self._has_state = is_stateful(self._base)
         self._is_plain = is_exactly(self._base, DataLoader)
-        self._places: list[_Place] = []
-        self._workers: _Workers = {}
-        self._had_workers = self._has_run = False
-        self._kept_twin: list[Any] = []
-        # Within a cycle of garbage, torch waits five seconds for each persistent worker. This keeps them out of ours.
-        weakref.finalize(self, self._kept_twin.clear)
-        self._pending: _Place | None = None
+        self._places: list[Place] = []
+        self._twin = Twin(self._base)
+        self._has_run = False
+        self._pending: Place | None = None
         self._loaded_own: Any = None
         self._loaded_epoch: int | None = None
-        self._unplaced: _States = {}
+        self._unplaced: States = {}
         """Loaded states of generators that the loader has not made yet."""
         self.taken_since_resume = 0
         self.state_to_return_to: dict[str, Any] | None = None
@@ -94,7 +49,7 @@ class Follower:
 
     def stop(self) -> None:
         prepared.set_class(self.loader, self._class)
-        self._kept_twin.clear()
+        self._twin.reset()
 
     @property
     def pending(self) -> int:
@@ -114,7 +69,7 @@ class Follower:
                     taken,
                     self._pending.taken,
                 )
-            self._pending, self._loaded_own = _Place(taken, self._pending.first if self._pending else {}), None
+            self._pending, self._loaded_own = Place(taken, self._pending.first if self._pending else {}), None
         self._loaded_epoch = None
 
     def _end_pending(self) -> None:
@@ -133,7 +88,7 @@ class Follower:
     def _generators(self) -> dict[str, Any]:
         return {f"global {number}": each for number, each in enumerate(GLOBALS)} | self._own_generators()
 
-    def _set(self, states: _States) -> None:
+    def _set(self, states: States) -> None:
         found = self._generators()
         if states.keys() - found.keys() and not self._base.num_workers and self._is_plain:
             with Private(GLOBALS, seeds=range(len(GLOBALS))):  # some are made with the first batch
@@ -152,7 +107,7 @@ class Follower:
             self._set(unplaced)
         if not pending or pending.exhausted:
             self._reopen_own_state()
-        place, epoch_was_implied = pending or _Place(), self._loaded_epoch is not None
+        place, epoch_was_implied = pending or Place(), self._loaded_epoch is not None
         self._places = [*(other for other in self._places if other.is_open), place]
         try:
             if place.exhausted:
@@ -173,7 +128,7 @@ class Follower:
         finally:
             place.is_open = False
 
-    def _follow(self, place: _Place, batches: Iterator[Any]) -> Iterator[Any]:
+    def _follow(self, place: Place, batches: Iterator[Any]) -> Iterator[Any]:
         found = self._generators()
         while True:
             before = _states_of(found)
@@ -186,12 +141,13 @@ class Follower:
             self.taken_since_resume += 1
             yield batch
 
-    def _begin(self, place: _Place) -> Iterator[Any]:
-        place.had_workers, place.is_first, self._has_run = self._had_workers, not self._has_run, True
-        place.workers = [(0, dict(self._workers) if self._had_workers else {})]
+    def _begin(self, place: Place) -> Iterator[Any]:
+        lasting = self._twin.lasting_workers
+        place.had_workers, place.workers = lasting is not None, [(0, dict(lasting or {}))]
+        place.is_first, self._has_run = not self._has_run, True
         return self._batches(place, 0)
 
-    def _catch_up(self, place: _Place) -> Iterator[Any]:
+    def _catch_up(self, place: Place) -> Iterator[Any]:
         own, self._loaded_own = self._loaded_own, None
         self._has_run, dataset = True, self._base.dataset
         # With a map-style dataset, the loader's own state lacks the order of torch's shuffling.
@@ -206,7 +162,7 @@ class Follower:
         if self._is_plain and not isinstance(dataset, IterableDataset) and prepared.fetches_alone(self.loader):
             # Workers take batches in turn, so only whole rounds can be left out.
             starts = [start for start, _ in place.workers] if place.last and self._base.num_workers else None
-            most = max(0, place.taken - _FETCHED_AGAIN)
+            most = max(0, place.taken - FETCHED_AGAIN)
             skipped = max(start for start in starts if start <= most) if starts else most
         place.workers = [entry for entry in place.workers if entry[0] <= skipped]
         logger.info("Loading %d batches again to get back to the loader's place.", place.taken - skipped)
@@ -237,15 +193,20 @@ class Follower:
         if own is not None:
             with self._leaving_no_trace():
                 self._base.load_state_dict(own)
-                self._base_class.__iter__(self._base) if not prepared.is_finished(own) else self._base.state_dict()
+                if prepared.is_finished(own):
+                    self._base.state_dict()  # torchdata then rebuilds the epoch that ended, and will start the next
+                else:
+                    self._base_class.__iter__(self._base)
 
-    def _batches(self, place: _Place, skipped: int, *, from_own_state: bool = False) -> Iterator[Any]:
+    def _batches(self, place: Place, skipped: int, *, from_own_state: bool = False) -> Iterator[Any]:
         def fetch() -> Iterator[Any]:
-            return self._fetch_on(place) if from_own_state else self._fetch(place, skipped)
+            if from_own_state:
+                return self._fetch_on(place)
+            return self._twin.batches(place, skipped) if self._is_plain else self._noted(place)
 
         yield from fetch() if self._base is self.loader else prepared.iterate_over(self._class, self.loader, fetch)
 
-    def _fetch_on(self, place: _Place) -> Iterator[Any]:
+    def _fetch_on(self, place: Place) -> Iterator[Any]:
         """The loader's own state is from before the batch that was fetched ahead."""
         if self._base.num_workers:
             logger.warning("A stateful loader lacks its workers' random state. If they draw, the resume is not exact.")
@@ -255,7 +216,7 @@ class Follower:
             ahead = list(islice(batches, is_ahead))
         return chain(ahead, batches)
 
-    def _noted(self, place: _Place) -> Iterator[Any]:
+    def _noted(self, place: Place) -> Iterator[Any]:
         batches, found = self._base_class.__iter__(self._base), self._generators() if self._has_state else {}
 
         def fetch() -> Any:
@@ -265,44 +226,6 @@ class Follower:
             return batch
 
         return takewhile(lambda batch: batch is not END, (fetch() for _ in repeat(None)))
-
-    def _fetch(self, place: _Place, skipped: int) -> Iterator[Any]:
-        if not self._is_plain:
-            yield from self._noted(place)
-            return
-        many = self._base.num_workers
-        self._workers = dict(place.workers[-1][1])
-        rounds = deque(place.workers[1:], _FETCHED_AGAIN + 2)
-        for number, batch in enumerate(self._started_twin(place, skipped), skipped + 1):
-            if many:
-                batch, report = batch
-                if report.states is not None:
-                    self._workers[report.worker] = report.states
-                if number % many == 0:
-                    rounds.append((number, dict(self._workers)))
-                    place.workers = [place.workers[0], *rounds]
-            place.digest = digest_of(batch)
-            yield batch
-
-    def _started_twin(self, place: _Place, skipped: int) -> Iterator[Any]:
-        """A copy of the loader, whose workers outlive a signal to stop and report their random state."""
-        base, twin = self._base, next(iter(self._kept_twin), None)
-        if twin is None:
-            twin = copy.copy(base)
-            prepared.set_class(twin, self._base_class)
-            name = "sampler" if base.batch_sampler is None else "batch_sampler"
-            vars(twin)[name] = twin.skipping = _Skipping(getattr(base, name))
-            if base.num_workers:
-                start = WorkerStart(lifeline(), base.worker_init_fn)
-                side = WorkerSide(base.collate_fn, start, always=base.persistent_workers)
-                side.carried, twin.collate_fn, twin.worker_init_fn = dict(self._workers), side, side.start
-            if place.had_workers:
-                twin.generator = torch.Generator()
-            if base.persistent_workers:
-                self._kept_twin[:], self._had_workers = [twin], True
-        twin.skipping.count = skipped
-        batches: Iterator[Any] = iter(twin)
-        return batches
 
     def _shape(self) -> list[int | None]:
         return [rank_and_count()[1], length_of(self.loader), length_of(self._base.dataset)]
@@ -317,18 +240,18 @@ class Follower:
             "shape": self._shape(),
             "seed": None if sampler is None else sampler.initial_seed,
             "generators": _states_of(self._own_generators()) | self._unplaced,
-            "workers": dict(self._workers) if self._had_workers else None,
+            "workers": copy.copy(self._twin.lasting_workers),
             "has_run": self._has_run,
             "own": self._loaded_own
             or (copy.deepcopy(self.loader.state_dict()) if self._has_state and self._has_run else None),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._places, self._kept_twin[:], self.taken_since_resume = [], [], 0
-        self._pending = _Place(**state["place"]) if state["place"] else None
+        self._places, self.taken_since_resume = [], 0
+        self._pending = Place(**state["place"]) if state["place"] else None
         self._has_run = state["has_run"]
         self._loaded_own = state["own"] if self._has_state else None
-        self._had_workers, self._workers = state["workers"] is not None, state["workers"] or {}
+        self._twin.reset(state["workers"])
         self._loaded_epoch = state["epoch"] if self._epoch() is not None else None
         if self._loaded_epoch is not None:
             self.loader.set_epoch(self._loaded_epoch)
@@ -342,14 +265,15 @@ class Follower:
 
     def _rescale(self, ranks: int, length: int | None, rows: int | None) -> None:
         """Go on as far into the data. Workers start afresh, or two ranks would draw the same numbers."""
-        self._had_workers, self._workers, self._loaded_own = False, {}, None
+        self._twin.reset()
+        self._loaded_own = None
         old, (new_ranks, new_length, new_rows) = self._pending, self._shape()
         if old is not None and rows != new_rows and ranks == new_ranks:
             self._pending = None
             logger.warning("The loader's place is not restored: it had %s rows, and has %s.", rows, new_rows)
         elif old is not None:
             taken = old.taken * new_length // length if length and new_length else old.taken * ranks // (new_ranks or 1)
-            self._pending = _Place(taken, old.first, is_open=old.is_open, exhausted=old.exhausted)
+            self._pending = Place(taken, old.first, is_open=old.is_open, exhausted=old.exhausted)
             logger.warning(
                 "The resume is not exact: the ranks or the loader's length have changed. Batch %d is now batch %d.",
                 old.taken,
@@ -364,5 +288,5 @@ def length_of(thing: Any) -> int | None:
         return None
 
 
-def _states_of(found: dict[str, Any]) -> _States:
+def _states_of(found: dict[str, Any]) -> States:
     return {place: generators.state_of(each) for place, each in found.items()}
