@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 import safeckpt
+from safeckpt.distributed.ranks import Ranks
 from safeckpt.engine import snapshot
 from safeckpt.training import schedule
 from tests.support.compare import assert_same
@@ -197,6 +198,13 @@ def ranks_with_different_roots_are_refused(root):
         save_steps(root / str(rank), [1], timeout=4)
 
 
+def closing_straight_after_an_exchange_does_not_hang(_):
+    for number in range(50):
+        ranks = Ranks(timedelta(seconds=20))
+        assert ranks.exchange("a number", number) == [number] * count
+        ranks.close()
+
+
 def another_number_of_ranks_resumes_and_says_what_differs(_):
     state = training_state(seed=7)
     with safeckpt.Checkpointer(folder / "a_resume_is_bit_identical_on_each_rank" / "broken", state) as ckpt:
@@ -226,6 +234,7 @@ CASES = {
         a_save_on_rank_0_alone_is_explained,
         a_rank_that_never_comes_is_named,
         ranks_with_different_roots_are_refused,
+        closing_straight_after_an_exchange_does_not_hang,
     ],
     3: [another_number_of_ranks_resumes_and_says_what_differs, a_rank_that_raises_is_named_by_the_others],
 }

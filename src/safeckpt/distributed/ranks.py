@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -34,6 +35,7 @@ class Ranks:
         """The ranks that see the same folder as this one: all, unless each node saves to its own disk."""
         self._timeout = timeout
         self._group: Any = None
+        self._latest_works: deque[Any] = deque(maxlen=4)
         self._lost = "The ranks have parted."
         if self.count == 1:
             return
@@ -120,9 +122,15 @@ class Ranks:
         # The group's own methods still work if the user destroys the default group under a save in flight.
         options = dist.GatherOptions()
         options.rootRank = 0
-        self._group.gather([list(table)] if self.rank == 0 else [], [row], options).wait()
-        self._group.broadcast(table, 0).wait()
+        self._finish(self._group.gather([list(table)] if self.rank == 0 else [], [row], options))
+        self._finish(self._group.broadcast(table, 0))
         return table
+
+    def _finish(self, work: Any) -> None:
+        # Were gloo's thread the last to hold it, freeing its tensors would need the GIL. Older torch holds that
+        # while it joins the thread, as a group is destroyed.
+        self._latest_works.append(work)
+        work.wait()
 
     def _give_up(self, call: str, cause: str) -> None:
         self.close()  # which tells the ranks that are still waiting
@@ -149,6 +157,8 @@ class Ranks:
         group, self._group = self._group, None
         if group is not None and internals.is_registered_group(group):
             dist.destroy_process_group(group)
+        del group
+        self._latest_works.clear()  # which hold the connections open
 
 
 def _described(error: Exception) -> dict[str, Any]:

@@ -6,8 +6,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import safeckpt
-from safeckpt.integrations.accelerate import SafeCheckpointPlugin
-from tests.support.accelerators import Job, accelerate
+from tests.support.accelerators import Job, SafeCheckpointPlugin, accelerate
 from tests.support.compare import assert_same
 from tests.support.models import Tied, tiny
 from tests.support.processes import run_ranks

@@ -6,11 +6,19 @@ import safetensors.torch
 import torch
 
 import safeckpt
-from safeckpt.integrations.transformers import SafeCheckpointCallback
 from tests.support.models import tiny
 from tests.support.processes import python, run, run_ranks
 from tests.support.runs import steps_in
-from tests.support.trainers import arguments, assert_resumes, gpt2, lora, trained, trainer, transformers
+from tests.support.trainers import (
+    SafeCheckpointCallback,
+    arguments,
+    assert_resumes,
+    gpt2,
+    lora,
+    trained,
+    trainer,
+    transformers,
+)
 
 Trainer = transformers.Trainer
 
