@@ -1,10 +1,12 @@
 import os
+import threading
 
 import pytest
 import torch
 from hypothesis import settings
 
 import safeckpt
+from safeckpt.engine import store
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -40,6 +42,15 @@ def round_trip(path):
         return safeckpt.load(path)
 
     return save_and_load
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Holds back the writing of tensor files until it is set."""
+    opened, write = threading.Event(), store.write_file
+    monkeypatch.setattr(store, "write_file", lambda *arguments: opened.wait(60) and write(*arguments))
+    yield opened
+    opened.set()
 
 
 @pytest.fixture(scope="session")

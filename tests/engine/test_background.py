@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import safeckpt
-from safeckpt.engine import background, snapshot, store
+from safeckpt.engine import background, snapshot
 from tests.support.compare import assert_same
 from tests.support.models import Tied
 from tests.support.processes import environment, python, run
@@ -20,14 +20,6 @@ from tests.support.processes import environment, python, run
 def no_snapshot_memory():
     yield
     background.release_memory()
-
-
-@pytest.fixture
-def gate(monkeypatch):
-    opened, write = threading.Event(), store.write_file
-    monkeypatch.setattr(store, "write_file", lambda *arguments: opened.wait(60) and write(*arguments))
-    yield opened
-    opened.set()
 
 
 def test_the_file_is_the_one_that_save_writes(tmp_path, large_state, monkeypatch):

@@ -20,7 +20,7 @@ from safeckpt.distributed.ranks import Ranks
 from safeckpt.engine import snapshot
 from safeckpt.training import schedule
 from tests.support.compare import assert_same
-from tests.support.files import flip
+from tests.support.files import flip, full_disk
 from tests.support.runs import (
     outcome,
     resumed,
@@ -130,16 +130,13 @@ def a_misfit_on_one_rank_changes_nothing_on_any(root):
 
 
 def a_full_disk_on_one_rank_raises_on_all(root):
-    def full(*_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
     torch.manual_seed(rank)
     save_steps(root, [1])
     for failing, background in ((0, True), (1, True), (1, False)):
         ckpt = safeckpt.Checkpointer(root, small_state(), keep_last=1, background=background)
         with ckpt, pytest.MonkeyPatch.context() as patch, pytest.raises(OSError) as caught:
             if rank == failing:
-                patch.setattr(os, "pwrite", full)
+                patch.setattr(os, "pwrite", full_disk)
             ckpt.save(2)
             for step in range(3, 10_000):
                 ckpt.maybe_save(step)

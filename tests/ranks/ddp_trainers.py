@@ -1,6 +1,5 @@
 """The Trainer callback on three real ranks."""
 
-import errno
 import os
 import shutil
 import signal
@@ -14,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import safeckpt
 from tests.support.compare import assert_same
+from tests.support.files import full_disk
 from tests.support.runs import steps_in
 from tests.support.trainers import IS_VERSION_4, MODELS, Rows, Stream, assert_resumes, gpt2, on, trained, weights
 
@@ -54,7 +54,7 @@ with mock.patch.dict(os.environ, LOCAL_RANK=str(rank % 2)):
     assert_same(weights(trained(folder / "shared", gpt2, **settings)), weights(unbroken))
 
 # One rank's disk is full.
-full = mock.patch("os.pwrite", side_effect=OSError(errno.ENOSPC, "No space left on device"))
+full = mock.patch("os.pwrite", full_disk)
 with pytest.raises(OSError, match="No space"):
     fill = on("on_step_end", lambda step: step == 6 and rank == 1 and full.start())
     trained(folder / "full", gpt2, callbacks=[fill], save_total_limit=1, **DDP)

@@ -1,5 +1,6 @@
 """Looking inside files and forging them, written from docs/format.md and not from the source."""
 
+import errno
 import json
 import os
 from pathlib import Path
@@ -56,3 +57,8 @@ def count_bytes_read(monkeypatch):
     counts, preadv = [], os.preadv
     monkeypatch.setattr(os, "preadv", lambda *arguments: counts.append(preadv(*arguments)) or counts[-1])
     return counts
+
+
+def full_disk(*_):
+    """In place of os.pwrite."""
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

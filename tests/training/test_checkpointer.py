@@ -1,5 +1,4 @@
 import copy
-import errno
 import gc
 import os
 import subprocess
@@ -13,8 +12,9 @@ import torch
 from torch import nn
 
 import safeckpt
-from safeckpt.training import committing, schedule
+from safeckpt.training import schedule
 from tests.support.compare import assert_same
+from tests.support.files import full_disk
 from tests.support.models import Tied, tiny
 from tests.support.processes import ROOT, environment, python, run
 from tests.support.runs import (
@@ -195,15 +195,6 @@ def test_ties_survive_a_background_save(tmp_path):
     assert loaded["head.weight"].data_ptr() == loaded["embed.weight"].data_ptr()
 
 
-@pytest.fixture
-def gate(monkeypatch):
-    """Holds back the writing of checkpoints until it is set."""
-    opened, write = threading.Event(), committing.write_values
-    monkeypatch.setattr(committing, "write_values", lambda *arguments: opened.wait(60) and write(*arguments))
-    yield opened
-    opened.set()
-
-
 def test_a_background_save_holds_the_values_at_the_call(tmp_path, gate):
     state = small_state(1) | {"log": [1]}
     with safeckpt.Checkpointer(tmp_path, state) as ckpt:
@@ -219,10 +210,7 @@ def test_a_background_save_holds_the_values_at_the_call(tmp_path, gate):
 
 
 def fill_disk(monkeypatch):
-    def full(*_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    monkeypatch.setattr(os, "pwrite", full)
+    monkeypatch.setattr(os, "pwrite", full_disk)
 
 
 @pytest.mark.parametrize("next_call", ["maybe_save", "save", "wait", "resume", "close"])

@@ -70,6 +70,11 @@ class Ranks:
             raise RanksLostError(self._lost)
         return [value for _, value in said]
 
+    def greatest(self, call: str, flags: list[int]) -> list[int]:
+        """Each flag's greatest value on any rank. While all are zero, this takes one round."""
+        raised = filter(None, self.exchange(call, flags if any(flags) else None))
+        return list(map(max, zip(flags, *raised, strict=True)))
+
     def together(self, call: str, action: Callable[[], Any]) -> list[Any]:
         """What `action` returns on each rank. If it raises on one, all raise, and the others name that rank."""
         try:

@@ -1,6 +1,7 @@
 """The manifest of a training checkpoint: its step, and every file that belongs to it."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import PurePosixPath
 from typing import Any
@@ -60,6 +61,10 @@ class Manifest:
         """Inner ones first."""
         parents = {str(parent) for name in self.files for parent in PurePosixPath(name).parents}
         return sorted(parents - {"."}, reverse=True)
+
+    @property
+    def ranks_here(self) -> Sequence[int]:
+        return self.site or range(self.ranks)
 
     @property
     def needed(self) -> list[str]:

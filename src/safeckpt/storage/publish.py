@@ -122,6 +122,12 @@ def copy_file(source: str, target: str) -> None:
                 offset += len(piece)
 
 
+def sync_written(path: str) -> None:
+    """For a file that other code has written and closed. Its data is synced, and its name is not."""
+    with open(path, "r+b" if os.name == "nt" else "rb") as file:  # Windows syncs only what is open for writing
+        syscalls.sync_file(file.fileno())
+
+
 def files_in(folder: str) -> list[str]:
     """At any depth, with forward slashes."""
     return sorted(path.relative_to(folder).as_posix() for path in Path(folder).rglob("*") if path.is_file())

@@ -177,13 +177,12 @@ class Checkpointer:
         # A score often comes after the step has been saved, once validation has run.
         scores = step == self._saved and not self._scored and self._has_score(metrics)
         own = [self._watch.received or 0, run.has_failed, self._schedule.is_late(), scores]
-        news = [said for said in run.ranks.exchange(f"{method}({step})", own if any(own) else None) if said]
-        stop, failed, late, scores = map(max, zip([0, False, False, False], *news, strict=True))
+        stop, failed, late, is_scored = run.ranks.greatest(f"{method}({step})", own)
         if failed or stop:
             self._wait_before(stop)
         reached = self._schedule.reaches(step)
         is_new = step != self._saved or self._moved_on
-        due = method == "save" or scores or ((reached or late or stop) and is_new)
+        due = method == "save" or is_scored or ((reached or late or stop) and is_new)
         self._moved_on = step == self._saved and not due
         if due:
             self._save(run, step, metrics, in_background=self._background and not stop)

@@ -15,7 +15,7 @@ from safeckpt.errors import some_of
 from safeckpt.format.manifest import ATTACHED, CONFIG, MANIFEST, TENSORS, File, Manifest, checksum_of, dump_manifest
 from safeckpt.storage import syscalls
 from safeckpt.storage.base import naming
-from safeckpt.storage.publish import files_in, new_file
+from safeckpt.storage.publish import files_in, new_file, sync_written
 from safeckpt.training.contents import Contents
 from safeckpt.training.finite import FiniteWatch
 from safeckpt.training.folders.base import Folder
@@ -86,10 +86,10 @@ class Commit:
         """What frameworks and hooks have put in the folder, made as durable as the rest."""
         for name in files_in(self.staged):
             if name not in written:
-                with self._naming(name), open(self._path(name), "r+b" if os.name == "nt" else "rb") as file:
-                    syscalls.sync_file(file.fileno())
-                    role = CONFIG if name in self.contents.editable else ATTACHED
-                    yield name, File(os.fstat(file.fileno()).st_size, checksum_of_file(self._path(name)), role)
+                path, role = self._path(name), CONFIG if name in self.contents.editable else ATTACHED
+                with self._naming(name):
+                    sync_written(path)
+                    yield name, File(os.path.getsize(path), checksum_of_file(path), role)
 
     def _commit(self, reports: list[dict[str, Any]]) -> None:
         path, site, earlier = self.run.path(self.step), self.ranks.site, self.run.manifest_of(self.step)

@@ -109,7 +109,7 @@ class Load:
         checkpoint = self._files.enter_context(open_checkpoint(self._path, wanted=self._is_wanted, view=view))
         if manifest.ranks != self._ranks.count:
             self._allow_other_rank_count(manifest)
-        is_known = self._ranks.rank in (manifest.site or range(manifest.ranks))
+        is_known = self._ranks.rank in manifest.ranks_here
         if not is_known and manifest.ranks == self._ranks.count:
             self._warnings.append("this copy is another node's, so random numbers will differ from an unbroken run's.")
         # A new rank keeps the random state that it has, or two ranks would draw the same numbers.

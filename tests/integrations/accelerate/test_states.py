@@ -1,4 +1,3 @@
-import errno
 import os
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import torch
 import safeckpt
 from tests.support.accelerators import Job, Progress, SafeCheckpointPlugin, accelerate, automatic
 from tests.support.compare import assert_same
-from tests.support.files import flip
+from tests.support.files import flip, full_disk
 from tests.support.trainers import lora, pickles_in
 
 SEEDED = {"loader": {}, "data": torch.rand(22, 4, generator=torch.Generator().manual_seed(0))}
@@ -38,14 +37,11 @@ def test_a_run_that_does_not_load_cannot_rotate_out_the_one_before(tmp_path):
 @pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("named", [False, True])
 def test_a_failed_save_leaves_the_one_before(tmp_path, monkeypatch, background, named):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     job = Job(plugin={"background": background}, **{} if named else automatic(tmp_path, total_limit=1))
     path, before = job.accelerator.save_state(tmp_path / "last"), job.outcome()
     job.train().plugin.wait()
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(os, "pwrite", full)
+        patch.setattr(os, "pwrite", full_disk)
         job.accelerator.save_state(tmp_path / "last")
         job.plugin.wait()
     assert_same(job.resumed(path).outcome(), before)

@@ -1,4 +1,3 @@
-import errno
 import json
 import math
 import os
@@ -11,7 +10,7 @@ import torch
 import safeckpt
 from safeckpt.training.committing import Commit
 from tests.support.compare import assert_same
-from tests.support.files import flip
+from tests.support.files import flip, full_disk
 from tests.support.models import tiny
 from tests.support.runs import steps_in
 from tests.support.trainers import (
@@ -93,13 +92,10 @@ def test_true_needs_a_checkpoint_and_latest_serves_both_launches(tmp_path):
 
 @pytest.mark.parametrize("background", [False, True])
 def test_a_failed_save_leaves_the_one_before(tmp_path, monkeypatch, background):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     def fill(step):
         if step == 8:
             safeckpt.latest(tmp_path)
-            monkeypatch.setattr(os, "pwrite", full)
+            monkeypatch.setattr(os, "pwrite", full_disk)
 
     with pytest.raises(OSError, match="No space"):
         trained(tmp_path, save_total_limit=1, background=background, callbacks=[on("on_step_end", fill)])

@@ -104,3 +104,17 @@ def test_the_way_back_refuses(tmp_path):
     with pytest.raises(safeckpt.CorruptCheckpointError):
         safeckpt.convert(tmp_path / "checkpoint-4", tmp_path / "new", layout="stock")
     assert not (tmp_path / "new").exists()
+
+
+def test_a_tied_t5_inside_a_plain_module(tmp_path):
+    class Around(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.t5 = tiny("T5ForConditionalGeneration", decoder_start_token_id=0)
+
+        def forward(self, input_ids, labels):
+            return {"loss": self.t5(input_ids, labels=labels).loss}
+
+    assert_resumes(tmp_path, [4], Around, max_steps=8)
+    loaded = safeckpt.load(tmp_path / "4/checkpoint-8")["model"]
+    assert loaded["t5.lm_head.weight"].data_ptr() == loaded["t5.shared.weight"].data_ptr()

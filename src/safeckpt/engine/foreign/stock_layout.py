@@ -18,7 +18,7 @@ from safeckpt.errors import CheckpointError, CorruptCheckpointError
 from safeckpt.format.manifest import CHANGED, MANIFEST, OWN_ENTRIES, RNG, SECOND_PLACE, STATE_FOLDER, TENSORS, Manifest
 from safeckpt.storage import syscalls
 from safeckpt.storage.base import naming
-from safeckpt.storage.publish import files_in, make_folder
+from safeckpt.storage.publish import files_in, make_folder, sync_written
 
 
 def write_stock(source: str, target: str) -> None:
@@ -40,8 +40,7 @@ def write_stock(source: str, target: str) -> None:
             (_for_trainer if TRAINER_STATE in manifest.files else _for_accelerate)(source, manifest, staged)
             names = files_in(staged)
             for name in names:
-                with open(os.path.join(staged, name), "r+b") as file:
-                    syscalls.sync_file(file.fileno())
+                sync_written(os.path.join(staged, name))
             for name in {os.path.dirname(name) for name in names}:
                 syscalls.sync_folder(os.path.join(staged, name))
             os.rename(staged, target)
@@ -61,10 +60,6 @@ def _entry(source: str, key: str, rank: int = 0) -> Any:
         return build(checkpoint, {key: checkpoint.structure.by_label(checkpoint.root)[key]}, Placement("cpu"))[key]
 
 
-def _ranks_with_random_state(manifest: Manifest) -> list[int]:
-    return manifest.site or list(range(manifest.ranks))
-
-
 def _for_trainer(source: str, manifest: Manifest, target: str) -> None:
     if CHANGED in manifest.entries:
         raise CheckpointError(
@@ -79,7 +74,7 @@ def _for_trainer(source: str, manifest: Manifest, target: str) -> None:
             shutil.copymode(os.path.join(target, TRAINER_STATE), os.path.join(target, name))
     for key in manifest.entries.keys() & {"optimizer", "scheduler", "scaler"}:
         torch.save(_entry(source, key), os.path.join(target, f"{key}.pt"))
-    for rank in _ranks_with_random_state(manifest):
+    for rank in manifest.ranks_here:
         name = "rng_state.pth" if manifest.ranks == 1 else f"rng_state_{rank}.pth"
         torch.save(
             to_stock(_entry(source, RNG, rank), for_trainer=True, ranks=manifest.ranks), os.path.join(target, name)
@@ -96,6 +91,6 @@ def _for_accelerate(source: str, manifest: Manifest, target: str) -> None:
             name = f"pytorch_{key}" if key.startswith("model") else key
             suffix = ".pkl" if key.startswith("custom") else ".pt" if key == "scaler" else ".bin"
             torch.save(_entry(source, key), os.path.join(target, name + suffix))
-    for rank in _ranks_with_random_state(manifest):
+    for rank in manifest.ranks_here:
         state = to_stock(_entry(source, RNG, rank), for_trainer=False, ranks=manifest.ranks)
         torch.save(state | _entry(source, "accelerator", rank), os.path.join(target, f"random_states_{rank}.pkl"))

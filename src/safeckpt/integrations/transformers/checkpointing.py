@@ -210,11 +210,11 @@ class Checkpointing:
             )
         if not self._stops.are_heard and not self._options.background:
             return
-        own = [self._stops.any_came(), self._run is not None and self._run.has_failed]
-        news = [said for said in self._team.ranks.exchange(f"step {step}", own if any(own) else None) if said]
-        if any(stop for stop, _ in news):
+        has_failed = self._run is not None and self._run.has_failed
+        stop, failed = self._team.ranks.greatest(f"step {step}", [self._stops.any_came(), has_failed])
+        if stop:
             self._stop(step, save)
-        elif news:
+        elif failed:
             self.wait()
 
     def _check_left_whole(self, step: int) -> None:

@@ -12,6 +12,7 @@ from safeckpt.engine.foreign.folders import training_members
 from safeckpt.engine.training_folder import INCOMING, read_manifest
 from safeckpt.format.manifest import MANIFEST, Manifest
 from safeckpt.storage import syscalls
+from safeckpt.storage.publish import sync_written
 from safeckpt.training.folders.base import WORKROOM, Folder, own_manifest
 from safeckpt.training.retention import Retention
 
@@ -73,5 +74,4 @@ class SingleFolder(Folder):
             os.link(source, target)
         except OSError:  # a file system without hard links. Any other cause fails the copy too
             shutil.copyfile(source, target)
-            with open(target, "r+b") as file:
-                syscalls.sync_file(file.fileno())
+            sync_written(target)
