@@ -7,7 +7,7 @@ import safeckpt
 from safeckpt.format.limits import MAX_NESTING
 from tests.support.compare import assert_same
 from tests.support.models import WithExtraState
-from tests.support.optimizers import every_optimizer, step, subclasses, with_embedding
+from tests.support.optimizers import SCHEDULER_ARGUMENTS, every_optimizer, step, subclasses, with_embedding
 
 
 @every_optimizer
@@ -21,22 +21,6 @@ def test_every_optimizer_resumes_identically(round_trip, cls):
     step(model, optimizer)
     step(resumed, resumed_optimizer)
     assert_same(resumed.weight, model.weight)
-
-
-SCHEDULER_ARGUMENTS = {
-    "LambdaLR": lambda _: [lambda epoch: 0.9**epoch],
-    "MultiplicativeLR": lambda _: [lambda epoch: 0.9],
-    "StepLR": lambda _: [2],
-    "MultiStepLR": lambda _: [[4, 6]],
-    "ExponentialLR": lambda _: [0.9],
-    "CosineAnnealingLR": lambda _: [10],
-    "CosineAnnealingWarmRestarts": lambda _: [4],
-    "CyclicLR": lambda _: [0.01, 0.1],
-    "OneCycleLR": lambda _: [0.1, 20],
-    "SWALR": lambda _: [0.01],
-    "SequentialLR": lambda o: [[lr_scheduler.LinearLR(o), lr_scheduler.MultiStepLR(o, [2])], [4]],
-    "ChainedScheduler": lambda o: [[lr_scheduler.LinearLR(o), lr_scheduler.MultiStepLR(o, [5])]],
-}
 
 
 @pytest.mark.parametrize(

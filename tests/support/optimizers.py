@@ -3,6 +3,7 @@ import inspect
 import pytest
 import torch
 from torch import nn
+from torch.optim import lr_scheduler
 
 
 def subclasses(module, base):
@@ -29,3 +30,18 @@ def with_embedding(cls):
 every_optimizer = pytest.mark.parametrize(
     "cls", subclasses(torch.optim, torch.optim.Optimizer), ids=lambda cls: cls.__name__
 )
+
+SCHEDULER_ARGUMENTS = {
+    "LambdaLR": lambda _: [lambda epoch: 0.9**epoch],
+    "MultiplicativeLR": lambda _: [lambda epoch: 0.9],
+    "StepLR": lambda _: [2],
+    "MultiStepLR": lambda _: [[4, 6]],
+    "ExponentialLR": lambda _: [0.9],
+    "CosineAnnealingLR": lambda _: [10],
+    "CosineAnnealingWarmRestarts": lambda _: [4],
+    "CyclicLR": lambda _: [0.01, 0.1],
+    "OneCycleLR": lambda _: [0.1, 20],
+    "SWALR": lambda _: [0.01],
+    "SequentialLR": lambda o: [[lr_scheduler.LinearLR(o), lr_scheduler.MultiStepLR(o, [2])], [4]],
+    "ChainedScheduler": lambda o: [[lr_scheduler.LinearLR(o), lr_scheduler.MultiStepLR(o, [5])]],
+}

@@ -13,7 +13,7 @@ from safeckpt.api.saving import folder_of
 from safeckpt.core.flat import Flat
 from safeckpt.core.flatten import every_name
 from safeckpt.core.kinds.torch_values import constant, name_of
-from safeckpt.engine import in_flight
+from safeckpt.engine import in_flight, round_robin
 from safeckpt.engine.checkpoint import Checkpoint
 from safeckpt.engine.converting.differences import check_copy
 from safeckpt.engine.converting.extract import CASTABLE, extract
@@ -97,6 +97,7 @@ def convert(
         shown("Converting", src, progress),
         open_checkpoint(src, wanted=wanted, trust_pickle=trust_pickle) as checkpoint,
     ):
+        round_robin.put_right(checkpoint)
         _refuse_overwriting(checkpoint, path_of(dst), folder)
         _refuse_shadowing(checkpoint, path_of(dst), folder, is_same=not (entry or cast or prefixes))
         is_run = checkpoint.has_entry_files and "model" in checkpoint.structure.by_label(checkpoint.root)

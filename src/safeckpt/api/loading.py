@@ -2,26 +2,29 @@
 
 import logging
 import re
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack
 from datetime import timedelta
 from typing import Any
 
 from torch import nn
 
+from safeckpt.core import containers
 from safeckpt.core.devices import MapLocation, Placement, rank_and_count
-from safeckpt.core.kinds.classes import is_stateful
 from safeckpt.core.rebuild import Rebuilder
 from safeckpt.distributed.joining import joined_ranks, on_each, survey_of
 from safeckpt.distributed.team import USUAL_TIMEOUT
+from safeckpt.engine import round_robin
+from safeckpt.engine.checkpoint import Checkpoint
 from safeckpt.engine.filling.locating import Spot
+from safeckpt.engine.filling.modules import fit_of
 from safeckpt.engine.filling.plan import LoadReport, Plan
-from safeckpt.engine.filling.targets import is_live, plan_target
+from safeckpt.engine.filling.targets import can_be_filled, plan_target
 from safeckpt.engine.opening import Wanted, open_checkpoint, under
 from safeckpt.engine.progress import shown
 from safeckpt.engine.reading.materialize import read_values
 from safeckpt.engine.training_folder import View
-from safeckpt.errors import some_of
+from safeckpt.errors import CorruptCheckpointError, some_of
 from safeckpt.storage.places import Place, StorageOptions, located, persisting
 
 logger = logging.getLogger("safeckpt")
@@ -77,7 +80,7 @@ def load(
         with open_checkpoint(
             f, verify=verify, wanted=_reached_by(chosen), encoding=encoding, view=_own_view()
         ) as checkpoint:
-            structure = checkpoint.structure
+            structure = round_robin.put_right(checkpoint).structure
             root = checkpoint.root if chosen is None else structure.selected(chosen)
             wanted = range(len(checkpoint.entries)) if chosen is None else sorted(structure.entries_under([root]))
             with shown("Loading", f, progress):
@@ -115,7 +118,7 @@ def load_into(
 
     Args:
         target: A module, wrapped or not; an optimizer; anything else with `state_dict` and
-            `load_state_dict`; a tensor; or a dict of these, whose plain values are replaced.
+            `load_state_dict`; a tensor; or containers of these, at any depth, which are filled in place too.
         f: As for `load`.
         entry: The dotted path of the part to load. Needed only where several parts fit.
         strict: False allows missing and unexpected keys, and reports them. Wrong shapes, and loading
@@ -127,10 +130,11 @@ def load_into(
         timeout: As for `save`. If `target` is sharded, every rank must make this call, and reads its own part.
 
     Raises:
-        MismatchError: The checkpoint does not fit. It lists all that differs, and nothing was changed.
+        MismatchError: The checkpoint does not fit. It lists all that differs, and nothing was changed. Or a saved
+            value did not arrive, and the message says that the target is partly written.
         CorruptCheckpointError: The checkpoint is damaged. The message says if the target is partly written.
     """
-    if not is_live(target) and not (isinstance(target, dict) and target):
+    if not can_be_filled(target):
         raise TypeError(
             "load_into(target, f) takes a module, an optimizer, another object with load_state_dict, or a dict "
             f"of them, not this {type(target).__name__}. To get the state itself, use load."
@@ -141,10 +145,20 @@ def load_into(
     f = located(f, storage_options)
     with joined_ranks(is_collective, timeout, call) as ranks, ExitStack() as files:
 
+        def open_with(wanted: Wanted) -> AbstractContextManager[Checkpoint]:
+            return open_checkpoint(f, verify=verify, wanted=wanted, view=_own_view())
+
         def checked_plan() -> Plan:
-            wanted = under(entry) or _needed_by(target)
-            checkpoint = files.enter_context(open_checkpoint(f, verify=verify, wanted=wanted, view=_own_view()))
-            plan = Plan(checkpoint, Placement(map_location), strict=strict)
+            checkpoint = files.enter_context(open_with(under(entry) or _needed_by(target)))
+            rivals: list[str] = []
+            if isinstance(target, nn.Module) and not entry:
+                checkpoint, rivals = _best_entries(target, checkpoint, open_with, files)
+            plan = Plan(round_robin.put_right(checkpoint), Placement(map_location), files, strict=strict)
+            if rivals:
+                plan.warn(
+                    f"the model's weights were loaded, though {some_of(rivals)} would fit as well. For those, pass "
+                    f"entry={rivals[0]!r}."
+                )
             plan_target(plan, target, Spot(checkpoint.structure.subtree(entry or ""), entry or ""))
             plan.check()
             return plan
@@ -153,12 +167,39 @@ def load_into(
         with shown("Loading", f, progress):
             ranks.together(call, plan.read)
         ranks.together(call, plan.complete)
+        ranks.together(call, plan.confirm)
     if plan.report.ignored:
         logger.info("%s: the target has no use for %s.", plan.checkpoint.name, some_of(plan.report.ignored))
     return plan.report
 
 
+def _best_entries(
+    module: nn.Module,
+    opened: Checkpoint,
+    open_with: Callable[[Wanted], AbstractContextManager[Checkpoint]],
+    files: ExitStack,
+) -> tuple[Checkpoint, list[str]]:
+    """Of a training checkpoint, only the model is open. Returns it with the entries that fit best, and any as good."""
+    is_run = opened.has_entry_files and opened.format == "safeckpt"
+    others = [key for key, node in opened.structure.by_label(opened.root).items() if node is None] if is_run else []
+    if not others:
+        return opened, []
+    fit = fit_of(module)
+    fits = {}
+    for key in others:
+        try:
+            with open_with(key.__eq__) as other:
+                fits[key] = fit(other)
+        except CorruptCheckpointError as error:  # the weights may be all that is wanted of a damaged checkpoint
+            logger.warning("%r could not be compared with the target: %s", key, error)
+    own, best = fit(opened), max(fits.values(), default=(0, 0))
+    chosen = [key for key in fits if fits[key] == best and any(best)]
+    if best > own:
+        return files.enter_context(open_with(chosen.__contains__)), []
+    return opened, chosen if best == own else []
+
+
 def _needed_by(target: Any) -> Wanted:
-    if isinstance(target, Mapping) and not is_stateful(target):
-        return lambda entry: entry in target or entry.startswith("model")
+    if (items := containers.items_of(target)) is not None:
+        return lambda entry: entry in items or entry.startswith("model")
     return lambda entry: entry.startswith("model") == isinstance(target, nn.Module)

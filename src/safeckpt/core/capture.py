@@ -1,16 +1,16 @@
 """Walking a live state, which yields its structure and its leaves."""
 
 import math
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from safeckpt.core import hollow, kinds
-from safeckpt.core.kinds import classes, registry, standard, tensors
+from safeckpt.core.kinds import classes, records, registry, standard, tensors
 from safeckpt.core.kinds.base import Blob, Kind, Refusal
 from safeckpt.core.parameter_names import ParameterNames
 from safeckpt.core.paths import child_path
@@ -24,7 +24,7 @@ from safeckpt.core.wrappers import plain_state_dict
 from safeckpt.format.json_text import is_unicode
 from safeckpt.format.limits import MAX_NESTING
 from safeckpt.format.structure import joined
-from safeckpt.format.tree import MAPPINGS, Node, tag_of
+from safeckpt.format.tree import MAPPINGS, STATEFUL, Node, tag_of
 
 _EXACT_IN_JSON = 2**53
 
@@ -39,6 +39,8 @@ class Leaf:
     path: str
     value: Any
     storage: Hashable = None
+    is_computed_with: bool = False
+    """Whether an object will go on with the loaded tensor itself, and not copy it into one of its own."""
 
 
 def state_of(value: Any, path: str = "") -> Any:
@@ -84,7 +86,7 @@ class Capture:
         self._as_plain = as_plain
         self._stand_ins = unpickled or {}
         self._survey = survey or Survey({})
-        self._parameter_names = ParameterNames(self._survey.modules)
+        self._parameter_names = ParameterNames(self._survey)
         self.leaves: list[Leaf] = []
         self.repeated: set[int] = set()
         """The ids of the nodes that stand in more than one place."""
@@ -93,9 +95,10 @@ class Capture:
         self._seen: dict[int, tuple[object, Node]] = {}
         self._open: dict[int, str] = {}
         self._owners: list[object] = []
+        self._live: dict[int, object] = {}
         self._maybe_placeholders: list[tuple[str, Tensor]] = []
         self.root = self._node(state, "")
-        self._parameter_names.record()
+        self._parameter_names.record(lambda: (leaf.value for leaf in self.leaves), self._node)
         if unpickled is None:
             hollow.check_placeholders(self._maybe_placeholders)
 
@@ -112,7 +115,7 @@ class Capture:
                 self.leaves.append(Leaf(path, value))
                 return self.leaves[-1]
             if id(value) in self._seen:
-                return self._again(value, path)
+                return self._marked(value, self._again(value, path))
             self._enter(value, path)
             node, keeps_identity = self._compound(value, path)
         except Refusal as refusal:
@@ -120,7 +123,11 @@ class Capture:
         del self._open[id(value)]
         if keeps_identity and not isinstance(value, (tuple, frozenset)):
             self._seen[id(value)] = value, node
-        return node
+        return self._marked(value, node)
+
+    def _marked(self, value: object, node: Node) -> Node:
+        """So that a load can tell whether the owner has got a live object back."""
+        return [STATEFUL, node] if self._owners and id(value) in self._live else node
 
     def _enter(self, value: object, path: str) -> None:
         if id(value) in self._open:
@@ -140,7 +147,8 @@ class Capture:
 
     def _tensor(self, tensor: Tensor, path: str) -> Leaf:
         hollow.check_has_values(tensor)
-        leaf = Leaf(path, tensor, storage_key(tensor))
+        is_adopted = bool(self._owners) and not isinstance(self._owners[-1], nn.Module)
+        leaf = Leaf(path, tensor, storage_key(tensor), is_adopted)
         # A live module has been checked exactly.
         suspect = leaf.storage is None and type(tensor) is not Sharded and hollow.may_be_placeholder(tensor)
         if suspect and not any(isinstance(owner, nn.Module) for owner in self._owners):
@@ -172,17 +180,31 @@ class Capture:
             hollow.check_whole(value)
             if (kind := tensors.kind_of(value)) is None:
                 return self._tensor(value, path), False
-        elif (kind := kinds.kind_of(value)) is None:
+        elif (kind := self._kind_of(value)) is None:
             if self._as_plain is not None and (isinstance(value, type) or not classes.is_stateful(value)):
                 return self._node(self._as_plain(value, path), path), False
             node = self._stateful(value, path)
             return node, tag_of(node) in MAPPINGS
         return self._split(kind, value, path), kind.keeps_identity
 
+    def _kind_of(self, value: Any) -> Kind | None:
+        kind = kinds.kind_of(value)
+        if kind is None and self._is_made_by_optimizer(value) and classes.is_safe_global(type(value)):
+            return classes.OBJECT
+        # What is converted from a pickle must load where its classes are gone.
+        return None if self._as_plain is not None and kind in kinds.NAMING_CLASSES else kind
+
+    def _is_made_by_optimizer(self, value: object) -> bool:
+        """Such as a projector, which a new optimizer does not have until its first step."""
+        is_within = bool(self._owners) and is_optimizer(self._owners[-1])
+        return is_within and not is_optimizer(value) and not isinstance(value, (nn.Module, LRScheduler))
+
     def _pairs(self, mapping: Mapping[Any, Any], path: str) -> list[Node]:
         nodes: list[Node] = []
         for position, (key, item) in enumerate(mapping.items()):
             inner = child_path(path, key, position)
+            if type(key) is not str:
+                records.check_key(key)
             nodes += (self._node(key, inner), self._node(item, inner))
         return nodes
 
@@ -196,12 +218,7 @@ class Capture:
     def _stateful(self, value: Any, path: str) -> Node:
         if not classes.is_stateful(value):
             raise Refusal(_unsupported(value))
-        if self._owners:
-            warnings.warn(
-                f"{path!r} is a live {type(value).__name__} inside the state of a {type(self._owners[-1]).__name__}. "
-                "It is saved as its state_dict() and loads as a dict, which its owner's load_state_dict must expect.",
-                stacklevel=2,
-            )
+        self._live[id(value)] = value
         self._owners.append(value)
         value = self._survey.view_of(value) if is_optimizer(value) else value
         node = self._node(state_of(value, path), path)

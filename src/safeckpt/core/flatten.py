@@ -13,7 +13,7 @@ from safeckpt.core.sharing import Home, find_homes
 from safeckpt.core.survey import Survey
 from safeckpt.format.dtypes import DTYPES
 from safeckpt.format.entries import HOST, Entry
-from safeckpt.format.strides import is_dense, row_major
+from safeckpt.format.strides import is_dense, row_major, without_gaps
 from safeckpt.format.tree import Node
 from safeckpt.runtime import collector
 
@@ -79,6 +79,8 @@ def _entry(name: str, leaf: Leaf) -> Entry:
         raise Refusal(f"safeckpt does not know {value.dtype}. Upgrade safeckpt, or save a view as uint8").at(leaf.path)
     if any(getattr(value, "names", ())):
         raise Refusal("its dimensions have names. Save tensor.rename(None)").at(leaf.path)
+    if leaf.is_computed_with and 0 not in strides and not is_dense(shape, strides):
+        strides = without_gaps(shape, strides)  # a matrix product rounds in another way if it is transposed
     kept = strides != row_major(shape) and 0 not in shape and is_dense(shape, strides)
     return Entry(name, dtype, shape, strides if kept else None, "cpu" if value.is_cpu else str(value.device))
 

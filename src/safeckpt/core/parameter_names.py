@@ -1,15 +1,18 @@
-"""Naming an optimizer's parameters, which its own state only numbers."""
+"""Naming an optimizer's parameters, which its own state only numbers, and saving those that nothing else does."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from safeckpt.core.kinds.base import Refusal
 from safeckpt.core.sharded.modules import plain_model
 from safeckpt.core.sharded.optimizers import OptimizerView, parameters_of
 from safeckpt.core.sharded.tensor import identity_of
+from safeckpt.core.survey import Survey
 from safeckpt.format.json_text import is_unicode
-from safeckpt.format.tree import Node, tag_of
+from safeckpt.format.structure import joined
+from safeckpt.format.tree import TRAINABLE, UNNAMED, Node, tag_of
 
 
 def names_by_parameter(modules: Iterable[tuple[str, nn.Module]]) -> dict[Hashable, list[tuple[str, str]]]:
@@ -24,23 +27,44 @@ def names_by_parameter(modules: Iterable[tuple[str, nn.Module]]) -> dict[Hashabl
 class ParameterNames:
     """Collects the modules and optimizers of a state, which may come in any order."""
 
-    def __init__(self, modules: Iterable[tuple[str, nn.Module]] = ()) -> None:
-        self._modules = list(modules)
-        self._optimizers: list[tuple[OptimizerView, Node]] = []
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+        self._modules = list(survey.modules)
+        self._optimizers: list[tuple[OptimizerView, str, Node]] = []
 
     def notice(self, value: Any, path: str, node: Node) -> None:
         if isinstance(value, nn.Module):
             self._modules.append((path, value))
-        elif isinstance(value, OptimizerView) and tag_of(node) == "dict":
-            self._optimizers.append((value, node))
+        elif isinstance(value, OptimizerView):
+            self._optimizers.append((value, path, node))
 
-    def record(self) -> None:
-        """Turn each optimizer's `dict` node into an `optimizer` node."""
-        if not self._optimizers or not self._modules:
-            return
-        names = names_by_parameter(self._modules)
-        for optimizer, node in self._optimizers:
-            firsts = [names.get(identity_of(parameter), [None])[0] for parameter in parameters_of(optimizer)]
-            listed = [["tuple", *name] if name and is_unicode("".join(name)) else None for name in firsts]
-            if node[0] == "dict":  # two wrappers may hand out one state
-                node[:1] = ["optimizer", ["list", *listed]]
+    def record(self, saved: Callable[[], Iterable[Any]], capture: Callable[[Any, str], Node]) -> None:
+        """Turn each optimizer's `dict` node into an `optimizer` node.
+
+        A parameter that is in no module, nor among the tensors `saved`, has its values in the place of a name.
+        """
+        names = names_by_parameter(self._modules) if self._optimizers else {}
+        for optimizer, path, node in self._optimizers:
+            parameters = parameters_of(optimizer)
+            listed = [_name_node(names.get(identity_of(parameter)), parameter) for parameter in parameters]
+            nameless = [n for n, parameter in enumerate(parameters) if identity_of(parameter) not in names]
+            outside = self._survey.unsaved(optimizer, nameless, saved)
+            # An optimizer that is saved by itself has its model in another file.
+            if not self._modules and not self._survey.is_whole_run and len(outside) == len(parameters):
+                continue
+            if tag_of(node) == "dict":  # not yet "optimizer": two wrappers may hand out one state
+                for n in outside:
+                    listed[n] = [UNNAMED, capture(parameters[n].detach(), joined(path, f"params.{n}"))]
+                if self._modules or outside:
+                    node[:1] = ["optimizer", ["list", *listed]]
+            elif outside and tag_of(node) != "optimizer":
+                raise Refusal(
+                    f"it trains {len(outside)} parameters that nothing else in the state holds, and its state_dict() "
+                    "is no plain dict that they could go with. Add them, or their module, to the state"
+                ).at(path)
+
+
+def _name_node(names: list[tuple[str, str]] | None, parameter: Tensor) -> Node:
+    if not names or not is_unicode("".join(names[0])):
+        return None
+    return [TRAINABLE if parameter.requires_grad else "tuple", *names[0]]

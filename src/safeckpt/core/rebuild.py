@@ -10,20 +10,34 @@ from torch import Tensor
 
 from safeckpt.core import kinds
 from safeckpt.core.kinds.base import Kind, Refusal, described
+from safeckpt.core.kinds.records import check_key
 from safeckpt.core.kinds.torch_values import constant
 from safeckpt.core.paths import child_path
 from safeckpt.core.sharing import view_of
 from safeckpt.errors import RESTORE, CheckpointError, CorruptCheckpointError, UnsupportedValueError
 from safeckpt.format.entries import Entry
 from safeckpt.format.structure import joined
-from safeckpt.format.tree import MAPPINGS, Node, Tree, tag_of, view_fields
+from safeckpt.format.tree import MAPPINGS, STATEFUL, Node, Tree, tag_of, view_fields
 
 _COPIED = (str, bytes, list, tuple, dict, np.ndarray)
 
 
 class Rebuilder:
-    def __init__(self, name: str, tree: Tree, entries: Sequence[Entry], values: Mapping[int, Any]) -> None:
-        """`values` has a tensor, or for a blob an array of bytes, for each entry that will be needed."""
+    def __init__(
+        self,
+        name: str,
+        tree: Tree,
+        entries: Sequence[Entry],
+        values: Mapping[int, Any],
+        objects: Mapping[int, Any] | None = None,
+    ) -> None:
+        """`values` has a tensor, or for a blob an array of bytes, for each entry that will be needed.
+
+        `objects` stand in the place of the nodes whose ids they are under.
+        """
+        self._objects = objects or {}
+        self.were_live: dict[int, Any] = {}
+        """By id, the states built so far that were live objects within another's state."""
         self._name = name
         self._tree = tree
         self._entries = entries
@@ -37,7 +51,13 @@ class Rebuilder:
         tag = node[0]
         if tag == "tensor" or tag == "blob":
             return self._values[node[1]]
+        if id(node) in self._objects:
+            return self._objects[id(node)]
         try:
+            if tag == STATEFUL:
+                state = self.build(node[1], path)
+                self.were_live[id(state)] = state
+                return state
             if tag == "ref":
                 return self._referred(node[1], path)
             if tag in MAPPINGS:
@@ -73,7 +93,7 @@ class Rebuilder:
                 run, skipped = range(value[1], value[2]), key_node[1]
                 mapping.update({self._entries[index].name[skipped:]: self._values[index] for index in run})
             else:
-                key = self.build(key_node, path)
+                check_key(key := self.build(key_node, path))
                 mapping[key] = self.build(value, child_path(path, key, len(mapping)))
         if node[0] == "OrderedDict" and node[1] is not None:
             vars(mapping).update(self._part(node[1], dict, path))

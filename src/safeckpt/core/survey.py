@@ -1,41 +1,60 @@
 """Finding the modules, optimizers and parameters in a live state."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from safeckpt.core import internals
+from safeckpt.core import containers, internals
+from safeckpt.core.internals import quantized
 from safeckpt.core.kinds.base import Refusal
 from safeckpt.core.kinds.classes import is_stateful
 from safeckpt.core.paths import child_path
-from safeckpt.core.sharded import dtensors
+from safeckpt.core.sharded import dtensors, redundancy
 from safeckpt.core.sharded.modules import is_sharded, is_sharded_target, plain_model
-from safeckpt.core.sharded.optimizers import OptimizerView, is_optimizer, is_partitioned, parameters_of
+from safeckpt.core.sharded.optimizers import OptimizerView, bare, is_optimizer, is_partitioned, parameters_of
 from safeckpt.core.sharded.slots import FlatOptimizer
 from safeckpt.core.sharded.tensor import Sharded
 from safeckpt.core.wrappers import unwrap
+from safeckpt.format.limits import MAX_NESTING
 from safeckpt.format.structure import joined
 
-# Deeper down, and in longer containers, lies data.
-_DEEPEST = 4
+# In longer containers lies data.
 _LONGEST = 10_000
 
 
 class Survey:
-    def __init__(self, state: Mapping[str, Any], beside: Iterable[nn.Module] = ()) -> None:
-        """The modules `beside` the state may be the engines or the wrappers that its optimizers belong to."""
+    def __init__(
+        self,
+        state: Mapping[str, Any],
+        beside: Iterable[nn.Module] = (),
+        *,
+        is_whole_run: bool = False,
+        may_be_alone: bool = False,
+    ) -> None:
+        """The modules `beside` the state may be the engines or the wrappers that its optimizers belong to.
+
+        `is_whole_run` says that nothing else is saved for the run to resume from. With `may_be_alone`, a rank on which
+        a ZeroRedundancyOptimizer has been consolidated saves that without the others.
+        """
+        self._may_be_alone = may_be_alone
+        self.is_whole_run = is_whole_run
         self.modules: list[tuple[str, nn.Module]] = []
         self.optimizers: list[tuple[str, Any]] = []
+        self.others: list[tuple[str, Any]] = []
+        """The stateful objects that are neither."""
         self._held: list[nn.Module] = []
-        self._loose: list[Tensor] = []
+        self._holders: list[Any] = []
+        self._tensors: list[Tensor] = []
+        self._seen: set[int] = set()
         self._has_distributed = False
         self._views: dict[int, OptimizerView] = {}
         for key, value in state.items():
             self._visit(value, key, 0)
-        self._models = [*(module for _, module in self.modules), *self._held, *beside]
+        self._beside = list(beside)
+        self._models = [*(module for _, module in self.modules), *self._held, *self._beside]
 
     def _visit(self, value: Any, path: str, depth: int) -> None:
         if isinstance(value, nn.Module):
@@ -44,29 +63,61 @@ class Survey:
             self.optimizers.append((path, value))
         elif isinstance(value, Tensor):
             self._has_distributed = self._has_distributed or dtensors.is_distributed(value)
-            self._loose += [value] * (value.requires_grad or isinstance(value, nn.Parameter))
+            self._tensors.append(value)
         elif is_stateful(value):  # such as a trainer of the user's own, whose state holds its model's
-            self._held += [held for held in getattr(value, "__dict__", {}).values() if isinstance(held, nn.Module)]
-        elif isinstance(value, (dict, list, tuple)):
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            for position, (key, item) in enumerate(items if depth < _DEEPEST and len(value) <= _LONGEST else ()):
-                self._visit(item, child_path(path, key, position), depth + 1)
+            self.others.append((path, value))
+            held = list(getattr(value, "__dict__", {}).values())
+            self._held += [each for each in held if isinstance(each, nn.Module)]
+            self._holders += [value] * any(isinstance(each, (nn.Module, nn.Parameter)) for each in held)
+        elif id(value) not in self._seen and depth < MAX_NESTING and not containers.is_only_scalars(value):
+            self._seen.add(id(value))
+            items = containers.items_of(value) or {}
+            for position, (key, item) in enumerate(items.items() if len(items) <= _LONGEST else ()):
+                if type(item) not in containers.SCALARS:
+                    self._visit(item, child_path(path, key, position), depth + 1)
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self.modules or self.optimizers or self._held or self._has_distributed)
 
     def view_of(self, optimizer: Any) -> OptimizerView:
         if id(optimizer) not in self._views:
-            self._views[id(optimizer)] = OptimizerView(optimizer, self._models)
+            self._views[id(optimizer)] = OptimizerView(optimizer, self._models, is_spread=self._is_spread(optimizer))
         return self._views[id(optimizer)]
+
+    def _is_spread(self, optimizer: Any) -> bool:
+        return redundancy.is_spread(bare(optimizer), unless_consolidated=self._may_be_alone)
+
+    def unsaved(self, optimizer: OptimizerView, positions: list[int], saved: Callable[[], Iterable[Any]]) -> list[int]:
+        """Those of the optimizer's parameters that are neither in the state nor among the values `saved`."""
+        if not positions or optimizer.is_zero:  # which saves its own copy of each
+            return []
+        parameters = parameters_of(optimizer)
+        modules = (*(module for _, module in self.modules), *self._beside)
+        covered = memories_of([*saved(), *self._tensors, *(each for module in modules for each in module.parameters())])
+
+        def uncovered() -> list[int]:
+            # What stands in for FSDP's parameters is part of a module.
+            own = (n for n in positions if not isinstance(parameters[n], Sharded))
+            return [n for n in own if (memory := memory_of(parameters[n])) is not None and memory not in covered]
+
+        for holder in self._holders if uncovered() else ():
+            covered |= memories_of(
+                each for each in containers.reachable_from(holder.state_dict()) if isinstance(each, Tensor)
+            )
+        return uncovered()
 
     def views(self) -> list[OptimizerView]:
         """For a save."""
         for path, optimizer in self.optimizers:
             try:
-                self.view_of(optimizer)
+                self.view_of(optimizer).check_can_be_divided()
             except Refusal as refusal:
                 raise refusal.at(path) from None
         return [self.view_of(optimizer) for _, optimizer in self.optimizers]
 
-    def fsdp1_optimizers(self) -> list[FlatOptimizer]:
+    def uneven_optimizers(self) -> list[FlatOptimizer]:
+        """Those of which a rank has no state at all for some parameters."""
         return [view.flat for view in self.views() if view.flat and not view.is_zero]
 
     def is_partitioned(self, *, as_target: bool = False) -> bool:
@@ -78,6 +129,7 @@ class Survey:
                 is_sharded_target(each) if as_target else is_sharded(each, gathered_counts=False) for each in modules
             )
             or any(is_partitioned(optimizer, self._models) for _, optimizer in self.optimizers)
+            or (not as_target and any(self._is_spread(optimizer) for _, optimizer in self.optimizers))
         )
 
     @property
@@ -85,13 +137,15 @@ class Survey:
         """The live ones. What DeepSpeed steps in their place is left out."""
         modules = (*(module for _, module in self.modules), *self._held)
         plain = (optimizer for _, optimizer in self.optimizers if not is_partitioned(optimizer, self._models))
+        loose = (each for each in self._tensors if each.requires_grad or isinstance(each, nn.Parameter))
         stepped = (parameter for optimizer in plain for parameter in parameters_of(optimizer))
-        return [*(parameter for module in modules for parameter in module.parameters()), *stepped, *self._loose]
+        return [*(parameter for module in modules for parameter in module.parameters()), *stepped, *loose]
 
     def weights(self) -> list[Tensor]:
-        """The parameters, and the stand-ins that a save has for those that are sharded."""
+        """The parameters whose elements are numbers, and the stand-ins that a save has for those that are sharded."""
         twins = (plain_model(module, path) for path, module in self.modules if is_sharded(module))
-        return [*self.parameters, *(parameter for twin in twins for parameter in twin.parameters())]
+        found = [*self.parameters, *(parameter for twin in twins for parameter in twin.parameters())]
+        return [each for each in found if not quantized.is_packed(each)]
 
     def buffers(self) -> dict[str, Tensor]:
         """The plain ones that state dicts hold, by path."""
@@ -105,7 +159,8 @@ class Survey:
 
     def masks(self) -> list[Tensor]:
         """The parameters that hold -inf right now, as a CRF's forbidden transitions do."""
-        floats = (p for p in set(self.weights()) if p.is_floating_point() and p.element_size() > 1)
+        weights = (p for p in set(self.weights()) if not nn.parameter.is_lazy(p))
+        floats = (p for p in weights if p.is_floating_point() and p.element_size() > 1)
         return [p for p in floats if any(part.detach().min() == -math.inf for part in local_parts(p))]
 
 

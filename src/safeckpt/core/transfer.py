@@ -23,6 +23,8 @@ Value: TypeAlias = Tensor | NDArray[Any] | Callable[[int, memoryview], None]
 # Below this, setting up torch's copy costs more than its threads gain.
 _PARALLEL_FROM = 512 << 10
 
+_ELEMENTS_AT_ONCE = 1 << 20
+
 # Copying as integers keeps every bit, and serves dtypes that have no copy kernel of their own.
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -66,6 +68,24 @@ def gather(value: Value, start: int, out: memoryview, *, every_core: bool = Fals
             staged.copy_(box)
 
 
+def blocks_of(tensor: Tensor) -> Iterator[Tensor]:
+    """Views that cover it in row-major order, each small enough to copy."""
+    for start in range(0, tensor.numel(), _ELEMENTS_AT_ONCE):
+        for box in boxes_between(tensor.shape, start, min(start + _ELEMENTS_AT_ONCE, tensor.numel())):
+            yield tensor.detach()[box.slices]
+
+
+def host_blocks(tensor: Tensor, dtype: torch.dtype) -> Iterator[memoryview]:
+    """The row-major bytes of its values as `dtype`."""
+    if tensor.dtype == dtype and (memory := host_bytes(tensor)) is not None:
+        yield memory
+        return
+    for block in blocks_of(tensor):
+        memory = np.empty(block.numel() * dtype.itemsize, np.uint8).data
+        gather(block if block.dtype == dtype else block.to(dtype), 0, memory)
+        yield memory
+
+
 def scatter(target: Tensor, dtype: torch.dtype, start: int, data: memoryview) -> None:
     """Copy row-major bytes of `dtype`, from `start`, into a target of any strides, device and dtype."""
     for box, staged in _matching_parts(target, dtype, start, data):
@@ -77,7 +97,7 @@ def scatter_box(
 ) -> None:
     """As `scatter`, into a target that stands for one box of a tensor of `shape`."""
     target, seen_as = _as_bits(target, dtype)
-    staged, first, at = _aligned(data, dtype).view(seen_as), start // dtype.itemsize, 0
+    staged, first, at = aligned(data, dtype).view(seen_as), start // dtype.itemsize, 0
     for window in boxes_between(shape, first, first + len(staged)):
         if common := intersection(window, box):
             values = staged[at : at + window.numel].view(window.sizes)
@@ -85,7 +105,7 @@ def scatter_box(
         at += window.numel
 
 
-def _aligned(data: memoryview, dtype: torch.dtype) -> Tensor:
+def aligned(data: memoryview, dtype: torch.dtype) -> Tensor:
     staged = torch.frombuffer(data, dtype=torch.uint8)
     return staged.clone() if staged.data_ptr() % dtype.itemsize else staged  # other writers do not always align
 
@@ -102,7 +122,7 @@ def _matching_parts(
     tensor: Tensor, dtype: torch.dtype, start: int, data: memoryview
 ) -> Iterator[tuple[Tensor, Tensor]]:
     tensor, seen_as = _as_bits(tensor, dtype)
-    staged, first = _aligned(data, dtype).view(seen_as), start // dtype.itemsize
+    staged, first = aligned(data, dtype).view(seen_as), start // dtype.itemsize
     if tensor.is_contiguous():
         yield tensor.view(-1)[first : first + len(staged)], staged
         return

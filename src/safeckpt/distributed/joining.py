@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 def survey_of(state: Any) -> Survey:
     """Without a process group nothing can be partitioned, and the walk is spared."""
-    return Survey({"": state} if has_process_group() else {})
+    return Survey({"": state} if has_process_group() else {}, may_be_alone=True)
 
 
 @contextmanager

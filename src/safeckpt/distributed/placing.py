@@ -27,9 +27,9 @@ OWN_WAY = "Use torch.distributed.checkpoint or the framework's own checkpoint fo
 
 
 def compare_optimizers(survey: Survey, ranks: Ranks, call: str) -> None:
-    """Before flattening: under the older FSDP, only a rank that holds part of a parameter knows its state."""
-    heard = ranks.together(call, lambda: [flat.news() for flat in survey.fsdp1_optimizers()])
-    for number, flat in enumerate(survey.fsdp1_optimizers()):
+    """Before flattening: a rank may know nothing of the state of a parameter that it does not step."""
+    heard = ranks.together(call, lambda: [flat.news() for flat in survey.uneven_optimizers()])
+    for number, flat in enumerate(survey.uneven_optimizers()):
         flat.hear([theirs[number] for theirs in heard if len(theirs) > number])
 
 

@@ -10,9 +10,10 @@ from itertools import accumulate
 from typing import Any, TypeAlias
 
 from safeckpt.engine import progress
-from safeckpt.engine.buffers import Allocator
+from safeckpt.engine.blocks import BLOCK
+from safeckpt.engine.buffers import Allocator, Buffers
 from safeckpt.engine.reading.reader import Reader, Target, bytes_needed
-from safeckpt.errors import RESTORE, CorruptCheckpointError
+from safeckpt.errors import RESTORE, CorruptCheckpointError, MismatchError
 from safeckpt.format import json_text
 from safeckpt.format.entries import HOST, Entry
 from safeckpt.format.header import read_header
@@ -20,6 +21,8 @@ from safeckpt.format.structure import Structure
 from safeckpt.format.tree import Node, Tree, tag_of
 from safeckpt.storage.base import Source
 
+Fill: TypeAlias = Callable[[int, memoryview], None]
+"""Fills a buffer with an entry's row-major bytes, from an offset."""
 OnDamage: TypeAlias = Callable[[CorruptCheckpointError], None]
 
 
@@ -92,6 +95,12 @@ class Checkpoint:
     """Where its configs would be."""
     has_entry_files: bool = False
     """Whether it is a training checkpoint, ours or not, whose entries are files of their own."""
+    lent: Mapping[int, Any] = field(default_factory=dict)
+    """For a dry run, live tensors that stand for entries, so that nothing is copied."""
+    relocated: dict[int, Fill] = field(default_factory=dict)
+    """The entries whose values an earlier release stored under other names, and how to read those."""
+    refused: dict[int, str] = field(default_factory=dict)
+    """The entries that an earlier release stored wrongly for good, each with the reason."""
 
     def __post_init__(self) -> None:
         self.entries = [entry for part in self.parts for entry in part.entries]
@@ -124,6 +133,12 @@ class Checkpoint:
         """The arguments are those of `Reader`."""
         if progress.is_counted():
             progress.expect(bytes_needed(self.entries, targets))
+        if self.relocated or self.refused:
+            moved = {
+                n: to for n, to in targets.items() if to is not None and (n in self.relocated or n in self.refused)
+            }
+            read_in_blocks(self.entries, moved, self.read_range, allocate)
+            targets = {index: target for index, target in targets.items() if index not in moved}
         if len(self.parts) == 1:
             self.parts[0].read(targets, allocate, shared, on_damage)
             return
@@ -140,12 +155,39 @@ class Checkpoint:
         self.make_tree(self)
 
     def read_range(self, index: int, start: int, out: memoryview) -> None:
+        if index in self.refused:
+            raise MismatchError(f"{self.name}: {self.refused[index]}")
+        if index in self.relocated:
+            self.relocated[index](start, out)
+            return
         number, within = self._locate(index)
         self.parts[number].read_range(within, start, out)
 
     def mapped(self, index: int) -> Any:
         number, within = self._locate(index)
-        return self.parts[number].mapped(within)
+        return None if index in self.relocated or index in self.refused else self.parts[number].mapped(within)
+
+
+def read_in_blocks(
+    entries: Sequence[Entry],
+    targets: Mapping[int, Target],
+    read_range: Callable[[int, int, memoryview], None],
+    allocate: Allocator | None,
+) -> None:
+    """`Part.read`, for a source that can only give ranges."""
+    buffer = None
+    for index, target in targets.items():
+        if target is None:  # there is nothing left to check
+            continue
+        span = range(entries[index].nbytes) if isinstance(target, memoryview) else target.span
+        for start in span[::BLOCK]:
+            if isinstance(target, memoryview):
+                read_range(index, start, target[start : start + BLOCK])
+            else:
+                buffer = buffer or Buffers(BLOCK, allocate).take()
+                read_range(index, start, data := buffer[: min(BLOCK, span.stop - start)])
+                target(start, data)
+        progress.advance(len(span))
 
 
 def stored_tree(checkpoint: Checkpoint) -> Tree:

@@ -26,6 +26,13 @@ def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return True
 
 
+def without_gaps(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """Dense strides, with the dimensions in the same order."""
+    order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+    dense = dict(zip(order, row_major(tuple(shape[dim] for dim in order)), strict=True))
+    return tuple(dense[dim] for dim in range(len(shape)))
+
+
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """The length of memory from the first element to the last."""
     if 0 in shape:

@@ -3,18 +3,24 @@
 import difflib
 import fnmatch
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from safeckpt.errors import CheckpointError, MismatchError, some_of
 from safeckpt.format.entries import Entry
-from safeckpt.format.tree import MAPPINGS, Node, Tree, pairs, tag_of, view_fields
+from safeckpt.format.tree import MAPPINGS, STATEFUL, Node, Tree, pairs, tag_of, view_fields
 
 # Containers that are held many times over can make a small tree stand for astronomically many paths.
 _MOST_PATHS = 20_000_000
 
 TENSOR_TAGS = frozenset(
     {"tensor", "view", "parameter", "variable", "subclass", "flattened", "sparse", "quantized", "jagged"}
+)
+
+
+# For each further kind of container, which of its parts is the dict or the list of its items.
+_CONTENTS = {"deque": 1, "Counter": 1} | dict.fromkeys(
+    ("defaultdict", "namespace", "namedtuple", "record", "attrdict", "object", "numpy.objects"), 2
 )
 
 
@@ -46,10 +52,15 @@ class Structure:
         self.tree = tree
 
     def resolve(self, node: Node) -> Node:
+        node = node[-1] if tag_of(node) == STATEFUL else node
         return self.tree.shared[node[1]] if tag_of(node) == "ref" else node
 
     def is_mapping(self, node: Node) -> bool:
         return tag_of(self.resolve(node)) in MAPPINGS
+
+    def is_container(self, node: Node) -> bool:
+        tag = tag_of(self.resolve(node))
+        return tag in MAPPINGS or tag in _CONTENTS or tag in ("list", "tuple")
 
     def is_tensor(self, node: Node) -> bool:
         return tag_of(self.resolve(node)) in TENSOR_TAGS
@@ -62,6 +73,20 @@ class Structure:
         if tag_of(node) in ("list", "tuple"):
             return [Child(str(n), n, item) for n, item in enumerate(node[1:])]
         return []
+
+    def contents(self, node: Node) -> list[Child]:
+        """As `children`, and for any other container too, such as a namespace or a data class."""
+        node = self.resolve(node)
+        if len(inner := node[_CONTENTS[node[0]] :] if tag_of(node) in _CONTENTS else ()):
+            # The state of an object with slots is a pair of dicts.
+            parts = inner[0][1:] if (node[0], tag_of(inner[0])) == ("object", "tuple") else inner[:1]
+            return [child for part in parts for child in self.children(part)]
+        return self.children(node)
+
+    def as_mapping(self, node: Node) -> Node:
+        """An attribute dict's items, as a dict. Any other node itself."""
+        resolved = self.resolve(node)
+        return resolved[2] if tag_of(resolved) == "attrdict" and len(resolved) > 2 else node
 
     def by_label(self, node: Node) -> dict[str, Node]:
         return {child.label: child.node for child in self.children(node)}
@@ -102,14 +127,14 @@ class Structure:
                 yield path, self.resolve(node)
         raise CheckpointError(f"{self._name}: it has more than {_MOST_PATHS:,} paths. Load it whole.")
 
-    def entries_under(self, nodes: Iterable[Node]) -> set[int]:
-        """The entries that building `nodes` needs."""
+    def entries_under(self, nodes: Iterable[Node], skipped: Container[int] = ()) -> set[int]:
+        """The entries that building `nodes` needs, but for the nodes whose ids are `skipped`."""
         needed: set[int] = set()
         followed: set[int] = set()
         stack = list(nodes)
         while stack:
             node = stack.pop()
-            tag = tag_of(node)
+            tag = None if id(node) in skipped else tag_of(node)
             if tag in ("tensor", "view", "blob"):
                 needed.add(node[1])
             elif tag == "tensors" and len(node) == 3:
@@ -129,12 +154,12 @@ class Structure:
         return found[0]
 
     def _descend(self, node: Node, path: str) -> list[Node]:
-        children = self.children(node)
+        children = self.contents(node)
         found = [child.node for child in children if child.label == path]
         for child in children:
             if not found and path.startswith(child.label + "."):
                 found = self._descend(child.node, path[len(child.label) + 1 :])
-        if not found and any(child.label.startswith(path + ".") for child in children):
+        if not found and self.children(node) and any(child.label.startswith(path + ".") for child in children):
             found = [self.within(self.resolve(node), path)]
         return found
 

@@ -18,6 +18,14 @@ Node: TypeAlias = Any
 # an optimizer's state the names of its parameters.
 MAPPINGS = {"dict": 1, "OrderedDict": 2, "optimizer": 2}
 
+STATEFUL = "stateful"
+"""The tag around the state of a live object that stood within another's state."""
+
+# Among an optimizer's names: the tag of a name whose parameter required gradients, and the tag around the values of a
+# parameter that has no name.
+TRAINABLE = "list"
+UNNAMED = "unnamed"
+
 # A tensor's own nodes sit below the deepest container.
 _MAX_HEIGHT = MAX_NESTING + 4
 
@@ -68,7 +76,7 @@ class _Checker:
             raise ValueError("the shared values are not a list")
         for node in tree.shared:
             # Tuples of shared tuples could make one key take for ever to hash.
-            if tag_of(node) in ("tuple", "frozenset", "namedtuple", "slice", "ref"):
+            if tag_of(node) in ("tuple", "frozenset", "namedtuple", "slice", "ref", STATEFUL):
                 raise ValueError("an immutable value is shared")
             self._heights.append(self._height(node, 0))
         self._height(tree.root, 0)

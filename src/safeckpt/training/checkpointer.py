@@ -17,6 +17,7 @@ from safeckpt.storage import fs
 from safeckpt.storage.places import Place, StorageOptions, located
 from safeckpt.training import frozen_base
 from safeckpt.training.contents import check_savable
+from safeckpt.training.dry_run import DryRun, refuse_layouts
 from safeckpt.training.folders.numbered import RunFolder
 from safeckpt.training.latest import root_path
 from safeckpt.training.lifeline import STOP_SIGNALS
@@ -81,6 +82,7 @@ class Checkpointer:
         self._timeout = checked_timeout(timeout)
         self._progress = progress
         self._run: Run | None = None
+        self._dry_run: DryRun | None = None
         self._saved: int | None = None
         self._seen: int | None = None
         self._moved_on = False
@@ -118,6 +120,7 @@ class Checkpointer:
         self._saved = resume.newest() if chosen is None else resume.exactly(chosen)
         run.went_back_to = chosen
         self._resumed, self._seen = True, None
+        self._dry_run = DryRun(self._state) if self._saved is None else None
         self._schedule.go_to(self._saved or 0)
         return self._saved or 0
 
@@ -162,6 +165,8 @@ class Checkpointer:
             with ExitStack() as unless_open:
                 team = Team(self._timeout)
                 unless_open.callback(team.close)
+                team.ranks.together("the start of the run", lambda: refuse_layouts(self._state))
+                self._dry_run = DryRun(self._state)
                 self._run = Run(self._folder, team, self._progress)
                 unless_open.pop_all()
             self._watch = SignalWatch(self._signals)
@@ -202,7 +207,8 @@ class Checkpointer:
 
     def _look_ahead(self, run: Run, call: str) -> None:
         """Say after the first step what would otherwise come out hours later."""
-        check_savable(self._state, run.ranks, call)
+        check_savable(Parcel(self._state), self._dry_run, run.ranks, call)
+        self._dry_run = None
         if not self._resumed and run.ranks.rank == 0 and (found := self._folder.checkpoints()):
             logger.warning(
                 "resume() was not called, and %s exists. This run's saves may replace it or rotate it out.",

@@ -8,7 +8,7 @@ import dataclasses
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from safeckpt.core.survey import Survey
 from safeckpt.distributed.gathering import Gathering
@@ -19,6 +19,7 @@ from safeckpt.engine.reading.pieces import OUTLINE
 from safeckpt.errors import CheckpointError, some_of
 from safeckpt.format.layouts import Places
 from safeckpt.format.manifest import BUFFERS, OWN_ENTRIES, PIECES, STATE_FOLDER
+from safeckpt.training.dry_run import DryRun
 from safeckpt.training.entries import Entries, Print, TensorFile
 from safeckpt.training.parcel import MODEL, Parcel
 
@@ -38,11 +39,14 @@ class Contents:
     """For each entry that is in pieces, the file that is to list them, and the list."""
 
 
-def check_savable(state: Mapping[str, Any], ranks: Ranks, call: str) -> None:
-    if Survey(state).is_partitioned():
-        contents_of(Parcel(state), ranks, call)
+def check_savable(parcel: Parcel, dry_run: DryRun | None, ranks: Ranks, call: str) -> None:
+    """And, with a `dry_run`, restorable."""
+    if Survey(parcel.state, parcel.beside.values()).is_partitioned():
+        contents_of(parcel, ranks, call)
     else:
-        on_each(ranks, call, lambda: Entries(Parcel(state)).capture(compare=False, changed=set()))
+        on_each(ranks, call, lambda: Entries(parcel).capture(compare=False, changed=set()))
+    if dry_run is not None:
+        ranks.together(call, lambda: dry_run(parcel.state, parcel.beside))
 
 
 def contents_of(parcel: Parcel, ranks: Ranks, call: str) -> Contents:

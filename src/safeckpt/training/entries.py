@@ -59,7 +59,7 @@ class Entries:
         check_state(parcel.state)
         self._parcel = parcel
         self._state = {**parcel.state, **implied_by_engines(parcel.state)}
-        self.survey = Survey(self._state, parcel.beside.values())
+        self.survey = Survey(self._state, parcel.beside.values(), is_whole_run=True)
         self._flats: dict[str, Flat] = {}
         self.exports: list[tuple[Export, Flat]] = []
         """The weights as other readers expect them. Empty where they are to be written in pieces."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from safeckpt.core import internals
 from safeckpt.core.flatten import flatten
+from safeckpt.core.internals import offloading
 from safeckpt.core.sharded import dtensors
 from safeckpt.core.sharded.modules import plain_model
 from safeckpt.core.survey import Survey, local_parts, memory_of
@@ -64,7 +65,9 @@ def _with_adapters(model: Any) -> Any:
 def tensors_of(model: Any) -> dict[str, Tensor]:
     """Without the copy that PEFT keeps of a head that it trains: that is unused, and often random."""
     named = dict(plain_model(model).named_parameters()) | Survey({"": model}).buffers()
-    return {name: each for name, each in named.items() if not each.is_meta and ".original_module." not in name}
+    # Reading an offloaded base at each save would cost more than the save, and training does not change it.
+    at_hand = {name: each for name, each in named.items() if not each.is_meta and not offloading.is_stored(each)}
+    return {name: each for name, each in at_hand.items() if ".original_module." not in name}
 
 
 def note(model: Any) -> _Base | None:
@@ -98,10 +101,11 @@ def changed_in(model: Any) -> list[str]:
 def split(
     model: Any, saved: Collection[Any], changed_elsewhere: Collection[str]
 ) -> tuple[dict[str, str], dict[str, Tensor]]:
-    """Of the tensors that are not among `saved`: the digests of those that are as they were, and the others."""
+    """Of the tensors that are not among `saved`: the digests of those that are as they were, and those to save."""
     digests: dict[str, str] = {}
     changed: dict[str, Tensor] = {}
     if (base := note(model)) is not None:
+        adapter_names = set(_with_adapters(model).peft_config)
         held = set() if learns_prompts(model) else {_identity(value) for value in saved if isinstance(value, Tensor)}
         for name, tensor in tensors_of(model).items():
             if _identity(tensor) in held:
@@ -109,7 +113,8 @@ def split(
             was_frozen = not tensor.requires_grad and name in base.first and name not in changed_elsewhere
             if was_frozen and base.digest(name, tensor) == base.first[name]:
                 digests[name] = base.first[name]
-            else:
+            # What an adapter has drawn at random and frozen is no part of the base, and need not be drawn alike again.
+            if name not in digests or not adapter_names.isdisjoint(name.split(".")):
                 changed[name] = tensor.detach()
     return digests, changed
 
@@ -136,6 +141,7 @@ def problems_with(
     if note(model) is None:
         return []
     problems, plain, tensors = [], plain_model(model), tensors_of(model)
+    digests = {name: digest for name, digest in digests.items() if name not in changed}
     if other := [name for name, digest in _comparable(model, digests).items() if digest != digests[name]]:
         problems.append(
             f"The adapter was trained on another base model: {some_of(other, 3)} differ. Load the same base, in the "

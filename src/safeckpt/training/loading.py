@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
 from typing import Any
@@ -10,14 +9,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from safeckpt.core.devices import Placement, local_device
-from safeckpt.core.sharded.modules import drop_engines_gradients, for_loading
+from safeckpt.core.sharded.modules import drop_engines_gradients
 from safeckpt.core.sharded.optimizers import is_optimizer
 from safeckpt.core.survey import Survey
 from safeckpt.distributed.buckets import restore_buckets
 from safeckpt.distributed.ranks import Ranks
+from safeckpt.engine import round_robin
 from safeckpt.engine.checkpoint import Checkpoint
 from safeckpt.engine.faults import reason_of
-from safeckpt.engine.filling.plan import PARTLY_WRITTEN, Plan, loading_into
+from safeckpt.engine.filling.plan import Plan
+from safeckpt.engine.filling.postcheck import PARTLY_WRITTEN
 from safeckpt.engine.filling.targets import is_live, plan_entries
 from safeckpt.engine.foreign import random_states
 from safeckpt.engine.foreign.folders import training_members
@@ -48,11 +49,12 @@ class Load:
         whole: bool = False,
         strict: bool = True,
         to_train: bool = False,
+        was_touched: bool = False,
     ) -> None:
         """`beside` are modules that are loaded already, or the wrappers of those in `state`.
 
         `whole` also checks every file and entry that `state` has no use for. `to_train` is for a model whose
-        optimizer is loaded later.
+        optimizer is loaded later. `was_touched` says that an earlier load has written to the state or beside it.
         """
         self._path = path
         self._state = state
@@ -64,6 +66,7 @@ class Load:
         self._implied = implied_by_engines(state)
         self._manifest: Manifest | None = None
         self._warnings: list[str] = []
+        self._was_touched = was_touched
         self.touched = False
         self.stock_random_state: Mapping[str, Any] = {}
 
@@ -76,7 +79,8 @@ class Load:
                 faults = self._ranks.together(CALL, partial(_damage_found_by, phase))
                 if any(faults):
                     return str(next(filter(None, faults)))
-            self._ranks.together(CALL, self._complete)
+            self._ranks.together(CALL, self._plan.complete)
+            self._ranks.together(CALL, self._finish)
         return None
 
     def insist(self, progress: bool | None) -> "Load":
@@ -88,19 +92,12 @@ class Load:
 
     def _plan_it(self) -> None:
         checkpoint = self._open_ours() if has_manifest(self._path) else self._open_stock()
-        self._plan = plan = Plan(checkpoint, Placement(None), strict=self._strict)
-        plan.prefers_masters = self._to_train
+        self._plan = plan = Plan(round_robin.put_right(checkpoint), Placement(None), self._files, strict=self._strict)
+        plan.prefers_masters, plan.is_resume = self._to_train, True
         saved, model = checkpoint.structure.by_label(checkpoint.root), self._state.get(MODEL)
         changed = checkpoint.structure.by_label(saved.get(CHANGED) if model is not None else None)
-        live, beside = {**self._state, **self._implied}, dict(self._beside)
-        if changed and isinstance(model, nn.Module):
-            with loading_into(MODEL):
-                tensors = frozen_base.tensors_of(for_loading(model, plan.stand_ins))
-            live[CHANGED] = {name: each for name, each in tensors.items() if name in changed}
-            if frozen_base.learns_prompts(model):
-                beside[MODEL] = live.pop(MODEL)
-        self._target = live
-        plan_entries(plan, live, beside)
+        self._target = {**self._state, **self._implied}
+        plan_entries(plan, self._target, self._beside)
         if not isinstance(self._state, MutableMapping):
             fixed = [key for key, value in self._state.items() if not is_live(value)]
             plan.problems += [f"{key!r} cannot be replaced in a state that is read-only. Use a dict." for key in fixed]
@@ -112,7 +109,10 @@ class Load:
                 "adapter was trained on.",
                 self._path,
             )
-        plan.check(lenient_way="To start a new run from part of it, use load_into and another root.")
+        plan.check(
+            lenient_way="To start a new run from part of it, use load_into and another root.",
+            is_untouched=not self._was_touched,
+        )
 
     def _is_wanted(self, entry: str) -> bool:
         may_hold_masters = self._to_train and self._manifest is not None and entry in self._manifest.places
@@ -173,12 +173,14 @@ class Load:
             check_side_files(self._path, self._manifest)
         self._plan.read(check_the_rest=self._whole)
 
-    def _complete(self) -> None:
-        self._plan.complete()
+    def _finish(self) -> None:
+        self._plan.confirm()
         if BUFFERS in self._own:
             _restore_buffers(self._survey().buffers(), self._own[BUFFERS])
         if isinstance(self._state, MutableMapping):
-            self._state.update({key: _refilled(old, self._target.get(key, old)) for key, old in self._state.items()})
+            self._state.update(
+                {key: self._target[key] for key, old in self._state.items() if self._target[key] is not old}
+            )
 
     def _survey(self) -> Survey:
         return Survey({**self._state, **self._beside})
@@ -207,15 +209,6 @@ def _damage_found_by(phase: Callable[[], None]) -> str | None:
     except CorruptCheckpointError as error:
         return reason_of(error)
     return None
-
-
-def _refilled(old: Any, new: Any) -> Any:
-    """The user may hold a list or a dict under a name of their own, and go on writing to it."""
-    if old is new or type(old) is not type(new) or not isinstance(old, (dict, list, set, deque)):
-        return new
-    old.clear()
-    (old.update if isinstance(old, (dict, set)) else old.extend)(new)
-    return old
 
 
 def _restore_buffers(buffers: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> None:

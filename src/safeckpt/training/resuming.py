@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from safeckpt.distributed.ranks import Ranks
-from safeckpt.engine.filling.plan import PARTLY_WRITTEN
+from safeckpt.engine.filling.postcheck import PARTLY_WRITTEN
 from safeckpt.engine.training_folder import current
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, some_of
 from safeckpt.training.examining import evident_fault
@@ -62,8 +62,14 @@ class Resume:
         fault: str | None = self._ranks.on_first(CALL, lambda: evident_fault(path, step, must_be_finite=must_be_finite))
         if fault is not None:
             return fault
-        load = Load(path, self._state, self._ranks, whole=True)
-        fault = load.attempt(self._progress)
+        load = Load(path, self._state, self._ranks, whole=True, was_touched=self._touched)
+        try:
+            fault = load.attempt(self._progress)
+        except CheckpointError as error:
+            if not self._touched or load.touched:
+                raise
+            note = f"A newer checkpoint turned out to be damaged while it was being loaded. {PARTLY_WRITTEN}"
+            raise type(error)(f"{error}\n  {note}") from error
         self._touched |= load.touched
         if fault is None:
             load.ready_for_training()

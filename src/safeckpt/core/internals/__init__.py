@@ -32,6 +32,8 @@ DEEPSPEED_ENGINE = ("deepspeed.runtime.engine", "DeepSpeedEngine")
 PRETRAINED_MODEL = ("transformers.modeling_utils", "PreTrainedModel")
 PEFT_MODEL = ("peft.peft_model", "PeftModel")
 STATEFUL_LOADER = ("torchdata.stateful_dataloader", "StatefulDataLoader")
+ACCELERATED_OPTIMIZER = ("accelerate.optimizer", "AcceleratedOptimizer")
+REDUNDANCY_OPTIMIZER = ("torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer")
 HUB_MIXIN = ("huggingface_hub.hub_mixin", "PyTorchModelHubMixin")
 
 # Each wrapper's class, and the name of the child that it wraps.
@@ -141,6 +143,12 @@ def is_zero3_placeholder(tensor: Any) -> bool:
     return 0 not in getattr(tensor, "ds_shape", ())
 
 
+def lasting_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a tensor's, without the marks that bitsandbytes puts on paged memory: a copy is not paged, nor on that GPU."""
+    marks = ("is_paged", "page_deviceid") if "page_deviceid" in attributes else ()
+    return {name: value for name, value in attributes.items() if name not in marks}
+
+
 def is_fsdp_piece(tensor: Tensor) -> bool:
     """Whether this is a flat parameter of the older FSDP, or one of the parameters that lie in it."""
     return bool(getattr(tensor, "_is_flat_param", False) or getattr(tensor, "_fsdp_flattened", False))
@@ -220,6 +228,13 @@ def has_load_hooks(module: nn.Module) -> tuple[bool, bool]:
         or bool(module._load_state_dict_pre_hooks)
     )
     return before, any(type(hook) is not _WriteBack for hook in module._load_state_dict_post_hooks.values())
+
+
+def has_state_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    kinds = (
+        f"_optimizer_{method}_{when}_hooks" for method in ("state_dict", "load_state_dict") for when in ("pre", "post")
+    )
+    return any(vars(optimizer).get(kind) for kind in kinds)
 
 
 def forbidden_globals(pickles: IO[bytes], count: int) -> set[str]:

@@ -2,18 +2,22 @@
 
 from typing import Any
 
-from safeckpt.core.kinds import arrays, classes, configs, registry, standard, tensors, torch_values
+from safeckpt.core.kinds import arrays, classes, configs, records, references, registry, standard, tensors, torch_values
 from safeckpt.core.kinds.base import Kind
 
 _ALL = (
     *arrays.KINDS,
     *classes.KINDS,
     *configs.KINDS,
+    *records.KINDS,
+    *references.KINDS,
     *standard.KINDS,
     *tensors.KINDS,
     *torch_values.KINDS,
     registry.REGISTERED,
 )
+NAMING_CLASSES = (*records.KINDS, *references.KINDS)
+"""Those that only a process with the class imported can load."""
 BY_TAG = {kind.tag: kind for kind in _ALL}
 _BY_TYPE = {cls: kind for kind in _ALL for cls in kind.types}
 
@@ -24,4 +28,5 @@ def kind_of(value: Any) -> Kind | None:
         return registry.REGISTERED
     if type(value) in _BY_TYPE:
         return _BY_TYPE[type(value)]
-    return next(filter(None, (family.kind_of(value) for family in (arrays, configs, torch_values, classes))), None)
+    families = (arrays, configs, torch_values, classes, records, references)
+    return next(filter(None, (family.kind_of(value) for family in families)), None)

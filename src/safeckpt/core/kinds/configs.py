@@ -33,6 +33,36 @@ def _join(content: Any, flags: dict[tuple[Any, ...], Any], place: tuple[Any, ...
     return parts[place]
 
 
+def refill(old: Any, new: Any) -> Any:
+    """`old` with the contents of `new`. A part of a config may refer to keys outside it, so that is replaced."""
+    from omegaconf import OmegaConf, flag_override
+
+    if any(
+        libraries.config_root(each) is not each or OmegaConf.get_type(each) not in (dict, list) for each in (old, new)
+    ):
+        return new
+
+    def fill(config: Any, content: Any) -> None:
+        parts = {keys[0]: part for keys, part, _ in libraries.config_parts(config) if len(keys) == 1}
+        with flag_override(config, ["readonly", "struct", "allow_objects"], [False, False, True]):
+            if isinstance(content, dict):
+                for key in [key for key in config.keys() if key not in content]:  # noqa: SIM118
+                    del config[key]
+            else:
+                del config[len(content) :]
+                config.extend([None] * (len(content) - len(config)))
+            for key, item in content.items() if isinstance(content, dict) else enumerate(content):
+                if key in parts and type(item) is OmegaConf.get_type(parts[key]):
+                    fill(parts[key], item)
+                else:
+                    config[key] = item
+
+    content = OmegaConf.to_container(new, resolve=False)
+    if isinstance(content, (dict, list)):
+        fill(old, content)
+    return old if OmegaConf.to_container(old, resolve=False) == content else new
+
+
 _CONFIG = Kind("omegaconf", (), _split, _join, ((dict, list, tuple), dict, tuple), keeps_identity=True)
 KINDS = (_CONFIG,)
 

@@ -51,6 +51,10 @@ def is_registered(value: object) -> bool:
     return type(value) in _by_type
 
 
+def is_registered_class(cls: type) -> bool:
+    return cls in _by_type
+
+
 def how_to_register(cls: type) -> str:
     return (
         f"safeckpt.register({cls.__name__}, to_state=lambda value: ..., from_state=lambda state: ...), "

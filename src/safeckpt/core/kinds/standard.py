@@ -20,6 +20,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from safeckpt.core.kinds.base import Blob, Kind, Refusal
+from safeckpt.core.kinds.classes import is_stateful
+from safeckpt.core.kinds.records import check_key
 
 # From these lengths on, a value is stored as a tensor, which keeps the header small.
 _BLOB_FROM = 1024
@@ -63,7 +65,20 @@ def _order(value: Any) -> tuple[str, Any]:
 
 
 def _split_set(members: Iterable[Any]) -> tuple[list[Any]]:
+    for member in members:
+        if is_stateful(member):
+            raise Refusal(f"it is a set that holds a {type(member).__name__}, whose state no set can hold. Use a list")
+        check_key(member)
     return (sorted(members, key=_order),)
+
+
+def _set(cls: Any) -> Kind:
+    def join(members: list[Any]) -> Any:
+        for member in members:
+            check_key(member)
+        return cls(members)
+
+    return Kind(cls.__name__, (cls,), _split_set, join, (list,), keeps_identity=cls is set)
 
 
 _FACTORIES: dict[str, Any] = {
@@ -161,8 +176,8 @@ KINDS = (
     Kind("complex", (complex,), lambda value: (value.real, value.imag), complex, (float, float)),
     Kind("bytes", (bytes,), _split_bytes, lambda part: bytes(_raw(part)), _TEXT_OR_BLOB),
     Kind("bytearray", (bytearray,), _split_bytes, lambda part: bytearray(_raw(part)), _TEXT_OR_BLOB, True),
-    Kind("set", (set,), _split_set, set, (list,), True),
-    Kind("frozenset", (frozenset,), _split_set, frozenset, (list,)),
+    _set(set),
+    _set(frozenset),
     Kind("range", (range,), lambda value: (value.start, value.stop, value.step), range, (int,) * 3),
     Kind("slice", (slice,), lambda value: (value.start, value.stop, value.step), slice, (object,) * 3),
     Kind("ellipsis", (types.EllipsisType,), lambda _: (), lambda: ..., ()),

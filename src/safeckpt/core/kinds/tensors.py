@@ -15,11 +15,11 @@ from safeckpt.format.strides import checked_sizes, row_major
 
 
 def _split_variable(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.detach(), tensor.requires_grad, dict(vars(tensor))
+    return tensor.detach(), tensor.requires_grad, internals.lasting_attributes(vars(tensor))
 
 
 def _with_attributes(tensor: Tensor, attributes: dict[str, Any]) -> Tensor:
-    vars(tensor).update(attributes)
+    vars(tensor).update(internals.lasting_attributes(attributes))
     return tensor
 
 

@@ -24,7 +24,7 @@ class Unit:
     """One wrapper's flat parameter."""
 
     def __init__(self, wrapper: Any) -> None:
-        self._wrapper = wrapper
+        self.wrapper = wrapper
         self.flat = flat = wrapper._handle.flat_param
         if any(extension is not None for extension in flat._param_extensions):
             raise Refusal("tensor parallelism inside the older FSDP is not supported. Use fully_shard")
@@ -41,7 +41,7 @@ class Unit:
         return (info.offset_in_shard, info.intra_param_start_idx, info.numel_in_shard) if info.in_shard else (0, 0, 0)
 
     def _stand_in(self, number: int) -> Sharded:
-        flat, wrapper = self.flat, self._wrapper
+        flat, wrapper = self.flat, self.wrapper
         shape, (in_shard, start, count) = flat._shapes[number], self._stretch(number)
         pieces = flat_pieces(shape, start, self._shard[in_shard : in_shard + count], self._strides(number))
         is_on_all = wrapper.world_size == rank_and_count()[1] or "HYBRID" in wrapper.sharding_strategy.name

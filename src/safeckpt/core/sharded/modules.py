@@ -1,16 +1,27 @@
-"""Twins of sharded models: unwrapped, with a stand-in of the whole shape for each partitioned parameter."""
+"""Twins of sharded and offloaded models: unwrapped, with a stand-in for each parameter that is not all there."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
 from safeckpt.core import hollow, internals
+from safeckpt.core.internals import offloading
 from safeckpt.core.kinds.base import Refusal
 from safeckpt.core.sharded import dtensors, fsdp1, zero
 from safeckpt.core.sharded.tensor import Sharded
 from safeckpt.core.wrappers import innermost, unwrap
+
+_Given: TypeAlias = Mapping[nn.Module, Mapping[str, Tensor | None]]
+"""The tensors that a twin is to have, by module and name."""
+
+
+class StandIns(dict[Hashable, Sharded]):
+    """For the sharded parameters of one load's target, by identity."""
+
+    def __init__(self) -> None:
+        self.buffers = zero.FlatBuffers()
 
 
 def _tensors_in(module: nn.Module) -> Iterator[Tensor]:
@@ -53,15 +64,15 @@ def drop_engines_gradients(module: nn.Module) -> None:
 
 
 def for_saving(module: nn.Module, *, gathered_counts: bool = True) -> nn.Module:
-    """The module itself, unless it `is_sharded`. DTensors stay as they are, so that hooks can compute with them."""
+    """The module itself, unless it `is_sharded` or offloaded. DTensors stay, so that hooks can compute with them."""
     for engine in engines_in(module):
         zero.check_engine(engine)
     if not is_sharded(module, gathered_counts=gathered_counts):
-        return module
+        return _onloaded(module)
     _reshard(module)
     return _twin(
         module,
-        fsdp1.units_in([module]),
+        _flattened(fsdp1.units_in([module])),
         lambda each: zero.partitioned(each) if internals.is_zero3_parameter(each) else each,
     )
 
@@ -74,29 +85,30 @@ def plain_model(module: nn.Module, path: str = "") -> nn.Module:
         raise refusal.at(path) from None
 
 
-def for_loading(module: nn.Module, stand_ins: dict[Hashable, Sharded]) -> nn.Module:
+def for_loading(module: nn.Module, stand_ins: StandIns) -> nn.Module:
     """An unwrapped module through which a load reaches all that this rank holds. It adds to `stand_ins`."""
     engines = engines_in(module)
     for engine in engines:
         zero.check_engine(engine)
         zero.check_masters_are_known(engine)
+        stand_ins.buffers.add(engine.optimizer)
     if not is_sharded_target(module):
-        return unwrap(module)
+        return unwrap(_onloaded(module))
     _reshard(module)
     zero.finish_prefetching(module.parameters(), next(iter(engines), None))
     units = fsdp1.units_in([module])
     for unit in units:
         unit.include_gathered()
 
-    return _twin(module, units, lambda tensor: tensor_for_loading(tensor, stand_ins))
+    return _twin(module, _flattened(units), lambda tensor: tensor_for_loading(tensor, stand_ins))
 
 
-def tensor_for_loading(tensor: Tensor, stand_ins: dict[Hashable, Sharded]) -> Tensor:
+def tensor_for_loading(tensor: Tensor, stand_ins: StandIns) -> Tensor:
     """The tensor itself, or its stand-in."""
     if id(tensor) in stand_ins:
         return stand_ins[id(tensor)]
     if zero.is_managed(tensor):
-        stand_ins[id(tensor)] = zero.as_target(tensor)
+        stand_ins[id(tensor)] = zero.as_target(tensor, stand_ins.buffers)
     elif dtensors.is_distributed(tensor):
         stand_ins[id(tensor)] = dtensors.stand_in(tensor)
         if isinstance(tensor, nn.Parameter):
@@ -119,12 +131,24 @@ def _reshard(module: nn.Module) -> None:
             resharding.reshard()
 
 
-def _twin(root: nn.Module, units: list[fsdp1.Unit], replace: Callable[[Tensor], Tensor]) -> nn.Module:
-    flattened: dict[nn.Module, dict[str, Tensor | None]] = defaultdict(dict)
+def _onloaded(module: nn.Module) -> nn.Module:
+    """With the weights that Accelerate has offloaded in the place of their meta tensors."""
+    stored = offloading.stored_tensors(module)
+    return _twin(module, stored, lambda tensor: tensor) if stored else module
+
+
+def _flattened(units: list[fsdp1.Unit]) -> _Given:
+    given: dict[nn.Module, dict[str, Tensor | None]] = defaultdict(dict)
     for unit in units:
         for owner, name, stand_in in unit.names():
-            flattened[owner][name] = stand_in
-    placed = {id(unit.flat) for unit in units}
+            given[owner][name] = stand_in
+        for name, tensor in internals.own_tensors(owner := innermost(unit.wrapper)).items():
+            if tensor is unit.flat:
+                given[owner][name] = None
+    return given
+
+
+def _twin(root: nn.Module, given: _Given, replace: Callable[[Tensor], Tensor]) -> nn.Module:
     twins: dict[nn.Module, nn.Module] = {}
 
     def twin_of(module: nn.Module, prefix: str) -> nn.Module:
@@ -133,15 +157,14 @@ def _twin(root: nn.Module, units: list[fsdp1.Unit], replace: Callable[[Tensor], 
             tensors: dict[str, Tensor | None] = {}
             for name, tensor in internals.own_tensors(module).items():
                 try:
-                    is_placed = id(tensor) in placed or name in flattened[module]
-                    tensors[name] = None if is_placed else replace(tensor)
+                    tensors[name] = None if name in given.get(module, ()) else replace(tensor)
                 except Refusal as refusal:
                     raise Refusal(f"its {prefix + name!r} is out of reach: {refusal}") from None
             children = {
                 name: child if child is None else twin_of(child, f"{prefix}{name}.")
                 for name, child in internals.children(module).items()
             }
-            twins[module] = internals.without_sharding(module, children, tensors | flattened[module])
+            twins[module] = internals.without_sharding(module, children, tensors | dict(given.get(module, {})))
         return twins[module]
 
     return twin_of(root, "")

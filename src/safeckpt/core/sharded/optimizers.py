@@ -9,8 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from safeckpt.core import internals
+from safeckpt.core.internals import quantized
+from safeckpt.core.kinds.base import Refusal
 from safeckpt.core.sharded import dtensors, fsdp1, zero
 from safeckpt.core.sharded.modules import engines_in, plain_model
+from safeckpt.core.sharded.redundancy import RedundancyOptimizer
 from safeckpt.core.sharded.slots import FlatOptimizer
 from safeckpt.core.sharded.tensor import identity_of
 
@@ -29,13 +32,14 @@ def bare(optimizer: Any) -> Any:
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
 
 
 class OptimizerView:
     """An optimizer, with the parameters and the state that it would have for the whole model in one process."""
 
-    def __init__(self, optimizer: Any, models: Sequence[nn.Module]) -> None:
+    def __init__(self, optimizer: Any, models: Sequence[nn.Module], *, is_spread: bool) -> None:
+        """`is_spread` is for a ZeroRedundancyOptimizer."""
         self.optimizer = optimizer
         inner = bare(optimizer)
         self.engine = zero.engine_of(inner, [engine for model in models for engine in engines_in(model)])
@@ -45,9 +49,11 @@ class OptimizerView:
         self.flat: FlatOptimizer | None = None
         if zero.is_deepspeeds(inner):
             self.flat = zero.ZeroOptimizer(inner)
+        elif is_spread:
+            self.flat = RedundancyOptimizer(inner)
         elif any(map(internals.is_fsdp_piece, parameters_of(inner))):
             self.flat = FlatOptimizer(inner, _in_model_order(fsdp1.members_of(inner, models), models))
-        self.param_groups: list[dict[str, Any]] = (self.flat or optimizer).param_groups
+        self.param_groups: list[dict[str, Any]] = getattr(self.flat or optimizer, "param_groups", [])
         self._parameters = parameters_of(self)
 
     @property
@@ -62,9 +68,50 @@ class OptimizerView:
         """The tensor in which the optimizer updates this parameter."""
         return self.flat.members[position].slot if self.flat else self._parameters[position]
 
+    @property
+    def has_torchs_step(self) -> bool:
+        """Whether its state is what one of torch's own optimizers keeps."""
+        stepping = self.flat.optimizer if self.flat else bare(self.optimizer)
+        return _is_torchs(type(stepping).step)
+
+    def has_own(self, *methods: str) -> bool:
+        """Whether other code than torch's may take part in these, which are `state_dict` or `load_state_dict`."""
+        optimizer = self.optimizer
+        if type(optimizer) is internals.imported(*internals.ACCELERATED_OPTIMIZER):
+            optimizer = optimizer.optimizer
+        if "load_state_dict" in methods and not _is_torchs(getattr(type(optimizer), "__setstate__", None)):
+            return True  # which torch's loader calls
+        return internals.has_state_hooks(optimizer) or any(
+            getattr(getattr(optimizer, name), "__func__", None) is not getattr(torch.optim.Optimizer, name)
+            for name in methods
+        )
+
+    def check_can_be_divided(self) -> None:
+        """What shows before the first step has made any state."""
+        is_cut = self.flat is not None and self.flat.cuts_parameters
+        stepping = self.flat.optimizer if self.flat else bare(self.optimizer)
+        shards = [local for each in parameters_of(stepping) if (local := _shard_of(each, is_cut)) is not None]
+        if quantized.will_quantize_state(stepping, shards):
+            raise Refusal(
+                f"{type(stepping).__name__} keeps its state in blocks of a few bits, which cannot be divided among "
+                "parameters or ranks. Use its 32-bit form, or DDP, or the engine's own checkpoints"
+            )
+
     def state_dict(self) -> Any:
+        if isinstance(self.flat, zero.ZeroOptimizer):
+            self.flat.check_masters(self.engine)
         state = (self.flat or self.optimizer).state_dict()
         return state if self.engine is None else state | {zero.COUNTERS: zero.counters_of(self.engine)}
+
+
+def _is_torchs(method: object) -> bool:
+    return str(getattr(method, "__module__", "")).startswith("torch.optim.")
+
+
+def _shard_of(parameter: Tensor, is_cut: bool) -> Tensor | None:
+    if not parameter.requires_grad:
+        return None
+    return dtensors.local_of(parameter) if dtensors.is_dtensor(parameter) else parameter if is_cut else None
 
 
 def is_partitioned(optimizer: Any, models: Sequence[nn.Module]) -> bool:

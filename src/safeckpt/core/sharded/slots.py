@@ -41,6 +41,8 @@ class Member:
 
 
 class FlatOptimizer:
+    cuts_parameters = True
+
     def __init__(self, optimizer: torch.optim.Optimizer, groups: list[list[Member]]) -> None:
         self.optimizer = optimizer
         self.members = [member for group in groups for member in group]
@@ -54,10 +56,16 @@ class FlatOptimizer:
     def news(self) -> dict[str, Any]:
         """What other ranks may not know, as JSON: a rank that holds none of a parameter has no state for it."""
         return {
-            str(position): {key: _described(member, key, value) for key, value in state.items()}
+            str(position): {key: self._described(member, key, value) for key, value in state.items()}
             for position, member in enumerate(self.members)
             if member.count and not member.in_parameter and (state := self.optimizer.state.get(member.slot))
         }
+
+    def _described(self, member: Member, key: str, value: Any) -> tuple[Any, ...]:
+        return (None, name_of(value.dtype), False) if member.is_elementwise(key, value) else scalar_described(value)
+
+    def _made_up(self, member: Member, value: Any, dtype: str | None, on_cpu: bool) -> Any:
+        return made_up(member, value, dtype, on_cpu)
 
     def hear(self, news: Sequence[Mapping[str, Any]]) -> None:
         self._heard = {position: state for theirs in news for position, state in theirs.items()}
@@ -75,7 +83,7 @@ class FlatOptimizer:
 
     def _state_of(self, position: int, member: Member) -> dict[str, Any]:
         own = self.optimizer.state.get(member.slot)
-        state = own or {key: _made_up(member, *told) for key, told in self._heard.get(str(position), {}).items()}
+        state = own or {key: self._made_up(member, *told) for key, told in self._heard.get(str(position), {}).items()}
         return {key: self._value_for(member, key, value) for key, value in state.items()}
 
     def _value_for(self, member: Member, key: str, value: Any) -> Any:
@@ -88,9 +96,11 @@ class FlatOptimizer:
             )
         return value.clone() if isinstance(value, Tensor) else value  # or all would count their steps in one tensor
 
-    def receiver(self, position: int, key: str, dtype: torch.dtype) -> Sharded:
-        """Memory for one parameter's state. It is the present state's, where that fits."""
+    def receiver(self, position: int, key: str, shape: tuple[int, ...], dtype: torch.dtype) -> Sharded | None:
+        """Memory for one parameter's state. It is the present state's, where that fits. None for a plain scalar."""
         member = self.members[position]
+        if shape != member.parameter.shape:
+            return None
         received = self._received[member.slot]
         if key not in received:
             present = self.optimizer.state.get(member.slot, {}).get(key)
@@ -135,15 +145,13 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
 
 
-def _described(member: Member, key: str, value: Any) -> tuple[Any, ...]:
-    if member.is_elementwise(key, value):
-        return None, name_of(value.dtype), False
+def scalar_described(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Tensor) and is_scalar(value):
         return value.tolist(), name_of(value.dtype), value.is_cpu
     return (value if is_scalar(value) else None), None, True
 
 
-def _made_up(member: Member, value: Any, dtype: str | None, on_cpu: bool) -> Any:
+def made_up(member: Member, value: Any, dtype: str | None, on_cpu: bool) -> Any:
     if dtype is None:
         return value
     options: dict[str, Any] = {"dtype": constant(dtype), "device": "cpu" if on_cpu else member.slot.device}

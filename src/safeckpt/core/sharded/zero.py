@@ -1,10 +1,14 @@
 """DeepSpeed's parameters, optimizers and engines. All of its private names are here.
 
-The safe_get_* and safe_set_* accessors copy, or talk to other ranks. This follows the same maps to the memory itself.
+The safe_get_* and safe_set_* accessors copy, or talk to other ranks, and under `round_robin_gradients` their map gives
+another parameter's values. This follows the layout of the flat buffers to the memory itself.
 """
 
 import gc
+import logging
+import weakref
 from collections.abc import Iterable, Mapping
+from itertools import accumulate
 from typing import Any
 
 import torch.distributed as dist
@@ -13,19 +17,26 @@ from torch import Tensor, nn
 from safeckpt.core import internals
 from safeckpt.core.devices import rank_and_count
 from safeckpt.core.kinds.base import Refusal
+from safeckpt.core.sharded.masters import Likeness, are_misplaced, likeness
 from safeckpt.core.sharded.slots import FlatOptimizer, Member
-from safeckpt.core.sharded.tensor import Sharded, flat_pieces
+from safeckpt.core.sharded.tensor import Sharded, flat_pieces, identity_of
+from safeckpt.errors import some_of
 from safeckpt.format.boxes import whole
+
+logger = logging.getLogger("safeckpt")
 
 MASTERS = "masters"
 LOSS_SCALE = "loss_scale"
 COUNTERS = "engine"
+CHECKED = "masters_checked"
 
 _STAGE_3 = "DeepSpeedZeroOptimizer_Stage3"
 _GROUPS = {"DeepSpeedZeroOptimizer": "bit16_groups", "BF16_Optimizer": "bf16_groups", _STAGE_3: "fp16_groups"}
 _SCALER = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps", "micro_steps")
 _OWN_WAY = "Use the engine's own save_checkpoint"
+
+_told_of_edits: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def is_engine(module: object) -> bool:
@@ -40,7 +51,7 @@ def check_engine(engine: Any) -> None:
     layouts = {
         "pipeline parallelism": engine.pipeline_parallelism,
         "expert parallelism (MoE)": engine.has_moe_layers,
-        "tensor parallelism": engine.mp_world_size > 1 or engine.autotp_size() > 1,
+        "tensor parallelism": engine.mp_world_size > 1 or getattr(engine, "autotp_size", int)() > 1,
     }
     for name in (name for name, in_use in layouts.items() if in_use):
         raise Refusal(f"DeepSpeed's {name} is not supported, since its ranks hold different models. {_OWN_WAY}")
@@ -113,7 +124,7 @@ def drop_gradients(engine: Any) -> None:
     zero.zero_grad()
     if type(zero).__name__ == "DeepSpeedZeroOptimizer":
         zero.micro_step_id = -1
-        for held in (zero.averaged_gradients, zero.all_grad_tensors):
+        for held in (zero.averaged_gradients, getattr(zero, "all_grad_tensors", {})):
             held.update(dict.fromkeys(held))
         for name in (name for name in vars(zero) if name.startswith("_offload_") and name.endswith("_param_ids")):
             setattr(zero, name, set())
@@ -160,7 +171,31 @@ def partitioned(parameter: Any) -> Sharded:
     return Sharded(parameter.ds_shape, parameter, pieces, id(parameter), seat).as_parameter(parameter.requires_grad)
 
 
-def as_target(parameter: Any) -> Sharded:
+class FlatBuffers:
+    """Finds the parameters of ZeRO stages 1 and 2 in their optimizers' buffers, for one load."""
+
+    def __init__(self) -> None:
+        self._members: dict[int, Member] = {}
+        self._known: list[Any] = []
+        self._has_searched = False
+
+    def add(self, zero: Any) -> None:
+        if type(zero).__name__ in _GROUPS.keys() - {_STAGE_3} and zero not in self._known:
+            self._known.append(zero)
+            self._members |= {id(each.parameter): each for group in _flat_members(zero) for each in group}
+
+    def member(self, parameter: Any) -> Member | None:
+        """None where no optimizer steps it any more."""
+        self.add(getattr(parameter, "_zero_optimizer", None))
+        if id(parameter) not in self._members and not self._has_searched:  # not every parameter knows its optimizer
+            self._has_searched, cls = True, internals.imported(*internals.ZERO_OPTIMIZER)
+            for each in gc.get_objects():
+                if issubclass(type(each), cls) and "_param_slice_mappings" in vars(each):  # which it sets last
+                    self.add(each)
+        return self._members.get(id(parameter))
+
+
+def as_target(parameter: Any, buffers: FlatBuffers) -> Sharded:
     """A stand-in through which a load reaches every copy that this rank has of a parameter that `is_managed`."""
     if internals.is_zero3_parameter(parameter):
         target, zero = partitioned(parameter), getattr(parameter, "_z3_optimizer", None)
@@ -173,8 +208,10 @@ def as_target(parameter: Any) -> Sharded:
             target.masters += member.part_of(member.slot).pieces
         return target
     target = Sharded(parameter.shape, parameter, [(whole(parameter.shape), parameter)], id(parameter))
-    if (fragment := parameter._hp_mapping) is not None:
-        target.masters += flat_pieces(target.shape, fragment.lp_fragment_address.start, fragment.hp_fragment)
+    if (found := buffers.member(parameter)) is not None:
+        target.masters += found.part_of(found.slot).pieces
+    elif parameter._hp_mapping is not None:
+        raise Refusal("the ZeRO optimizer that has its master weights cannot be found. Load into the engine")
     return target.as_parameter(parameter.requires_grad)
 
 
@@ -194,11 +231,22 @@ def _stage_3_member(zero: Any, parameter: Any) -> Member:
     return Member(partitioned(parameter), slot, tuple(slot.shape), offset, *_stretch(parameter))
 
 
-def _member(parameter: Any, slot: Tensor) -> Member:
-    if (fragment := parameter._hp_mapping) is None:
-        return Member(parameter, slot, tuple(slot.shape), 0, 0, 0)
-    here, there = fragment.hp_fragment_address, fragment.lp_fragment_address
-    return Member(parameter, slot, tuple(slot.shape), here.start, there.start, there.numel)
+def _flat_members(zero: Any) -> list[list[Member]]:
+    """By group. Below stage 3 a group is one flat buffer, of which each rank steps an equal stretch."""
+    groups = []
+    for number, parameters in enumerate(getattr(zero, _GROUPS[type(zero).__name__])):
+        (slot,) = zero.optimizer.param_groups[number]["params"]
+        in_buffer = getattr(zero, "round_robin_bit16_groups", {number: parameters})[number]
+        packed = accumulate((each.numel() for each in in_buffer), initial=0)
+        starts = getattr(zero, "round_robin_bit16_offsets", {number: packed})[number]  # which has any padding
+        own = slot.numel() * dist.get_rank(zero.real_dp_process_group[number])
+        members = {}
+        for parameter, start in zip(in_buffer, starts, strict=False):
+            first, stop = max(start, own), min(start + parameter.numel(), own + slot.numel())
+            stretch = (first - own, first - start, stop - first) if stop > first else (0, 0, 0)
+            members[id(parameter)] = Member(parameter, slot, tuple(slot.shape), *stretch)
+        groups.append([members[id(parameter)] for parameter in parameters])
+    return groups
 
 
 class ZeroOptimizer(FlatOptimizer):
@@ -207,27 +255,47 @@ class ZeroOptimizer(FlatOptimizer):
     def __init__(self, zero: Any) -> None:
         _check_optimizer(zero)
         self._zero, self._is_stage_3 = zero, type(zero).__name__ == _STAGE_3
-        groups: list[list[Member]] = [[] for _ in zero.optimizer.param_groups]
-        for number, parameters in enumerate(getattr(zero, _GROUPS[type(zero).__name__])):
-            if self._is_stage_3:
-                groups[zero.sub_group_to_group_id[number]] += [_stage_3_member(zero, each) for each in parameters]
-            else:
-                (slot,) = zero.optimizer.param_groups[number]["params"]
-                groups[number] = [_member(each, slot) for each in parameters]
+        groups: list[list[Member]] = (
+            [[] for _ in zero.optimizer.param_groups] if self._is_stage_3 else _flat_members(zero)
+        )
+        for number, parameters in enumerate(zero.fp16_groups if self._is_stage_3 else ()):
+            groups[zero.sub_group_to_group_id[number]] += [_stage_3_member(zero, each) for each in parameters]
         super().__init__(zero.optimizer, groups)
+
+    @property
+    def is_round_robin(self) -> bool:
+        return bool(getattr(self._zero, "round_robin_gradients", False))
 
     def master(self, position: int) -> Sharded:
         return self.members[position].part_of(self.members[position].slot)
 
-    def masters_match_weights(self) -> bool:
+    def likenesses(self) -> dict[int, Likeness]:
+        """Of the masters to the weights, for each parameter of which this rank steps a part."""
+        found: dict[int, Likeness] = {}
         for position, member in enumerate(self.members):
             weight = member.parameter
             held = dict(weight.pieces) if isinstance(weight, Sharded) else None
-            for box, master in self.master(position).pieces:
-                values = weight.detach()[box.slices] if held is None else held[box]
-                if not master.detach().to(values).equal(values):
-                    return False
-        return True
+            if pieces := self.master(position).pieces:
+                box, master = max(pieces, key=lambda piece: piece[0].numel)
+                found[position] = likeness(master, weight.detach()[box.slices] if held is None else held[box])
+        return found
+
+    def check_masters(self, engine: Any) -> None:
+        """The layout of the buffers is DeepSpeed's own affair, and it may change."""
+        found = self.likenesses()
+        if not any(found.values()):
+            return
+        names = {id(each): name for name, each in engine.module.named_parameters()} if engine is not None else {}
+        odd = some_of([names.get(identity_of(self.members[n].parameter), f"parameter {n}") for n in found if found[n]])  # type: ignore[arg-type]
+        if are_misplaced(found.values()):
+            raise Refusal(
+                f"what safeckpt takes for the fp32 masters of {odd} are not their weights. If you have set the weights "
+                "since deepspeed.initialize, the next step would undo that: set them before it, or with load_into. If "
+                f"not, this DeepSpeed lays out its buffers in a way that safeckpt does not know. {_OWN_WAY}"
+            )
+        if self._zero not in _told_of_edits:
+            _told_of_edits.add(self._zero)
+            logger.warning("%s differ from their fp32 masters, which replace them at each step. Both are saved.", odd)
 
     def _loss_scale(self) -> dict[str, Any]:
         """A static scale is a setting, and stays as the config has it."""
@@ -240,7 +308,7 @@ class ZeroOptimizer(FlatOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         masters = {position: self.master(position) for position in range(len(self.members))}
-        return super().state_dict() | {MASTERS: masters, LOSS_SCALE: self._loss_scale()}
+        return super().state_dict() | {MASTERS: masters, CHECKED: True, LOSS_SCALE: self._loss_scale()}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> set[int]:
         merged = super().load_state_dict(saved)

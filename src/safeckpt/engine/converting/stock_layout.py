@@ -20,6 +20,7 @@ from safeckpt.errors import CheckpointError, CorruptCheckpointError, UnsafePickl
 from safeckpt.format.index import WEIGHTS
 from safeckpt.format.manifest import (
     ATTACHED,
+    BASE,
     CHANGED,
     MANIFEST,
     OWN_ENTRIES,
@@ -96,7 +97,9 @@ def _entry(source: str, key: str, rank: int = 0) -> Any:
 
 
 def _for_trainer(source: str, manifest: Manifest, target: str) -> None:
-    if CHANGED in manifest.entries:
+    # Those that have a digest too are as they were built.
+    as_built = _entry(source, BASE).keys() if BASE in manifest.entries else ()
+    if CHANGED in manifest.entries and _entry(source, CHANGED).keys() - as_built:
         raise CheckpointError(
             f"{source}: training has changed tensors that PEFT's file does not hold, so a stock Trainer would lose "
             "them. Resume it with the callback."

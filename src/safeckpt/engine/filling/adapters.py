@@ -2,30 +2,45 @@
 
 import json
 import os
-from functools import partial
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor
 
+from safeckpt.core.devices import rank_and_count
+from safeckpt.core.internals import offloading
+from safeckpt.core.survey import memories_of, memory_of
 from safeckpt.engine.checkpoint import Checkpoint
 from safeckpt.engine.filling.fit import misfit
 from safeckpt.engine.filling.locating import Spot
-from safeckpt.engine.filling.plan import Plan
+from safeckpt.engine.filling.plan import Plan, blaming_the_target
+from safeckpt.engine.filling.postcheck import Handover
 from safeckpt.engine.filling.weights import Weights
 from safeckpt.engine.opening import open_checkpoint
-from safeckpt.engine.pretrained import adapters
+from safeckpt.engine.pretrained import adapter_settings, adapters
 from safeckpt.engine.reading.materialize import build
+from safeckpt.engine.training_folder import View, read_manifest
 from safeckpt.errors import CorruptCheckpointError, some_of
+from safeckpt.format.manifest import CHANGED
 from safeckpt.format.structure import joined
 from safeckpt.format.tree import Node
 from safeckpt.storage import fs
 
-# Settings that change what an adapter computes and leave its shapes as they are.
-_SETTINGS = ("peft_type", "lora_alpha", "alpha", "alpha_pattern", "use_rslora")
+
+def changed_beside(plan: Plan, spot: Spot) -> tuple[Checkpoint, Node]:
+    """The entry of a training checkpoint that goes with the adapter at `spot`. The node is None if there is none."""
+    checkpoint = plan.checkpoint
+    if spot.path != "model" or not checkpoint.has_entry_files or checkpoint.format != "safeckpt":
+        return checkpoint, None
+    is_open = checkpoint.structure.by_label(checkpoint.root).get(CHANGED) is not None
+    if not is_open and CHANGED in read_manifest(checkpoint.name).entries:
+        view = View(rank_and_count()[0], own_entries=True)
+        checkpoint = plan.files.enter_context(open_checkpoint(checkpoint.name, wanted=CHANGED.__eq__, view=view))
+    return checkpoint, checkpoint.structure.by_label(checkpoint.root).get(CHANGED)
 
 
-def plan_adapters(plan: Plan, weights: Weights, spot: Spot, path: str) -> bool:
-    """False if the saved dict is not in the form of an adapter file."""
+def plan_adapters(plan: Plan, weights: Weights, spot: Spot, path: str, changed: Collection[str]) -> bool:
+    """False if the saved dict is not in the form of an adapter file. The tensors `changed` come from elsewhere."""
     model: Any = weights.model
     checkpoint, names = plan.checkpoint, list(model.peft_config)
     # PEFT keeps `default` at the top of a folder, and each other adapter in a subfolder of its name.
@@ -33,15 +48,15 @@ def plan_adapters(plan: Plan, weights: Weights, spot: Spot, path: str) -> bool:
     name = subfolder if subfolder in names else "default" if "default" in names else names[0]
     saved = checkpoint.structure.by_label(spot.node)
     live = {adapters.file_key(model, key) for key in weights.expected}
-    if all(key in live or key not in saved for key in _expected(weights, name)):
+    if not changed and all(key in live or key not in saved for key in _expected(weights, name)):
         return False
     if len(names) > 1 and name not in (subfolder, "default"):
         plan.problems.append(f"The adapter fits any of {some_of(names)}. Put it in a folder named after one.")
-    _plan_one(plan, weights, checkpoint, spot.node, name, path)
+    _plan_one(plan, weights, checkpoint, spot.node, name, path, changed)
     for other in () if name == subfolder else (other for other in names if other != name):
         if checkpoint.folder and fs.is_folder(inner := fs.join(checkpoint.folder, other)):
             with open_checkpoint(inner) as further:
-                _plan_one(plan, weights, further, further.root, other, joined(path, other))
+                _plan_one(plan, weights, further, further.root, other, joined(path, other), changed)
         else:
             plan.report.missing.append(joined(path, other))
             plan.hints.append(f"The target has an adapter {other!r}, and the folder has no subfolder for it.")
@@ -52,25 +67,49 @@ def _expected(weights: Weights, name: str) -> dict[str, Any]:
     return adapters.adapter_state(weights.model, weights.expected, name, embeddings=False)
 
 
-def _plan_one(plan: Plan, weights: Weights, checkpoint: Checkpoint, node: Node, name: str, path: str) -> None:
+def _plan_one(
+    plan: Plan, weights: Weights, checkpoint: Checkpoint, node: Node, name: str, path: str, changed: Collection[str]
+) -> None:
     model: Any = weights.model
+    certain, possible = adapter_settings.differences(_saved_config(checkpoint), model.peft_config[name].to_dict())
+    plan.problems += [f"The adapter {name!r} has {each}." for each in certain]
+    for each in possible:
+        plan.warn(f"the adapter {name!r} has {each}.")
+    if changed and model.peft_config[name].is_prompt_learning:  # its file has only what the encoder puts out
+        return
     saved, expected = checkpoint.structure.by_label(node), _expected(weights, name)
     allowed = {adapters.file_key(model, key): value for key, value in weights.expected.items()} | expected
-    plan.report.missing.extend(joined(path, key) for key in expected if key not in saved)
+    # The file may have such a tensor pruned or compressed.
+    elsewhere = memories_of(weights.live[key] for key in changed if key in weights.live)
+    superseded = {key: value for key, value in expected.items() if memory_of(value) in elsewhere}
+    plan.report.missing.extend(joined(path, key) for key in expected if key not in saved and key not in superseded)
     plan.report.unexpected.extend(joined(path, key) for key in saved if key not in allowed)
-    known = {key: child for key, child in saved.items() if key in allowed}
+    known = {key: child for key, child in saved.items() if key in allowed and key not in superseded}
     for key, child in known.items():
         if isinstance(allowed[key], Tensor) and (reason := misfit(checkpoint, child, allowed[key])):
             plan.problems.append(f"{joined(path, key)!r} {reason}.")
         elif isinstance(allowed[key], Tensor) and allowed[key].is_meta:
             plan.problems.append(f"{joined(path, key)!r} is on the meta device. Load the base model first.")
-    theirs, ours = _saved_config(checkpoint), model.peft_config[name].to_dict()
-    plan.problems += [
-        f"The adapter {name!r} has {key}={theirs[key]!r} in the checkpoint and {ours[key]!r} in the target."
-        for key in _SETTINGS
-        if key in theirs and key in ours and (theirs[key] or None) != (ours[key] or None)
-    ]
-    plan.completions.append(partial(adapters.load_adapter, model, build(checkpoint, known), name))
+    values = build(checkpoint, known)
+    written = memories_of(allowed[key] for key in known)
+    stored = [each for key, each in weights.live.items() if memory_of(each) in written or name in key.split(".")]
+
+    def capture() -> dict[str, Any]:
+        state = weights.capture()
+        now = {adapters.file_key(model, key): value for key, value in state.items()}
+        now |= adapters.adapter_state(model, state, name, embeddings=False)
+        return {key: now.get(key) for key in known}
+
+    def load() -> None:
+        for tensor in stored:
+            offloading.open_for_writing(tensor)
+        with blaming_the_target(checkpoint.name):
+            adapters.load_adapter(model, superseded | values, name)
+
+    handover = Handover(None, capture, path, {key: allowed[key] for key in known})
+    handover.expect(values)
+    plan.preparations.append(load)  # so that what is `changed` lands on top
+    plan.checks.append(handover.check)
 
 
 def _saved_config(checkpoint: Checkpoint) -> dict[str, Any]:

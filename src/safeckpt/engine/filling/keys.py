@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from safeckpt.errors import some_of
 from safeckpt.format.keys import WRAPPER_NAMES
-from safeckpt.format.structure import parents
+from safeckpt.format.structure import joined, parents
 
 _WRAPPER_NAMES = WRAPPER_NAMES | {"module"}
 _MOST_NESTED_WRAPPERS = 4
@@ -60,6 +61,22 @@ class KeyMatch:
         return {by_bare.get(_bare(key), _stripped(key, self._depth)): version for key, version in saved.items()}
 
 
+def other_parametrization(missing: Sequence[str], unexpected: Sequence[str]) -> str | None:
+    """Where one side computes a weight from several tensors, none of which is that weight."""
+    for side, plain, parts in (("checkpoint", missing, unexpected), ("target", unexpected, missing)):
+        for weight in plain[:_KEYS_FOR_HINTS]:
+            module, _, name = weight.rpartition(".")
+            starts = (f"{weight}_", joined(module, f"parametrizations.{name}."))
+            found = [key for key in parts if key.startswith(starts)]
+            if len(found) > 1 or any(key.startswith(starts[1]) for key in found):
+                return (
+                    f"Likely cause: the {side} computes {weight!r} from {some_of(found)}, as pruning, weight_norm and "
+                    "other parametrizations do. Prune or parametrize the target as the saved model was, load it, and "
+                    "then add or remove that."
+                )
+    return None
+
+
 def likely_cause(missing: Sequence[str], unexpected: Sequence[str], entry: str) -> str | None:
     """`entry` is the path of the saved keys within the checkpoint."""
     if prefix := common_prefix(unexpected, missing):
@@ -76,6 +93,11 @@ def likely_cause(missing: Sequence[str], unexpected: Sequence[str], entry: str) 
     if not renamings:
         return None
     (before, after), _ = renamings.most_common(1)[0]
+    # What is left over beside a renamed tensor may be its mask or its scale, without which it is wrong.
+    parts = [key.rpartition(".") for key in unexpected]
+    modules = {module for module, _, name in parts if name == before}
+    if any(module in modules and name != before and name.startswith(after) for module, _, name in parts):
+        return None
     return f"Likely cause: {before!r} was renamed to {after!r}. Rename it in a load_state_dict pre-hook."
 
 

@@ -1,12 +1,17 @@
 """Finding a target's state among the other entries of a checkpoint."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from torch import Tensor
+
+from safeckpt.core.kinds.classes import is_stateful
+from safeckpt.core.paths import child_path
 from safeckpt.engine.checkpoint import Checkpoint
+from safeckpt.engine.reading.materialize import build
 from safeckpt.errors import MismatchError, some_of
-from safeckpt.format.structure import Structure, joined
-from safeckpt.format.tree import Node, tag_of
+from safeckpt.format.structure import Child, Structure, joined
+from safeckpt.format.tree import Node
 
 _DEEPEST = 3
 # A container of more containers than this is data, such as a log, and not a set of entries.
@@ -37,10 +42,29 @@ def locate(
     paths += [spot.path for spot in rivals if not spot.path.startswith(joined(paths[0], "")) and fit(spot.node) >= best]
     if len(paths) > 1:
         raise MismatchError(
-            f"{checkpoint.name}: {some_of(paths)} all fit the target, and nothing was changed. Choose one, as in "
-            f"entry={paths[0] or paths[1]!r}."
+            f"{checkpoint.name}: {some_of(paths)} all fit the target. Choose one, as in entry={paths[0] or paths[1]!r}."
         )
     return next(iter(winners.values()))
+
+
+def matched(checkpoint: Checkpoint, items: Mapping[Any, Any], node: Node) -> dict[Any, Child]:
+    """For each key of `items` that the saved container has too, the saved item."""
+    structure = checkpoint.structure
+    children = structure.contents(node)
+    # Such keys are equal only to themselves, so nothing but their order is left to go by.
+    by_order = [child for child in children if structure.is_tensor(child.key) or structure.is_mapping(child.key)]
+    anonymous = [key for key in items if isinstance(key, Tensor) or is_stateful(key)] if by_order else []
+    found = dict(zip(anonymous, by_order, strict=True)) if len(anonymous) == len(by_order) else {}
+    others = [child for child in children if child not in by_order] if by_order else children
+    # Built as a dict, so that they are checked as any dict's keys are.
+    numbered = ["dict", *(part for number, child in enumerate(others) for part in (child.key, number))]
+    by_key = {key: others[number] for key, number in build(checkpoint, {"": numbered})[""].items()}
+    found |= {key: by_key[key] for key in items if key not in found and key in by_key}
+    if len(found) < len(items):  # JSON and the like turn 1 into "1", and an enum into its name
+        by_label = {child.label: child for key, child in by_key.items() if key not in items and child.label[:1] != "#"}
+        labels = {key: child_path("", key, 0) for key in items if key not in found}
+        found |= {key: by_label.pop(label) for key, label in labels.items() if label in by_label}
+    return found
 
 
 def dicts_from(structure: Structure, start: Spot, depth: int = 0) -> Iterator[Spot]:
@@ -49,8 +73,8 @@ def dicts_from(structure: Structure, start: Spot, depth: int = 0) -> Iterator[Sp
     if depth < _DEEPEST:
         inner = [
             Spot(child.node, joined(start.path, child.label))
-            for child in structure.children(start.node)
-            if structure.is_mapping(child.node) or tag_of(structure.resolve(child.node)) in ("list", "tuple")
+            for child in structure.contents(start.node)
+            if structure.is_container(child.node)
         ]
         for spot in inner if len(inner) <= _MOST_ENTRIES else ():
             yield from dicts_from(structure, spot, depth + 1)

@@ -1,12 +1,15 @@
 """Weights at full precision, from the fp32 copy that a ZeRO optimizer keeps of 16-bit ones."""
 
+import logging
 from collections.abc import Callable
 
 from safeckpt.core.sharded.zero import MASTERS
 from safeckpt.engine.checkpoint import Checkpoint
 from safeckpt.engine.filling.locating import Spot, dicts_from
-from safeckpt.engine.filling.saved_optimizers import recorded_names
+from safeckpt.engine.filling.saved_optimizers import recorded_parameters
 from safeckpt.format.tree import MAPPINGS, Node, tag_of
+
+logger = logging.getLogger("safeckpt")
 
 
 def with_masters(checkpoint: Checkpoint, weights: Spot, wanted: Callable[[str], bool]) -> Spot:
@@ -30,7 +33,10 @@ def _masters_by_name(checkpoint: Checkpoint, owner: str) -> dict[str, Node]:
     for spot in dicts_from(structure, Spot(checkpoint.root, "")):
         node = structure.resolve(spot.node)
         if tag_of(node) == "optimizer" and (masters := structure.by_label(structure.by_label(node).get(MASTERS))):
-            for position, name in enumerate(recorded_names(checkpoint, node)):
+            if not checkpoint.refused.keys().isdisjoint(structure.entries_under(masters.values())):
+                logger.warning("%s: its fp32 masters are not its weights, and are passed over.", checkpoint.name)
+                continue
+            for position, (name, *_) in enumerate(recorded_parameters(checkpoint, node)):
                 if name and name[0] == owner and str(position) in masters:
                     found[name[1]] = masters[str(position)]
     return found

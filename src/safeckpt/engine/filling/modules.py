@@ -1,15 +1,15 @@
 """Choosing how a module's saved state is to be read: as it is, as an adapter, or through transformers."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from torch import Tensor, nn
 
 from safeckpt.core.flatten import flatten
-from safeckpt.core.sharded.modules import for_loading, tensor_for_loading
+from safeckpt.core.sharded.modules import StandIns, for_loading, plain_model, tensor_for_loading
 from safeckpt.engine.checkpoint import Checkpoint
-from safeckpt.engine.filling.adapters import plan_adapters
+from safeckpt.engine.filling.adapters import changed_beside, plan_adapters
 from safeckpt.engine.filling.keys import common_prefix
 from safeckpt.engine.filling.locating import Spot, dicts_from, locate
 from safeckpt.engine.filling.masters import with_masters
@@ -26,23 +26,29 @@ logger = logging.getLogger("safeckpt")
 
 
 def plan_tensors(plan: Plan, tensors: Mapping[str, Tensor], start: Spot, path: str) -> None:
+    weights = _bare_weights(plan, tensors, path)
+    Filling(weights, plan.checkpoint, _spot(plan.checkpoint, weights, start)).add_to(plan, path)
+
+
+def _bare_weights(plan: Plan, tensors: Mapping[str, Tensor], path: str) -> Weights:
     targets = {}
     for name, tensor in tensors.items():
         with loading_into(joined(path, name)):
             targets[name] = tensor_for_loading(tensor, plan.stand_ins)
-    weights = Weights(None, targets)
-    Filling(weights, plan.checkpoint, _spot(plan.checkpoint, weights, start)).add_to(plan, path)
+    return Weights(None, targets, lambda: targets)
 
 
 def plan_module(plan: Plan, module: nn.Module, start: Spot, path: str) -> Spot:
     """Returns where its state was found."""
     with loading_into(path):
         checkpoint, model = plan.checkpoint, for_loading(module, plan.stand_ins)
-    weights = Weights(model, model.state_dict())
+    weights = Weights(
+        model, model.state_dict(), lambda: (module if model is module else plain_model(module)).state_dict()
+    )
     spot = _spot(checkpoint, weights, start)
     if plan.prefers_masters:
         spot = with_masters(checkpoint, spot, lambda key: key in weights.live and weights.live[key].element_size() > 2)
-    if adapters.has_adapters(model) and plan_adapters(plan, weights, spot, path):
+    if adapters.has_adapters(model) and _plan_with_adapters(plan, weights, spot, path):
         return spot
     filling = Filling(weights, checkpoint, spot)
     if weights.is_pretrained and vars(model).get("hf_quantizer") is None:
@@ -52,6 +58,31 @@ def plan_module(plan: Plan, module: nn.Module, start: Spot, path: str) -> Spot:
         logger.warning("%s: %s has no place for %s.", checkpoint.name, type(model).__name__, unused)
     filling.add_to(plan, path)
     return spot
+
+
+def _plan_with_adapters(plan: Plan, weights: Weights, spot: Spot, path: str) -> bool:
+    """An adapter's file is for inference. A training checkpoint has the live tensors that it lacks or alters, too."""
+    source, node = changed_beside(plan, spot)
+    changed = source.structure.by_label(node)
+    if not plan_adapters(plan, weights, spot, path, changed):
+        return False
+    if changed:
+        tensors = {name: tensor for name, tensor in weights.live.items() if name in changed}
+        Filling(_bare_weights(plan, tensors, path), source, Spot(node, spot.path)).add_to(plan, path)
+    return True
+
+
+def fit_of(module: nn.Module) -> Callable[[Checkpoint], tuple[int, int]]:
+    """Tells how well the best dict of a checkpoint fits the module."""
+    with loading_into(""):
+        model = for_loading(module, StandIns())
+    weights = Weights(model, model.state_dict(), model.state_dict)
+
+    def best(checkpoint: Checkpoint) -> tuple[int, int]:
+        spots = dicts_from(checkpoint.structure, Spot(checkpoint.root, ""))
+        return max((weights.fit(checkpoint, spot.node) for spot in spots), default=(0, 0))
+
+    return best
 
 
 def _spot(checkpoint: Checkpoint, weights: Weights, start: Spot) -> Spot:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from torch import nn
@@ -12,10 +13,10 @@ from safeckpt.core.sharded.tensor import identity_of
 from safeckpt.engine.filling.keys import KeyMatch
 from safeckpt.engine.filling.locating import Spot
 from safeckpt.engine.filling.plan import Plan
-from safeckpt.engine.filling.saved_optimizers import own_names, recorded_names
+from safeckpt.engine.filling.saved_optimizers import own_names, recorded_parameters
 from safeckpt.errors import some_of
 from safeckpt.format.structure import joined
-from safeckpt.format.tree import tag_of
+from safeckpt.format.tree import Node
 
 Models: TypeAlias = Mapping[str, tuple[nn.Module, Spot]]
 """The target's modules by path, each with the place where its state was found."""
@@ -44,20 +45,48 @@ class Pairing:
         self._plan = plan
         self._checkpoint = plan.checkpoint
         self._structure = plan.checkpoint.structure
-        self._optimizer = optimizer
-        self._spot = spot
+        self.optimizer = optimizer
+        self.spot = spot
         self._groups = saved_groups
-        self._path = path
+        self.path = path
         self._models = models
         self._names = names_by_parameter((owner, module) for owner, (module, _) in models.items())
         self._parameters = list(map(identity_of, parameters_of(optimizer)))
+        recorded = recorded_parameters(plan.checkpoint, spot.node)
+        self.recorded = recorded if len(recorded) == sum(len(group["params"]) for group in saved_groups) else []
+
+    def has_name(self, position: int) -> bool:
+        return self._parameters[position] in self._names
+
+    def saved_dtype(self, position: int) -> str | None:
+        """That of the parameter itself, if its model is being loaded too."""
+        for owner, name in self._names.get(self._parameters[position], ()):
+            if layout := self._structure.layout(self._saved_weights[owner].get(name)):
+                return layout[0]
+        return None
+
+    @cached_property
+    def _saved_weights(self) -> dict[str, dict[str, Node]]:
+        return {owner: self._structure.by_label(spot.node) for owner, (_, spot) in self._models.items()}
+
+    def moved(self) -> list[int]:
+        """The positions of the parameters that are known to have stood elsewhere."""
+        saved, own = self._recorded_identities() or ([], [])
+        known = set(saved) - {None}
+        return [position for position, name in enumerate(own) if name in known and name != saved[position]]
+
+    def refuse_order(self, moved: Sequence[int]) -> None:
+        self.problem(
+            f"has {some_of(list(map(self.label, moved)))} in another order than when it was saved, and "
+            f"{self.optimizer.name} keeps state by position. Give it its parameters in the order that it had."
+        )
 
     def label(self, position: int) -> str:
         names = self._names.get(self._parameters[position])
         return joined(*names[0]) if names else f"parameter {position}"
 
     def problem(self, text: str) -> None:
-        self._plan.problems.append(f"{self._path!r} {text}")
+        self._plan.problems.append(f"{self.path!r} {text}")
 
     def sources(
         self, fits: Callable[[int, int], bool], idle: tuple[Container[int], Container[int]]
@@ -76,7 +105,7 @@ class Pairing:
         saved_spans = spans(self._groups)
         missing = set(self._plan.report.missing)
         known = {*own, *(joined(*name) for names in self._names.values() for name in names)}
-        for number, (theirs, ours) in enumerate(zip(saved_spans, spans(self._optimizer.param_groups), strict=True)):
+        for number, (theirs, ours) in enumerate(zip(saved_spans, spans(self.optimizer.param_groups), strict=True)):
             by_identity = {saved[position]: position for position in theirs if saved[position] is not None}
             sources |= {position: by_identity[own[position]] for position in ours if own[position] in by_identity}
             nameless = [position for position in theirs if saved[position] is None]
@@ -99,19 +128,15 @@ class Pairing:
                 self.problem(f"has {self.label(position)!r} in another parameter group than the checkpoint does.")
                 unused.discard(own[position])
             elif position not in sources and position not in idle[1]:
-                self._plan.report.missing.append(f"{self._path}.state.{self.label(position)}")
-        self._plan.report.unexpected.extend(sorted(f"{self._path}.state.{identity}" for identity in unused))
+                self._plan.report.missing.append(f"{self.path}.state.{self.label(position)}")
+        self._plan.report.unexpected.extend(sorted(f"{self.path}.state.{identity}" for identity in unused))
         if self._parameters and not sources:
             self.problem("has no parameter in common with the checkpoint, so nothing would be loaded.")
         return sources
 
     def _recorded_identities(self) -> _Identities | None:
         """From the names that `save` records when it is given the live model too."""
-        node = self._structure.resolve(self._spot.node)
-        if tag_of(node) != "optimizer" or not self._models:
-            return None
-        recorded = recorded_names(self._checkpoint, node)
-        if len(recorded) != sum(len(group["params"]) for group in self._groups):
+        if not self.recorded or not self._models:
             return None
         owners = {spot.path: owner for owner, (_, spot) in self._models.items()}
         first_names = {name: joined(*names[0]) for names in self._names.values() for name in names}
@@ -125,13 +150,13 @@ class Pairing:
             # Its module is not in the target under that path. Without a name of its own it goes by position.
             return next(iter(by_name_alone[name])) if len(by_name_alone.get(name, ())) == 1 else None
 
-        saved = [identity(*name) if name else None for name in recorded]
+        saved = [identity(*name) if name else None for name, *_ in self.recorded]
         own = [self.label(n) if parameter in self._names else None for n, parameter in enumerate(self._parameters)]
         return saved, own
 
     def _own_names(self) -> _Identities | None:
         """From `param_names`, which an optimizer has if it was built from `named_parameters()`."""
-        saved, own = own_names(self._groups), own_names(self._optimizer.param_groups)
+        saved, own = own_names(self._groups), own_names(self.optimizer.param_groups)
         if not saved:
             return None
         if not own and all(parameter in self._names for parameter in self._parameters):
@@ -143,7 +168,7 @@ class Pairing:
 
     def _inferred_identities(self, fits: Callable[[int, int], bool]) -> _Identities | None:
         """From the order of the saved model's parameters, where the optimizer simply follows the model's order."""
-        own_spans = spans(self._optimizer.param_groups)
+        own_spans = spans(self.optimizer.param_groups)
         if spans(self._groups) != own_spans:
             return None
         saved_rank = self._saved_ranks()
@@ -159,7 +184,7 @@ class Pairing:
             return None
         warnings.warn(
             f"{self._checkpoint.name}: {some_of(moved)} are in another order than in the saved model. The state of "
-            f"{self._path!r} has no names, so it is taken to follow the saved model's order.",
+            f"{self.path!r} has no names, so it is taken to follow the saved model's order.",
             stacklevel=2,
         )
         return list(map(self.label, order)), list(map(self.label, range(len(order))))

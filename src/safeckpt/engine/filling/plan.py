@@ -1,25 +1,32 @@
 """What a load into live objects will do, and all that stands in its way."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from safeckpt.core import casts, transfer
 from safeckpt.core.devices import Placement
 from safeckpt.core.kinds.base import Refusal
 from safeckpt.core.sharded import dtensors
+from safeckpt.core.sharded.modules import StandIns
 from safeckpt.core.sharded.tensor import Sharded, pieces_to_fill
 from safeckpt.engine.checkpoint import Checkpoint
+from safeckpt.engine.filling.postcheck import PARTLY_WRITTEN, Findings
+from safeckpt.engine.reading.compare import largest_difference
 from safeckpt.engine.reading.materialize import dtype_of, read_targets
 from safeckpt.engine.reading.reader import Target
-from safeckpt.engine.reading.regions import all_into, target_for
+from safeckpt.engine.reading.regions import Regions, all_into, target_for
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, MismatchError, UnsupportedValueError, some_of
 from safeckpt.format.entries import Entry
 
-PARTLY_WRITTEN = "The target is partly written: load a sound checkpoint into it before using it."
+logger = logging.getLogger("safeckpt")
+
 _MOST_LISTED = 20
 
 
@@ -46,7 +53,9 @@ class LoadReport:
 
 
 class Plan:
-    def __init__(self, checkpoint: Checkpoint, placement: Placement, *, strict: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, placement: Placement, files: ExitStack, *, strict: bool) -> None:
+        """`files` keeps open what else the load turns out to need."""
+        self.files = files
         self.checkpoint = checkpoint
         self.placement = placement
         self.strict = strict
@@ -58,8 +67,14 @@ class Plan:
         """Steps that allocate, and call `stream`."""
         self.completions: list[Callable[[], None]] = []
         """Steps for after the tensors have arrived."""
-        self.stand_ins: dict[Hashable, Sharded] = {}
-        """For the target's sharded parameters, by identity."""
+        self.checks: list[Callable[[Findings], None]] = []
+        """Steps that look at the result."""
+        self.is_lenience_safe = True
+        """False where leaving out what differs would give a model that looks right and is not."""
+        self.is_resume = False
+        self._warnings: list[str] = []
+        self._findings = Findings()
+        self.stand_ins = StandIns()
         self.prefers_masters = False
         """Whether training is to go on, so that fp32 weights had better come from a ZeRO optimizer's copy."""
         self._streams: dict[Checkpoint, dict[int, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
@@ -68,14 +83,20 @@ class Plan:
         if into.numel():
             self._streams[checkpoint][entry].append(dtensors.stand_in(into) if dtensors.is_dtensor(into) else into)
 
-    def check(self, lenient_way: str = "To load the rest and leave these, pass strict=False.") -> None:
+    def warn(self, text: str) -> None:
+        """Once the load has succeeded."""
+        self._warnings.append(text)
+
+    def check(
+        self, lenient_way: str = "To load the rest and leave these, pass strict=False.", *, is_untouched: bool = True
+    ) -> None:
         """Raise one error for everything that differs."""
         report = self.report
-        if not self.completions and not self.problems and (report.missing or report.unexpected):
+        if not (self.completions or self.preparations) and not self.problems and (report.missing or report.unexpected):
             self.problems.append("Nothing at all would be loaded.")
         if not self.problems and not (self.strict and (report.missing or report.unexpected)):
             return
-        lines = [f"{self.checkpoint.name} does not fit the target, and nothing was changed."]
+        lines = [f"{self.checkpoint.name} does not fit the target{', and nothing was changed' * is_untouched}."]
         for title, names in (("Missing from", report.missing), ("Unexpected in", report.unexpected)):
             if names:
                 lines.append(f"{title} the checkpoint: {some_of(names, _MOST_LISTED)}.")
@@ -83,20 +104,21 @@ class Plan:
         if len(self.problems) > _MOST_LISTED:
             lines.append(f"And {len(self.problems) - _MOST_LISTED} more such differences.")
         lines += self.hints
-        if not self.problems:
+        if not self.problems and self.is_lenience_safe:
             lines.append(lenient_way)
         raise MismatchError("\n  ".join(lines))
 
     def read(self, *, check_the_rest: bool = False) -> None:
         """Stream into the target's tensors. `check_the_rest` also checks the entries that go nowhere."""
-        for step in self.preparations:
-            step()
         rest = dict.fromkeys(range(len(self.checkpoint.entries) if check_the_rest else 0))
-        self._streams.setdefault(self.checkpoint, {})
+        self._streams.setdefault(self.checkpoint, defaultdict(list))
         try:
+            for step in self.preparations:
+                step()
             for checkpoint, streams in self._streams.items():
                 targets = {
-                    index: _target(tensors, checkpoint, checkpoint.entries[index]) for index, tensors in streams.items()
+                    index: self._target(tensors, checkpoint, checkpoint.entries[index])
+                    for index, tensors in streams.items()
                 }
                 devices = {tensor.device for tensor in _written(streams)}
                 read_targets(checkpoint, rest | targets if checkpoint is self.checkpoint else targets, devices)
@@ -109,25 +131,85 @@ class Plan:
                 written = [tensor for tensor in _written(streams) if not tensor.is_inference()]
                 torch.autograd.graph.increment_version(written)
 
+    def _target(self, tensors: Sequence[Tensor], checkpoint: Checkpoint, entry: Entry) -> Target:
+        dtype = dtype_of(checkpoint, entry)
+        if len(tensors) == 1 and not isinstance(tensors[0], Sharded):
+            target = all_into(tensors[0], dtype)
+        else:
+            parts = [part for tensor in tensors for part in pieces_to_fill(tensor)]
+            target = target_for(tuple(tensors[0].shape), dtype, parts)
+        if isinstance(target, Regions):
+            narrower = {part.dtype for _, part in target.parts if casts.may_overflow(dtype, part.dtype)}
+            if narrower:
+                return _Narrowing(target, narrower, partial(self._findings.overflow, entry.name))
+        return target
+
     def complete(self) -> None:
         """Hand each object the rest of its state."""
-        try:
+        with blaming_the_target(self.checkpoint.name):
             for step in self.completions:
                 step()
-        except (CheckpointError, MemoryError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:  # what an object's own code accepts cannot be known beforehand
-            raise MismatchError(
-                f"{self.checkpoint.name}: the target's own load_state_dict raised {error!r}. {PARTLY_WRITTEN}"
-            ) from error
+
+    def findings(self) -> Findings:
+        """Look at the target as it is now."""
+        with blaming_the_target(self.checkpoint.name, "state_dict"):
+            for check in self.checks:
+                check(self._findings)
+        self._find_overwritten()
+        return self._findings
+
+    def confirm(self) -> None:
+        """Raise unless all that was saved has arrived."""
+        self.findings().report(self.checkpoint.name)
+        for text in self._warnings:
+            logger.warning("%s: %s", self.checkpoint.name, text)
+
+    def _find_overwritten(self) -> None:
+        """A target may hold one tensor in two places that the checkpoint has different values for."""
+        first: dict[Hashable, tuple[Checkpoint, int, Tensor]] = {}
+        for checkpoint, streams in self._streams.items():
+            for index, tensors in streams.items():
+                for tensor in tensors:
+                    place = tensor.key if type(tensor) is Sharded else tensor.data_ptr() or id(tensor)
+                    if place in first:
+                        self._compare_sources(*first[place], checkpoint, index, tensor)
+                    else:
+                        first[place] = checkpoint, index, tensor
+
+    def _compare_sources(self, left: Checkpoint, a: int, one: Tensor, right: Checkpoint, b: int, other: Tensor) -> None:
+        is_one_tensor = (one.device, one.shape, one.stride()) == (other.device, other.shape, other.stride())
+        if is_one_tensor and (left, a) != (right, b) and largest_difference(left, ["tensor", a], right, ["tensor", b]):
+            self._findings.problems.append(
+                f"{left.entries[a].name!r} and {right.entries[b].name!r} differ in the checkpoint, and are one tensor "
+                "in the target. Give the target a copy for each."
+            )
+
+
+class _Narrowing(Regions):
+    """Looks at the values on their way into a dtype with a smaller range, while they are in the cache."""
+
+    def __init__(self, regions: Regions, dtypes: set[torch.dtype], on_overflow: Callable[[torch.dtype], None]) -> None:
+        super().__init__(regions.shape, regions.dtype, regions.parts)
+        self._dtypes = dtypes
+        self._on_overflow = on_overflow
+
+    def __call__(self, start: int, data: memoryview) -> None:
+        values = transfer.aligned(data, self.dtype).view(self.dtype)
+        for dtype in [dtype for dtype in self._dtypes if casts.overflows(values, dtype)]:
+            self._dtypes.remove(dtype)
+            self._on_overflow(dtype)
+        super().__call__(start, data)
+
+
+@contextmanager
+def blaming_the_target(name: str, method: str = "load_state_dict") -> Iterator[None]:
+    try:
+        yield
+    except (CheckpointError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # what an object's own code accepts cannot be known beforehand
+        raise MismatchError(f"{name}: the target's own {method} raised {error!r}. {PARTLY_WRITTEN}") from error
 
 
 def _written(streams: dict[int, list[Tensor]]) -> list[Tensor]:
     return [piece for tensors in streams.values() for tensor in tensors for _, piece in pieces_to_fill(tensor)]
-
-
-def _target(tensors: Sequence[Tensor], checkpoint: Checkpoint, entry: Entry) -> Target:
-    dtype = dtype_of(checkpoint, entry)
-    if len(tensors) == 1 and not isinstance(tensors[0], Sharded):
-        return all_into(tensors[0], dtype)
-    return target_for(tuple(tensors[0].shape), dtype, [part for tensor in tensors for part in pieces_to_fill(tensor)])

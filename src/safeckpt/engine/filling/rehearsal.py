@@ -1,17 +1,27 @@
-"""Modules with loading code of their own, which may rename keys, resize buffers or upgrade old versions."""
+"""Trying a load on a copy, where the target's own code may rename keys, resize buffers or upgrade old versions."""
 
 import copy
 import inspect
+import logging
+import math
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
-from safeckpt.core import internals
+from safeckpt.core import containers, internals
+from safeckpt.core.sharded import dtensors
 from safeckpt.core.sharded.tensor import Sharded
 from safeckpt.format.structure import parents
+
+logger = logging.getLogger("safeckpt")
+
+_SMALL_BYTES = 16 << 20
+_SMALL_COUNT = 50_000
 
 
 def hooked_modules(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
@@ -19,7 +29,7 @@ def hooked_modules(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, nn
     before, hooked = {}, {}
     for name, module in model.named_modules(remove_duplicate=False):
         earlier, later = internals.has_load_hooks(module)
-        if earlier or (not name and type(module).load_state_dict is not nn.Module.load_state_dict):
+        if earlier or (not name and getattr(module.load_state_dict, "__func__", None) is not nn.Module.load_state_dict):
             before[name] = module
         if later or name in before:
             hooked[name] = module
@@ -29,6 +39,24 @@ def hooked_modules(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, nn
 def outermost(modules: Mapping[str, nn.Module], key: str) -> str | None:
     """The name of the outermost of `modules` that `key` lies in."""
     return next((prefix for prefix in ("", *parents(key)) if prefix in modules), None) if modules else None
+
+
+def small_copy(value: Any) -> Any:
+    """A deep copy to try things on. None unless making one is cheap, possible, and harmless when it is dropped."""
+    size = 0
+    for count, each in enumerate(containers.reachable_from(value)):
+        is_special = isinstance(each, DataLoader) or dtensors.is_distributed(each) or hasattr(type(each), "__del__")
+        # A copy of an optimizer has only the attributes that torch's own have.
+        is_special |= isinstance(each, torch.optim.Optimizer) and not type(each).__module__.startswith("torch.optim.")
+        if isinstance(each, np.ndarray) or (isinstance(each, Tensor) and not nn.parameter.is_lazy(each)):
+            size += math.prod(each.shape) * each.itemsize
+        if is_special or size > _SMALL_BYTES or count > _SMALL_COUNT:
+            return None
+    try:
+        return copy.deepcopy(value)
+    except Exception as error:  # as for a lock or an open file
+        logger.debug("A %s cannot be copied, so its loading is not tried out: %r", type(value).__name__, error)
+        return None
 
 
 def as_state_dict(values: Mapping[str, Any], versions: Mapping[str, Any] | None) -> OrderedDict[str, Any]:

@@ -1,20 +1,37 @@
 """What a checkpoint says of an optimizer's parameters, checked before anything relies on it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from safeckpt.engine.checkpoint import Checkpoint
-from safeckpt.engine.reading.materialize import build
 from safeckpt.errors import RESTORE, CorruptCheckpointError, MismatchError
-from safeckpt.format.tree import Node
+from safeckpt.format.tree import TRAINABLE, UNNAMED, Node, tag_of
 
 
-def recorded_names(checkpoint: Checkpoint, optimizer: Node) -> list[tuple[str, str] | None]:
-    """Of an `optimizer` node: each parameter's module and its name within that, where they are known."""
-    names = build(checkpoint, {"": optimizer[1]})[""]
-    if type(names) is not list or not all(name is None or _are_strings(name, 2) for name in names):
+class Recorded(NamedTuple):
+    name: tuple[str, str] | None = None
+    """Its module's path, and its name within that."""
+    is_trainable: bool = False
+    values: Node = None
+    """For one that is outside every module."""
+
+
+def recorded_parameters(checkpoint: Checkpoint, optimizer: Node) -> list[Recorded]:
+    """Empty unless it is an `optimizer` node."""
+    if tag_of(node := checkpoint.structure.resolve(optimizer)) != "optimizer":
+        return []
+
+    def parsed(item: Node) -> Recorded | None:
+        if tag_of(item) in ("tuple", TRAINABLE) and _are_strings(item[1:], 2):
+            return Recorded((item[1], item[2]), item[0] == TRAINABLE)
+        if tag_of(item) == UNNAMED and len(item) == 2:
+            return Recorded(values=item[1])
+        return Recorded() if item is None else None
+
+    recorded = [parsed(item) for item in node[1][1:]] if tag_of(node[1]) == "list" else [None]
+    if None in recorded:
         raise CorruptCheckpointError(f"{checkpoint.name}: an optimizer's list of names is not valid. {RESTORE}")
-    return names
+    return [each for each in recorded if each is not None]
 
 
 def own_names(groups: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -31,8 +48,8 @@ def check_groups(checkpoint: Checkpoint, groups: Any, path: str) -> None:
         is_usual = False
     if not is_usual:
         raise MismatchError(
-            f"{checkpoint.name}: the param_groups of {path or 'the optimizer'!r} are not in torch's form, and nothing "
-            "was changed. Read them with load, and pass them to the optimizer's own load_state_dict."
+            f"{checkpoint.name}: the param_groups of {path or 'the optimizer'!r} are not in torch's form. "
+            "Read them with load, and pass them to the optimizer's own load_state_dict."
         )
 
 

@@ -1,28 +1,34 @@
 """Walking a target, and planning each object in it."""
 
 import random
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from safeckpt.core import internals
+from safeckpt.core import containers
+from safeckpt.core.comparison import picture, same
+from safeckpt.core.kinds import classes, registry
 from safeckpt.core.kinds.classes import is_stateful
 from safeckpt.core.paths import child_path
+from safeckpt.core.refilling import Refilling
 from safeckpt.core.sharded import dtensors
 from safeckpt.core.sharded.optimizers import is_optimizer
 from safeckpt.core.survey import Survey
-from safeckpt.engine.filling.fit import misfit
-from safeckpt.engine.filling.locating import Spot, locate
+from safeckpt.engine.filling.delegating import Delegation
+from safeckpt.engine.filling.locating import Spot, matched
 from safeckpt.engine.filling.modules import plan_module, plan_tensors
-from safeckpt.engine.filling.optimizers import plan_optimizer, room_for_state
+from safeckpt.engine.filling.optimizers import plan_optimizer
 from safeckpt.engine.filling.plan import Plan, called, loading_into
+from safeckpt.engine.filling.postcheck import Findings
+from safeckpt.engine.filling.trained import plan_beside_delegation
 from safeckpt.engine.reading.materialize import build
 from safeckpt.errors import some_of
-from safeckpt.format.structure import joined
+from safeckpt.format.structure import Child, joined
 from safeckpt.format.tree import Node, tag_of
 
 _GENERATORS: dict[type, Callable[[Any, Any], Any]] = {
@@ -31,22 +37,83 @@ _GENERATORS: dict[type, Callable[[Any, Any], Any]] = {
     np.random.RandomState: lambda target, saved: target.set_state(saved.get_state(legacy=False)),
     np.random.Generator: lambda target, saved: setattr(target.bit_generator, "state", saved.bit_generator.state),
 }
+_GENERATORS |= {
+    getattr(np.random, name): lambda target, saved: setattr(target, "state", saved.state)
+    for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+}
+
+_Outcome: TypeAlias = Callable[[], Any]
+"""Fills in what is only data, and gives the value that its container is then to hold."""
+
+
+class _Liveness:
+    """Tells live values, which must fit the checkpoint, from data, which takes whatever form was saved.
+
+    Live are stateful objects, generators, parameters and what holds any of them. So are other tensors, unless they are
+    `among_data`: in a deque or among an object's attributes, where they are a history or a buffer and not weights.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, bool], tuple[object, bool]] = {}
+
+    def __call__(self, value: Any, among_data: bool = False) -> bool:
+        if type(value) in containers.SCALARS:
+            return False
+        if isinstance(value, Tensor):
+            return not among_data or value.requires_grad or type(value) is not Tensor or dtensors.is_distributed(value)
+        if type(value) in _GENERATORS or is_stateful(value):
+            return True
+        if (key := (id(value), among_data)) not in self._known:
+            self._known[key] = value, False  # for a cycle
+            if not containers.is_only_scalars(value) and (items := _items_of(value)):
+                below = among_data or _holds_data(value)
+                self._known[key] = value, any(self(item, below) for item in items.values())
+        return self._known[key][1]
+
+
+def _holds_data(container: Any) -> bool:
+    return not isinstance(container, (Mapping, list, tuple))
+
+
+def _items_of(value: Any) -> dict[Any, Any] | None:
+    return {"": _Pickled(value).state_dict()} if _Pickled.suits(value) else containers.items_of(value)
+
+
+class _Pickled:
+    """One of torch's safe globals whose state is not simply its attributes."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    @staticmethod
+    def suits(value: Any) -> bool:
+        is_object = not registry.is_registered(value) and classes.kind_of(value) is classes.OBJECT
+        return is_object and classes.has_own_pickling(type(value))
+
+    def state_dict(self) -> Any:
+        return classes.pickled_state(self._value)
+
+    def load_state_dict(self, state: Any) -> None:
+        classes.set_pickled_state(self._value, state)
 
 
 def is_live(value: Any) -> bool:
-    """Whether `value` is loaded in place, being or holding a tensor, a generator or a stateful object."""
-    if isinstance(value, (dict, list, tuple)) and not is_stateful(value):
-        return any(map(is_live, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, Tensor) or type(value) in _GENERATORS or is_stateful(value)
+    return _Liveness()(value)
+
+
+def can_be_filled(value: Any) -> bool:
+    """Whether a load can do anything for it without replacing it."""
+    if is_live(value) or isinstance(value, np.ndarray):
+        return True
+    return not isinstance(value, tuple) and bool(containers.items_of(value))
 
 
 def plan_target(plan: Plan, target: Any, start: Spot) -> None:
     walk = _Walk(plan, Survey({"": target}))
-    walk.visit(target, start, "")
-    walk.finish()
+    walk.finish(target, walk.visit(target, start, ""))
 
 
-def plan_entries(plan: Plan, entries: Mapping[str, Any], beside: Mapping[str, nn.Module]) -> None:
+def plan_entries(plan: Plan, entries: dict[str, Any], beside: Mapping[str, nn.Module]) -> None:
     """For a choice among the checkpoint's entries, which is no state dict even if it holds only tensors.
 
     The modules `beside` them are not loaded, and name the optimizers' parameters.
@@ -54,17 +121,7 @@ def plan_entries(plan: Plan, entries: Mapping[str, Any], beside: Mapping[str, nn
     walk = _Walk(plan, Survey(entries, beside.values()))
     saved = plan.checkpoint.structure.by_label(plan.checkpoint.root)
     walk.models = {key: (module, Spot(saved[key], key)) for key, module in beside.items() if key in saved}
-    walk.container(entries, Spot(plan.checkpoint.root, ""), "")
-    walk.finish()
-
-
-def _labels(state: Mapping[Any, Any]) -> set[str]:
-    return {child_path("", key, position) for position, key in enumerate(state)}
-
-
-def _is_lasting(key: str) -> bool:
-    """False for the keys of torch's own objects that come and go with its versions."""
-    return not key.startswith("_") and key != "verbose"
+    walk.finish(entries, walk.container(entries, Spot(plan.checkpoint.root, ""), "", among_data=False))
 
 
 class _Walk:
@@ -73,115 +130,123 @@ class _Walk:
         self._survey = survey
         plan.prefers_masters |= bool(survey.optimizers)
         self._structure = plan.checkpoint.structure
+        self._is_live = _Liveness()
+        self._refilling = Refilling()
+        self._data: dict[str, Node] = {}
+        self._loaded: dict[str, Any] = {}
+        self._visited: dict[tuple[int, int], object] = {}
         self.models: dict[str, tuple[nn.Module, Spot]] = {}
-        self.optimizers: list[tuple[Any, Spot, str]] = []
+        self._optimizers: list[tuple[Any, Spot, str]] = []
 
-    def visit(self, target: Any, spot: Spot, path: str) -> None:
-        if isinstance(target, nn.Module):
-            self.models[path] = target, plan_module(self._plan, target, spot, path)
-        elif is_optimizer(target):
-            self.optimizers.append((target, spot, path))
-        elif is_stateful(target):
+    def visit(self, target: Any, spot: Spot, path: str, among_data: bool = False) -> _Outcome:
+        if is_stateful(target):
             self._stateful(target, spot, path)
         elif type(target) in _GENERATORS:
             self._generator(target, spot, path)
         elif isinstance(target, Tensor):
             parent, _, name = (path or "tensor").rpartition(".")
             plan_tensors(self._plan, {name: target}, Spot(["dict", name, spot.node], spot.path), parent)
-        elif isinstance(target, Mapping) and all(type(k) is str and isinstance(v, Tensor) for k, v in target.items()):
-            plan_tensors(self._plan, target, spot, path)
+        elif _Pickled.suits(target):
+            node = self._structure.resolve(spot.node)
+            self._stateful(_Pickled(target), Spot(node[-1] if tag_of(node) == "object" else node, spot.path), path)
+        elif not among_data and isinstance(target, Mapping) and _is_state_dict(target):
+            plan_tensors(self._plan, target, Spot(self._structure.as_mapping(spot.node), spot.path), path)
+        elif path or self._is_live(target) or not isinstance(target, (list, np.ndarray, deque)):
+            return self.container(target, spot, path, among_data=among_data)
         else:
-            self.container(target, spot, path)
+            return self._data_at(target, spot.node, path)
+        return lambda: target
 
-    def finish(self) -> None:
-        # After the modules, which name the parameters and may yet have to give them memory.
-        for optimizer, spot, path in self.optimizers:
-            with loading_into(path):
-                plan_optimizer(self._plan, self._survey.view_of(optimizer), spot, path, self.models)
-
-    def container(self, target: Any, spot: Spot, path: str) -> None:
-        plan, saved = self._plan, self._structure.by_label(spot.node)
-        items = list(target.items() if isinstance(target, Mapping) else enumerate(target))
-        labels = [child_path("", key, position) for position, (key, _) in enumerate(items)]
-        for label, (key, value) in zip(labels, items, strict=True):
-            inner = joined(path, label)
-            if label not in saved:
-                plan.report.missing.append(inner)
-            elif is_live(value):
-                self.visit(value, Spot(saved[label], joined(spot.path, label)), inner)
-            elif isinstance(target, (MutableMapping, MutableSequence)):
-                loaded = build(plan.checkpoint, {inner: saved[label]}, plan.placement)[inner]
-                plan.completions.append(partial(target.__setitem__, key, loaded))
-            else:
-                plan.problems.append(
-                    f"{inner!r} is in a {type(target).__name__}, where it cannot be replaced. Use a list."
-                )
-        asked = set(labels)
-        left = [joined(path, label) for label in saved if label not in asked]
-        # The caller chooses among a checkpoint's entries. Further down, what is left over is a difference.
-        (plan.report.unexpected if path or not isinstance(target, Mapping) else plan.report.ignored).extend(left)
-        live = [label for label, (_, value) in zip(labels, items, strict=True) if is_live(value)]
-        if not path and live and saved.keys().isdisjoint(live):
-            plan.problems.append("Nothing at all would be loaded, other than plain values.")
-        if any(label not in saved for label in labels):
-            plan.hints.append(f"{spot.path or 'The checkpoint'} holds {some_of(list(saved), 10) or 'no entries'}.")
-
-    def _stateful(self, target: Any, start: Spot, path: str) -> None:
-        plan, own, spot = self._plan, target.state_dict(), start
-        if isinstance(own, Mapping):
-            keys = _labels(own)
-            spot = locate(plan.checkpoint, start, lambda node: (len(keys & self._saved_keys(node)),)) or start
-            if keys and keys.isdisjoint(self._saved_keys(spot.node)):
-                plan.problems.append(f"The checkpoint has no state of a {type(target).__name__} for {called(path)}.")
-                return
-            if isinstance(target, (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)):
-                self._compare_fixed_keys(own, spot.node, path)
-            else:  # the keys of other objects may grow as they run
-                plan.report.missing.extend(joined(path, key) for key in sorted(keys - self._saved_keys(spot.node)))
-        optimizers = [held for held in getattr(target, "__dict__", {}).values() if is_optimizer(held)]
-        sharded = dict(self._sharded_in(own, spot.node, path, optimizers))
-        state = build(plan.checkpoint, {spot.path: spot.node}, plan.placement, sharded)[spot.path]
-        if isinstance(own, Mapping) and isinstance(state, dict) and not plan.strict:
-            state.update({key: value for key, value in own.items() if key not in state})
-        plan.completions.append(partial(target.load_state_dict, state))
-
-    def _sharded_in(self, own: Any, node: Node, path: str, optimizers: list[Any]) -> Iterator[tuple[int, Tensor]]:
-        """An object's own DTensors take their values in place, and are handed back to it. Each, after its entry."""
-        plan, data = self._plan, self._structure.data(node)
-        if dtensors.is_distributed(own):
-            with loading_into(path):
-                reason = misfit(plan.checkpoint, node, stand_in := dtensors.stand_in(own))
-            if reason or tag_of(data) != "tensor":
-                plan.problems.append(f"{path!r} {reason or 'is a view in the checkpoint, and sharded in the target'}.")
-            else:
-                plan.preparations.append(partial(plan.stream, plan.checkpoint, data[1], stand_in))
-                yield data[1], own
-        elif isinstance(own, (Mapping, list, tuple)) and internals.imported(*internals.DTENSOR):
-            saved = self._structure.by_label(node)
-            if isinstance(own, Mapping) and self._structure.is_optimizer_state(node):
-                own = {"state": room_for_state(plan.checkpoint, saved["state"], own, optimizers)}
-            for position, (key, item) in enumerate(own.items() if isinstance(own, Mapping) else enumerate(own)):
-                if (label := child_path("", key, position)) in saved:
-                    yield from self._sharded_in(item, saved[label], joined(path, label), optimizers)
-
-    def _saved_keys(self, node: Node) -> set[str]:
-        return set(self._structure.by_label(node))
-
-    def _compare_fixed_keys(self, own: Mapping[Any, Any], node: Node, path: str) -> None:
-        plan, keys, saved = self._plan, _labels(own), self._structure.by_label(node)
-        plan.report.missing.extend(joined(path, key) for key in sorted(keys - set(saved)) if _is_lasting(key))
-        plan.report.unexpected.extend(joined(path, key) for key in sorted(set(saved) - keys) if _is_lasting(key))
-        ours, theirs = (
-            internals.inner_schedulers(own),
-            self._structure.children(internals.inner_schedulers(saved) or None),
-        )
-        if len(ours) != len(theirs):
-            plan.problems.append(
-                f"{called(path)} chains {len(theirs)} schedulers in the checkpoint and {len(ours)} in the target."
-            )
+    def _stateful(self, target: Any, spot: Spot, path: str) -> None:
+        node = self._structure.resolve(spot.node)
+        if (key := (id(target), id(node))) in self._visited:
             return
-        for inner, child in zip(ours, theirs, strict=True):
-            self._compare_fixed_keys(inner, child.node, joined(path, child.label))
+        self._visited[key] = target, node  # held, so that their ids are not reused
+        if isinstance(target, nn.Module):
+            self.models[path] = target, plan_module(self._plan, target, spot, path)
+        elif is_optimizer(target):
+            self._optimizers.append((target, spot, path))
+        else:
+            Delegation(self._plan, target, spot, path, is_found=bool(path)).schedule(self.visit)
+
+    def finish(self, target: Any, outcome: _Outcome) -> None:
+        plan = self._plan
+        # After the modules, which name the parameters and may yet have to give them memory.
+        for optimizer, spot, path in self._optimizers:
+            with loading_into(path):
+                view = self._survey.view_of(optimizer)
+                if not plan_optimizer(plan, view, spot, path, self.models, self._survey):
+                    delegation = Delegation(plan, optimizer, spot, path, is_found=bool(path))
+                    plan_beside_delegation(plan, view, delegation.spot, path, self.models, self._survey)
+                    delegation.schedule(self.visit)
+        if self._data:
+            self._loaded = build(plan.checkpoint, self._data, plan.placement)
+            results: list[Any] = []
+            plan.completions.append(lambda: results.append(outcome()))
+            plan.checks.append(lambda findings: self._check_data(findings, target, results[0]))
+
+    def _check_data(self, findings: Findings, target: Any, result: Any) -> None:
+        if result is not target and not same(picture(result), picture(target)):
+            findings.problems.append(
+                f"The target is a {type(target).__name__}, which cannot take the saved values. Put it in a dict."
+            )
+        elif self._refilling.replaced:
+            self._plan.warn(
+                f"{some_of(self._refilling.replaced)} were saved in another shape or dtype, so they are new objects. "
+                "Whatever else holds the old ones still has the old values."
+            )
+
+    def _data_at(self, old: Any, node: Node, path: str) -> _Outcome:
+        while path in self._data:  # as for the keys 1 and "1"
+            path += "~"
+        self._data[path] = node
+        return lambda: self._refilling.refill(old, self._loaded[path], path)
+
+    def container(self, target: Any, spot: Spot, path: str, *, among_data: bool) -> _Outcome:
+        plan, items = self._plan, containers.items_of(target) or {}
+        among_data = among_data or _holds_data(target)
+        saved = matched(plan.checkpoint, items, spot.node)
+        live = {key for key, item in items.items() if self._is_live(item, among_data)}
+        outcomes: dict[Any, _Outcome] = {}
+        for position, (key, item) in enumerate(items.items()):
+            inner = child_path(path, key, position)
+            if key not in saved:
+                plan.report.missing.append(inner)
+            elif key in live:
+                outcomes[key] = self.visit(
+                    item, Spot(saved[key].node, joined(spot.path, saved[key].label)), inner, among_data
+                )
+            else:
+                outcomes[key] = self._data_at(item, saved[key].node, inner)
+        labels, taken = (
+            [child.label for child in self._structure.contents(spot.node)],
+            [c.label for c in saved.values()],
+        )
+        left = [joined(path, label) for label in (Counter(labels) - Counter(taken)).elements()]
+        # The caller chooses among a checkpoint's entries. Further down, what is left over is a difference.
+        (plan.report.unexpected if path or isinstance(target, (list, tuple)) else plan.report.ignored).extend(left)
+        if not path and live and live.isdisjoint(saved):
+            plan.problems.append("Nothing at all would be loaded, other than plain values.")
+        if len(saved) < len(items):
+            plan.hints.append(f"{spot.path or 'The checkpoint'} holds {some_of(labels, 10) or 'no entries'}.")
+        if keys := {key: child for key, child in saved.items() if isinstance(key, Tensor)}:
+            plan.checks.append(partial(self._check_order, keys, path))
+
+        def fill() -> Any:
+            results = {key: outcome() for key, outcome in outcomes.items()}
+            return containers.with_items(target, {key: new for key, new in results.items() if new is not items[key]})
+
+        return fill
+
+    def _check_order(self, keys: Mapping[Tensor, Child], path: str, findings: Findings) -> None:
+        """Tensors as keys can be told apart only once they have their values back."""
+        for key, child in keys.items():
+            saved = picture(build(self._plan.checkpoint, {path: child.key})[path])
+            if not same(saved, picture(key)) and any(same(saved, picture(other)) for other in keys):
+                findings.problems.append(
+                    f"The keys of {called(path)} are tensors, in another order than when it was saved. Use their names."
+                )
+                return
 
     def _generator(self, target: Any, spot: Spot, path: str) -> None:
         """Others, such as a DataLoader, hold the generator too, so replacing it would not restore them."""
@@ -192,3 +257,7 @@ class _Walk:
             )
         else:
             self._plan.completions.append(partial(_GENERATORS[type(target)], target, saved))
+
+
+def _is_state_dict(mapping: Mapping[Any, Any]) -> bool:
+    return all(type(key) is str and isinstance(value, Tensor) for key, value in mapping.items())

@@ -1,7 +1,7 @@
 """Planning the load of a module's weights, or of a dict of tensors."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,13 +9,17 @@ from torch import Tensor, nn
 
 from safeckpt.core import internals
 from safeckpt.core.devices import Placement
+from safeckpt.core.internals import offloading
 from safeckpt.engine.checkpoint import Checkpoint
 from safeckpt.engine.filling import rehearsal
 from safeckpt.engine.filling.fit import Ties, holds_plain_values, misfit
-from safeckpt.engine.filling.keys import KeyMatch, likely_cause
+from safeckpt.engine.filling.keys import KeyMatch, likely_cause, other_parametrization
 from safeckpt.engine.filling.locating import Spot
 from safeckpt.engine.filling.meta import materialize
-from safeckpt.engine.filling.plan import PARTLY_WRITTEN, Plan, called
+from safeckpt.engine.filling.packed import PackedWeights
+from safeckpt.engine.filling.plan import Plan, called
+from safeckpt.engine.filling.postcheck import PARTLY_WRITTEN
+from safeckpt.engine.filling.weights_check import WeightsCheck
 from safeckpt.engine.pretrained import conversion
 from safeckpt.engine.reading.materialize import build
 from safeckpt.errors import RESTORE, CorruptCheckpointError, MismatchError, some_of
@@ -26,8 +30,12 @@ from safeckpt.format.tree import Node, tag_of
 class Weights:
     """What a target expects. `model` is None for a dict of tensors."""
 
-    def __init__(self, model: nn.Module | None, expected: Mapping[str, Any]) -> None:
+    def __init__(
+        self, model: nn.Module | None, expected: Mapping[str, Any], capture: Callable[[], Mapping[str, Any]]
+    ) -> None:
+        """`capture` gives `expected` anew, as a save would get it."""
         self.model = model
+        self.capture = capture
         self.expected = expected
         self.live: dict[str, Tensor] = dict(expected) if model is None else {}
         """Every parameter and buffer, also those that no state dict holds."""
@@ -74,24 +82,39 @@ class Filling:
         self.other_heads: dict[str, Node] = {}
         if weights.is_pretrained:
             self._spare_by_design(labels)
+            self._follow_offloaded_ties()
+        self._packed = PackedWeights(weights.model, weights.live, checkpoint, self.saved)
+        self._apart = self._packed.keys_among([*self.saved, *weights.expected])
+        self.saved = {name: node for name, node in self.saved.items() if name not in self._apart}
         self._misfits = {
             name: reason
             for name, node in self.saved.items()
             if name in weights.expected and name in weights.live
             if (reason := misfit(checkpoint, node, weights.live[name]))
         }
+        self._misfits = self._packed.misfits | self._misfits
         fitting = {name: node for name, node in self.saved.items() if name not in self._misfits}
         self._settled = weights.ties.settle(checkpoint, fitting, self._guessed)
         for name in self._guessed.intersection(self._settled.covered):
             self._misfits.pop(name, None)
-        supplied = {*self.saved, *self._settled.covered, *self._spared}
+        supplied = {*self.saved, *self._settled.covered, *self._spared, *self._apart}
         self.missing = [name for name in weights.expected if name not in supplied]
         # Metadata may only look like a record of a tie.
         self.saved = {k: v for k, v in self.saved.items() if k in weights.expected or k not in self._guessed}
         self.unexpected = [name for name in self.saved if name not in weights.expected]
         self._before, self._hooked = rehearsal.hooked_modules(weights.model) if weights.model is not None else ({}, {})
         self._versions = self._read_versions()
+        self._mended: set[str] = set()
         self._rehearse_differences()
+
+    def _follow_offloaded_ties(self) -> None:
+        """Offloading unties weights, of which a Hub file has only one."""
+        live = self._weights.live
+        if any(map(offloading.is_stored, live.values())):
+            ties = conversion.declared_ties(self._weights.model)
+            self.saved = {
+                name: self.saved[source] for name, source in ties.items() if source in self.saved
+            } | self.saved
 
     def _spare_by_design(self, labels: Mapping[str, Node]) -> None:
         model, expected = self._weights.model, self._weights.expected
@@ -133,7 +156,8 @@ class Filling:
                 if names.isdisjoint(self._misfits):
                     self._failed_rehearsals.append(f"The load hooks of {called(scope)} raised {error!r}.")
                 continue
-            excused = {*self._settled.covered, *self._spared}
+            excused = {*self._settled.covered, *self._spared, *self._apart}
+            self._mended |= names
             self.missing = [k for k in self.missing if k not in names] + [k for k in missing if k not in excused]
             self.unexpected = [k for k in self.unexpected if k not in names] + unexpected
             # torch itself checks shapes only, so a clash of dtypes stands.
@@ -146,7 +170,7 @@ class Filling:
         return [
             name
             for name, tensor in weights.live.items()
-            if tensor.is_meta and name not in settled.covered and name not in self._computed
+            if tensor.is_meta and name not in settled.covered and name not in self._computed and name not in self._apart
             if name not in weights.expected or name in self._spared
         ]
 
@@ -170,14 +194,17 @@ class Filling:
                 f"{some_of(unfilled)} would stay on the meta device: no state dict holds such buffers. Build the "
                 "model under accelerate.init_empty_weights(), which keeps buffers real."
             )
-        if self._weights.expected and len(self.saved) <= len(self.unexpected):
+        if self._weights.expected and not self._apart and len(self.saved) <= len(self.unexpected):
             plan.problems.append(f"No key matches, so nothing would be loaded into {called(path)}.")
-        if hint := likely_cause(self.missing, self.unexpected, self._spot.path):
+        if hint := other_parametrization(self.missing, self.unexpected):
+            plan.hints.append(hint)
+            plan.is_lenience_safe = False
+        elif hint := likely_cause(self.missing, self.unexpected, self._spot.path):
             plan.hints.append(hint)
         if not plan.problems:
-            self._schedule(plan)
+            self._schedule(plan, path)
 
-    def _schedule(self, plan: Plan) -> None:
+    def _schedule(self, plan: Plan, path: str) -> None:
         weights, structure = self._weights, self._checkpoint.structure
         streamed: dict[str, int] = {}
         tensors: dict[str, Node] = {}
@@ -193,17 +220,35 @@ class Filling:
                 (others if target is None else tensors)[name] = node
         values = build(self._checkpoint, tensors) | build(self._checkpoint, others, plan.placement)
 
+        check = WeightsCheck(weights.model, weights.expected, weights.live, weights.capture, path)
+
         def prepare() -> None:
             self._materialize(plan.placement)
+            self._packed.prepare(plan)
+            for name in (*streamed, *(weights.live if values else ())):
+                if name in self.saved or (name in weights.expected and self._hooked):
+                    offloading.open_for_writing(weights.live[name])
+            receivers = {name: weights.live[name].detach() for name in streamed}
             for name, entry in streamed.items():
-                plan.stream(self._checkpoint, entry, weights.live[name].detach())
+                plan.stream(self._checkpoint, entry, receivers[name])
+            handed = {
+                name: value for name, value in values.items() if name in weights.expected and name not in self._mended
+            }
+            check.expect(receivers, handed | self._packed.values)
+
+        def complete() -> None:
+            self._packed.complete()
+            missing = self._complete(values, [*streamed, *self._settled.covered], plan.strict)
+            plan.report.missing.extend(joined(path, name) for name in missing)
+            check.excuse(missing)
 
         plan.preparations.append(prepare)
-        plan.completions.append(lambda: self._complete(values, [*streamed, *self._settled.covered], plan.strict))
+        plan.completions.append(complete)
+        plan.checks.append(check)
 
     def _materialize(self, placement: Placement) -> None:
         weights, structure = self._weights, self._checkpoint.structure
-        left = {weights.ties.home(name) for name in (*self.missing, *self.unfilled_meta)}
+        left = {weights.ties.home(name) for name in (*self.missing, *self.unfilled_meta, *self._apart)}
         wanted = {
             k: tensor for k, tensor in weights.live.items() if tensor.is_meta and weights.ties.home(k) not in left
         }
@@ -220,25 +265,28 @@ class Filling:
         initial = {name: self._computed.get(name, torch.zeros((), device="cpu")) for name in unsaved}
         materialize(wanted, weights.ties, device_of, initial)
 
-    def _complete(self, values: dict[str, Any], in_place: list[str], strict: bool) -> None:
+    def _complete(self, values: dict[str, Any], in_place: list[str], strict: bool) -> list[str]:
+        """Returns the keys that the model's own hooks have taken out."""
         weights = self._weights
         if weights.model is None:
             for name, value in values.items():
                 target = weights.live[name].detach()
                 target.copy_(value if target.dim() else value.reshape(()))
-            return
+            return []
         if not values and not self._hooked:
-            return
+            return []
         # Copying a tensor onto itself is free, and lets torch run the hooks and set the extra state.
         own = {name: weights.live[name].detach() for name in in_place if name in weights.expected}
         state = rehearsal.as_state_dict(own | values, self._versions)
         missing, unexpected = rehearsal.load_leniently(weights.model, state)
         surprises = {*missing, *unexpected} - {*self.missing, *self.unexpected, *self._spared, *self._settled.covered}
+        surprises -= self._apart
         if surprises and strict:
             raise MismatchError(
                 f"{self._checkpoint.name}: the model's own load hooks left {some_of(sorted(surprises))} "
                 f"unmatched. {PARTLY_WRITTEN}"
             )
+        return [name for name in missing if name in surprises]
 
 
 def _takes_a_stream(target: Tensor) -> bool:

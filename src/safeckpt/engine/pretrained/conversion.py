@@ -30,6 +30,13 @@ def live_key(model: Any, key: str, expected: Collection[str]) -> str:
     return key
 
 
+def declared_ties(model: Any) -> dict[str, str]:
+    """The names that `from_pretrained` ties, each with its source. transformers 4 does not say."""
+    if not hasattr(model, "get_expanded_tied_weights_keys"):
+        return {}
+    return dict(model.get_expanded_tied_weights_keys(all_submodels=True))
+
+
 def may_lack(model: Any, key: str) -> bool:
     return any(re.search(pattern, key) for pattern in libraries.ignorable_keys(model)[0])
 

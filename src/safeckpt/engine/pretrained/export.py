@@ -23,7 +23,7 @@ from safeckpt.core.sharded import dtensors
 from safeckpt.core.sharded.modules import plain_model
 from safeckpt.core.sharded.tensor import ShardedUseError
 from safeckpt.core.sharing import storage_key, view_key
-from safeckpt.engine.pretrained import adapters
+from safeckpt.engine.pretrained import adapters, conversion
 from safeckpt.format.index import ADAPTER_WEIGHTS, WEIGHTS
 
 logger = logging.getLogger("safeckpt")
@@ -106,15 +106,13 @@ def _transformers(model: Any, state: dict[str, Any]) -> Export:
 
 def _declared_ties(model: Any, state: dict[str, Any]) -> set[str]:
     """The names that from_pretrained will tie by itself, to a tensor that they really are tied to."""
-    if not hasattr(model, "get_expanded_tied_weights_keys"):  # transformers 4, where every name is written
-        return set()
 
     def identity(name: str) -> object:
         tensor = state.get(name)
         plain = holds_values_alone(tensor)
         return (storage_key(tensor), view_key(tensor)) if plain else name  # type: ignore[arg-type]
 
-    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    ties = conversion.declared_ties(model)
     return {name for name, source in ties.items() if source not in ties and identity(name) == identity(source)}
 
 

@@ -7,10 +7,8 @@ from torch import Tensor
 
 from safeckpt.core import transfer
 from safeckpt.core.flat import Flat
-from safeckpt.engine import progress
-from safeckpt.engine.blocks import BLOCK
-from safeckpt.engine.buffers import Allocator, Buffers
-from safeckpt.engine.checkpoint import OnDamage, Part
+from safeckpt.engine.buffers import Allocator
+from safeckpt.engine.checkpoint import OnDamage, Part, read_in_blocks
 from safeckpt.engine.reading.reader import Target
 
 
@@ -25,19 +23,7 @@ class MemoryPart(Part):
     def read(
         self, targets: Mapping[int, Target], allocate: Allocator | None, shared: bool, on_damage: OnDamage | None
     ) -> None:
-        buffer = None
-        for index, target in targets.items():
-            if target is None:  # there is nothing left to check
-                continue
-            nbytes = self.entries[index].nbytes
-            for start in range(0, nbytes, BLOCK):
-                if isinstance(target, memoryview):
-                    self.read_range(index, start, target[start : start + BLOCK])
-                else:
-                    buffer = buffer or Buffers(BLOCK, allocate).take()
-                    self.read_range(index, start, data := buffer[: min(BLOCK, nbytes - start)])
-                    target(start, data)
-            progress.advance(nbytes)
+        read_in_blocks(self.entries, targets, self.read_range, allocate)
 
     def read_range(self, index: int, start: int, out: memoryview) -> None:
         transfer.gather(self._values[index], start, out)

@@ -42,10 +42,23 @@ def build(
     given: Mapping[int, Tensor] | None = None,
 ) -> dict[str, Any]:
     """The value of each node, by its path, reading only what they need and is not `given`. On the CPU by default."""
-    structure, given = checkpoint.structure, given or {}
-    values = read_values(checkpoint, structure.entries_under(nodes.values()) - set(given), placement or Placement(CPU))
-    rebuilder = Rebuilder(checkpoint.name, structure.tree, checkpoint.entries, {**values, **given})
+    rebuilder = rebuilder_for(checkpoint, nodes.values(), placement, given)
     return {path: rebuilder.build(node, path) for path, node in nodes.items()}
+
+
+def rebuilder_for(
+    checkpoint: Checkpoint,
+    nodes: Iterable[Node],
+    placement: Placement | None = None,
+    given: Mapping[int, Tensor] | None = None,
+    objects: Mapping[int, Any] | None = None,
+) -> Rebuilder:
+    """With all read that `nodes` need. `objects` are as for `Rebuilder`."""
+    structure, given = checkpoint.structure, given or {}
+    wanted = structure.entries_under(nodes, objects or ()) - set(given)
+    lent = {index: checkpoint.lent[index] for index in wanted if index in checkpoint.lent}
+    values = read_values(checkpoint, wanted - set(lent), placement or Placement(CPU))
+    return Rebuilder(checkpoint.name, structure.tree, checkpoint.entries, {**values, **lent, **given}, objects)
 
 
 def read_values(

@@ -151,6 +151,8 @@ class _Attached:
     def backward(self, loss: Any, **kwargs: Any) -> Any:
         """The first one is the start of training: by then, a script has called `train()` if it is going to."""
         self._backward_passes += 1
+        if self._backward_passes == 1:
+            self.states.begin_training()
         for model in registries.models(self.accelerator) if self._backward_passes == 1 else ():
             own = set(model.parameters())
             optimizers = filter(is_optimizer, registries.optimizers(self.accelerator))

@@ -21,6 +21,8 @@ from safeckpt.integrations.accelerate.loaders import STEM, Loaders
 from safeckpt.storage import fs
 from safeckpt.storage.places import on_disk
 from safeckpt.training import choosing
+from safeckpt.training.contents import check_savable
+from safeckpt.training.dry_run import DryRun, refuse_layouts
 from safeckpt.training.folders.base import Folder
 from safeckpt.training.folders.numbered import RunFolder
 from safeckpt.training.folders.single import SingleFolder
@@ -47,6 +49,7 @@ class States:
         self.loaders = Loaders(accelerator)
         self._run: Run | None = None
         self._masks: list[Any] | None = None
+        self._dry_run: DryRun | None = None
         self._went_back_to: int | None = None
         self._attendance = Attendance(team)
         self._mentioned_gradients = self._has_loaded = False
@@ -57,6 +60,13 @@ class States:
             logger.warning(
                 "%s holds %s. load_state fetches the one of the name that it is given.", mirror.root, some_of(held)
             )
+
+    def begin_training(self) -> None:
+        """Refuse now what no save could hold."""
+        state = registries.all_but_models_and_loaders(self._accelerator)
+        refuse_layouts(state, registries.numbered(MODEL, registries.models(self._accelerator)))
+        if self._masks is None and not self._has_loaded:  # nothing has been saved yet
+            self._dry_run = DryRun(state)
 
     def wait(self) -> None:
         run, self._run = self._run, None
@@ -121,6 +131,7 @@ class States:
     def _save(self, run: Run, step: int, retention: Retention) -> None:
         accelerator, models = self._accelerator, registries.numbered(MODEL, registries.models(self._accelerator))
         run.went_back_to, self._run = self._went_back_to, run
+        is_first = self._masks is None
         if self._masks is None:
             self._masks = Survey(models).masks()
         if accelerator.step % accelerator.gradient_accumulation_steps and not self._mentioned_gradients:
@@ -136,6 +147,9 @@ class States:
                 parcel = Parcel(
                     state, self._masks, _wrapped(models.values()), SECOND_PLACE if is_taken else "", with_base=True
                 )
+                if is_first and not self._has_loaded:
+                    dry_run, self._dry_run = self._dry_run or DryRun(state), None
+                    check_savable(parcel, dry_run, run.ranks, "save_state()")
                 run.commit(parcel, retention, {}, in_background=self._background)
         finally:
             if not run.is_saving:
@@ -182,7 +196,9 @@ class States:
         state |= {_OWN: None} if _OWN in entries else {}
         # After a hook has taken some, the numbers of the rest no longer say which model is which.
         beside = _wrapped(models) if not left or len(left) == len(models) else {}
-        load = Load(path, state, team.ranks, beside=beside, strict=strict).insist(self._progress)
+        load = Load(path, state, team.ranks, beside=beside, strict=strict, was_touched=was_hooked).insist(
+            self._progress
+        )
         for key, follower in followers.items():
             if (own_state := state.get(key.replace(STEM, "dl_state_dict"))) is not None:
                 follower.loader.load_state_dict(own_state)

@@ -22,6 +22,8 @@ from safeckpt.integrations.transformers.staging import Staging
 from safeckpt.integrations.transformers.stopping import StopRequests
 from safeckpt.storage.places import on_disk
 from safeckpt.training import choosing, frozen_base
+from safeckpt.training.contents import check_savable
+from safeckpt.training.dry_run import DryRun, refuse_layouts
 from safeckpt.training.examining import evident_fault
 from safeckpt.training.folders.numbered import RunFolder
 from safeckpt.training.loading import Load
@@ -61,6 +63,7 @@ class Checkpointing:
         self._stops: StopRequests | None = None
         self._staging: Staging | None = None
         self._masks: list[Any] = []
+        self._dry_run: DryRun | None = None
         self._began_at: int | None = None
         self._saved: int | None = None
         self._saved_position: Any = None
@@ -151,7 +154,8 @@ class Checkpointing:
         # A layout that cannot be saved shows now.
         plain_model(trainer.model_wrapped, MODEL)
         if sharding.has_engine(trainer) and not trainer.args.save_only_model:
-            Survey({"optimizer": trainer.optimizer}, [trainer.model_wrapped]).views()
+            refuse_layouts({"optimizer": trainer.optimizer}, {MODEL: trainer.model_wrapped})
+        self._dry_run = None if self._began_at else DryRun(self._entries())
         self._masks = Survey({MODEL: trainer.model}).masks()
         frozen_base.note(trainer.model)
         loader = trainer.callback_handler.train_dataloader
@@ -203,12 +207,21 @@ class Checkpointing:
         }
         return {name: part for name, part in parts.items() if part is not None}
 
+    def _entries(self) -> dict[str, Any]:
+        return {MODEL: self.trainer.model} | ({} if self.trainer.args.save_only_model else self._optimizing())
+
+    def look_ahead(self) -> None:
+        """Say after the first step what would otherwise come out at the first save, or at the first resume."""
+        dry_run, self._dry_run = self._dry_run, None
+        if dry_run is not None and self._team is not None:
+            parcel = Parcel(self._entries(), beside={MODEL: self.trainer.model_wrapped})
+            check_savable(parcel, dry_run, self._team.ranks, "the dry run")
+
     def save(self, root: str, let_subclasses_save: Callable[[str], None]) -> str:
         trainer, state, step = self.trainer, self.trainer.state, self.trainer.state.global_step
         path, call = os.path.join(root, f"checkpoint-{step}"), f"the save of step {step}"
-        entries = {MODEL: trainer.model}
-        if not trainer.args.save_only_model:
-            entries |= self._optimizing() | {_POSITION: self.position.state()}
+        self.look_ahead()
+        entries = self._entries() | ({} if trainer.args.save_only_model else {_POSITION: self.position.state()})
         with self._with_team() as team, (run := self._run_in(root)).staged(step) as folder:
             best = os.path.join(root, f"checkpoint-{state.best_global_step}")
             if team.ranks.on_first(call, lambda: state.best_global_step == step or os.path.isdir(best)):
@@ -296,6 +309,6 @@ class Checkpointing:
         if self._began_at is not None:
             state[MODEL] = trainer.model
         with self._with_team() as team:
-            self.position.load = Load(path, state, team.ranks, beside={MODEL: trainer.model_wrapped})
+            self.position.load = Load(path, state, team.ranks, beside={MODEL: trainer.model_wrapped}, was_touched=True)
             self.position.load.insist(self._options.progress).ready_for_training()
         self._saved_position = state.get(_POSITION)

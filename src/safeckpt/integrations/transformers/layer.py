@@ -138,6 +138,8 @@ class Layer(_Stock):  # type: ignore[misc]
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         trial = kwargs["trial"] if "trial" in kwargs else args[3]
+        if self.args.save_strategy != "no" and not self._overrides("_save_checkpoint"):
+            self._safeckpt.look_ahead()
         if not self._safeckpt.has_stopped:
             self._safeckpt.around_decisions(
                 functools.partial(super()._maybe_log_save_evaluate, *args, **kwargs),

@@ -13,8 +13,8 @@ from safeckpt.distributed.gathering import whole_state
 from safeckpt.distributed.joining import joined_ranks, on_each, survey_of
 
 LOADER = "deepspeed_load_checkpoint"
-ALL_RANKS_SAVE = int(transformers.__version__.partition(".")[0]) >= 5
-"""Whether the Trainer calls `_save` on every rank."""
+ALL_RANKS_SAVE = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 23)
+"""Whether the Trainer calls `_save` on every rank. If not, a subclass's own writes wherever it is called."""
 
 
 def has_sharded_weights(trainer: Any) -> bool:

@@ -1,0 +1,130 @@
+"""Finding out at the start of a run, and not at its first resume, that its state could not be restored."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor, nn
+
+from safeckpt.core.devices import Placement
+from safeckpt.core.flat import Flat
+from safeckpt.core.flatten import flatten
+from safeckpt.core.survey import Survey
+from safeckpt.core.wrappers import unwrap
+from safeckpt.engine.checkpoint import Checkpoint
+from safeckpt.engine.filling.delegating import is_checked
+from safeckpt.engine.filling.locating import Spot
+from safeckpt.engine.filling.plan import Plan
+from safeckpt.engine.filling.postcheck import WAY_ON, only_warns
+from safeckpt.engine.filling.rehearsal import small_copy
+from safeckpt.engine.filling.targets import plan_entries, plan_target
+from safeckpt.engine.pretrained.adapters import has_adapters
+from safeckpt.engine.reading.in_memory import MemoryPart
+from safeckpt.errors import CheckpointError, UnsupportedValueError
+from safeckpt.format.tree import Node, tag_of
+from safeckpt.training import generators
+from safeckpt.training.parcel import AS_THE_FIRST, MODEL, implied_by_engines
+
+logger = logging.getLogger("safeckpt")
+
+_NAME = "the dry run"
+
+
+def refuse_layouts(state: Mapping[str, Any], beside: Mapping[str, nn.Module] | None = None) -> None:
+    """What shows before the first step."""
+    Survey({**state, **implied_by_engines(state)}, (beside or {}).values()).views()
+
+
+class DryRun:
+    """It writes to nothing live. Make it before training starts, and call it after a step."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        self._fresh = {path: small_copy(each) for path, each in _with_own_loaders(state)}
+        """As a restarted script would have built them."""
+
+    def __call__(self, state: Mapping[str, Any], beside: Mapping[str, nn.Module] | None = None) -> None:
+        random_states = generators.states_of(generators.GLOBALS)
+        try:
+            _plan_into_itself(state, beside or {})
+            for path, live in _with_own_loaders(state):
+                self._try_loader(path, live)
+        except CheckpointError as error:
+            text = f"A dry run shows that this state could be saved, but not restored. {error}"
+            if not only_warns():
+                raise UnsupportedValueError(f"{text} {WAY_ON}") from error
+            logger.warning("%s", text)
+        finally:
+            generators.set_states(generators.GLOBALS, random_states)
+
+    def _try_loader(self, path: str, live: Any) -> None:
+        if (fresh := self._fresh.pop(path, None)) is None or type(fresh) is not type(live):
+            return
+        try:
+            errors = _load_into_copy(fresh, live, path)
+        except CheckpointError:  # unless the script has set it up further since
+            if (present := small_copy(live)) is None:
+                return
+            errors = _load_into_copy(present, live, path)
+        if errors:  # the checkpoints are whole, and a mended loader can take them
+            logger.warning("A dry run shows that a resume would fail. %s", " ".join(errors))
+
+
+def _with_own_loaders(state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for path, each in Survey(state).others:
+        if is_checked(each) and not type(each).__module__.startswith("torch."):
+            yield path, each
+
+
+def _in_memory(flat: Flat) -> Checkpoint:
+    return Checkpoint(_NAME, "safeckpt", [MemoryPart(_NAME, flat)], lambda _: flat.tree)
+
+
+def _plan_into_itself(state: Mapping[str, Any], beside: Mapping[str, nn.Module]) -> None:
+    """Sharded models and their optimizers are left out: ranks would have to talk, and no code but ours loads those."""
+    survey = Survey(state, beside.values())
+    is_sharded = survey.is_partitioned() or survey.is_partitioned(as_target=True)
+    model = state.get(MODEL)
+    is_adapter = isinstance(model, nn.Module) and has_adapters(unwrap(model))  # whose base need not be savable
+    entries = {
+        key: value
+        for key, value in state.items()
+        if value is not AS_THE_FIRST and not (key == MODEL and is_adapter)
+        if not (is_sharded and Survey({key: value}).has_weights)
+    }
+    if not entries or (flat := flatten(entries)).sharded:
+        return
+    checkpoint = _in_memory(flat)
+    copied = checkpoint.structure.entries_under(_built_by_others([flat.tree.root, *flat.tree.shared]))
+    checkpoint.lent = {n: each for n, each in enumerate(flat.values) if isinstance(each, Tensor) and n not in copied}
+    with ExitStack() as files:
+        plan_entries(plan := Plan(checkpoint, Placement(None), files, strict=True), entries, {})
+        plan.check(lenient_way="")
+
+
+def _built_by_others(nodes: list[Node]) -> Iterator[Node]:
+    """Their `from_state` or `__setstate__` may change the tensors that it is given."""
+    for node in nodes:
+        if tag_of(node) in ("registered", "object"):
+            yield node
+        elif type(node) is list:
+            yield from _built_by_others(node)
+
+
+def _load_into_copy(copy: Any, live: Any, path: str) -> list[str]:
+    """Returns what the check finds."""
+    if (flat := flatten({path: live})).sharded:
+        return []
+    checkpoint = _in_memory(flat)
+    with ExitStack() as files:
+        plan = Plan(checkpoint, Placement(None), files, strict=True)
+        plan_target(plan, {path: copy}, Spot(checkpoint.root, ""))
+        plan.check(lenient_way="")
+        plan.read()
+        try:
+            plan.complete()
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"The load_state_dict of {path!r} raises {error.__cause__!r} when it is given its own state_dict()."
+            ) from error.__cause__
+        return plan.findings().errors()
