@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import commands, many_ranks, measure, memory, remote, sharded, single, trainer, training
+from benchmarks import commands, many_ranks, measure, memory, remote, restoring, sharded, single, trainer, training
 
 SUITES = {
     "weights": single.weights,
@@ -20,6 +20,7 @@ SUITES = {
     "tiny": single.tiny,
     "large": single.large,
     "memory": memory.beyond_the_state,
+    "check": restoring.check,
     "stall": training.stall,
     "slowdown": training.slowdown,
     "many_saves": training.many_saves,

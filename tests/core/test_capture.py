@@ -59,12 +59,16 @@ def test_anything_with_a_state_dict_stands_for_it_at_any_depth(round_trip):
     assert round_trip({"a": [(scaler,)]})["a"][0][0]["scale"] == 4.0
 
 
-def test_a_live_object_inside_anothers_state_is_pointed_out(path):
+def test_a_live_object_inside_anothers_state_loads_as_its_state(round_trip):
     optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
     warmup = lr_scheduler.LinearLR(optimizer)
     warmup.after = lr_scheduler.StepLR(optimizer, 1)
-    with pytest.warns(UserWarning, match="'after' is a live StepLR inside the state of a LinearLR"):
-        safeckpt.save(warmup, path)
+    assert_same(round_trip(warmup)["after"], warmup.after.state_dict())
+
+
+def test_a_stateful_object_in_a_set_is_refused(path):
+    with pytest.raises(safeckpt.UnsupportedValueError, match=r"'nets'.*set that holds a Linear"):
+        safeckpt.save({"nets": {nn.Linear(1, 1)}}, path)
 
 
 def test_a_container_held_twice_comes_back_as_one(round_trip, path):
@@ -75,7 +79,7 @@ def test_a_container_held_twice_comes_back_as_one(round_trip, path):
     assert loaded[0] is loaded[1] and path.stat().st_size < 10_000
 
 
-@pytest.mark.parametrize("value", [lambda: 1, print, nn.Linear, object(), open, iter([])])
+@pytest.mark.parametrize("value", [lambda: 1, print, dict, object(), open, iter([])])
 def test_what_cannot_be_saved_is_refused_by_path_before_a_byte_is_written(tmp_path, path, value):
     with pytest.raises(safeckpt.UnsupportedValueError, match=r"'hooks.0.fn'.*safeckpt.register\("):
         safeckpt.save({"w": torch.ones(1), "hooks": [{"fn": value}]}, path)

@@ -2,10 +2,12 @@
 parameters exist only on real ranks, so the scripts in tests/ranks check those."""
 
 import importlib
+import inspect
 import io
 import multiprocessing
 import os
 import pickle
+import re
 
 import pytest
 import torch
@@ -15,12 +17,15 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from safeckpt.core import internals
-from safeckpt.core.internals import groups, libraries, processes
+from safeckpt.core.internals import groups, libraries, offloading, processes, quantized
 from tests.support.models import tiny
 
 CLASSES = [*internals.WRAPPERS, internals.DTENSOR, internals.SHARDED_TENSOR, internals.FAKE_TENSOR]
 CLASSES += [internals.ZERO_OPTIMIZER, internals.PRETRAINED_MODEL, internals.PEFT_MODEL, internals.HUB_MIXIN]
 CLASSES += [internals.STATEFUL_LOADER, internals.FSDP2, internals.DEEPSPEED_OPTIMIZER]
+CLASSES += [internals.ACCELERATED_OPTIMIZER, internals.REDUNDANCY_OPTIMIZER, offloading.PREFIXED, offloading.LOADER]
+CLASSES += [quantized.FOUR_BIT, quantized.EIGHT_BIT, quantized.QUANT_STATE]
+CLASSES += [quantized.BITSANDBYTES_OPTIMIZER, quantized.TORCHAO_OPTIMIZER]
 
 
 @pytest.mark.parametrize(("module", "name"), CLASSES)
@@ -54,6 +59,20 @@ def test_load_hook_internals():
     model.register_load_state_dict_pre_hook(lambda *_: None)
     model.register_load_state_dict_post_hook(lambda *_: None)
     assert internals.has_load_hooks(model) == (True, True)
+
+
+@pytest.mark.parametrize("method", ["state_dict", "load_state_dict"])
+@pytest.mark.parametrize("when", ["pre", "post"])
+def test_optimizer_hook_internals(method, when):
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    assert not internals.has_state_hooks(optimizer)
+    getattr(optimizer, f"register_{method}_{when}_hook")(print)
+    assert internals.has_state_hooks(optimizer)
+
+
+def test_the_marks_on_paged_tensors_are_those_that_bitsandbytes_sets():
+    source = inspect.getsource(pytest.importorskip("bitsandbytes.functional").get_paged)
+    assert internals.lasting_attributes(dict.fromkeys([*re.findall(r"out\.(\w+) =", source), "own"])) == {"own": None}
 
 
 def test_restricted_loader_internals():

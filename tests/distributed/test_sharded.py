@@ -113,6 +113,12 @@ def test_damage_to_any_file_is_found(checkpoint):
             path.write_bytes(content)
 
 
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_zeros_options_and_the_optimizers_beside_it(tmp_path, ranks):
+    pytest.importorskip("deepspeed")
+    assert run_ranks("sharded_zero_options.py", tmp_path, ranks=ranks).count("all cases passed") == ranks
+
+
 def test_faults_and_refusals(tmp_path):
     assert run_ranks("sharded_faults.py", tmp_path).count("all cases passed") == 2
 

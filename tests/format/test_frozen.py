@@ -41,10 +41,23 @@ def test_every_kind_of_value():
     assert_same(found, expected)
 
 
+def test_the_kinds_that_came_later():
+    found = safeckpt.load(path := contents.RECORDS / "values.safetensors")
+    assert found["settings"].activation is torch.nn.functional.gelu and found["options"].width == 3
+    assert found["settings"].optimizer([torch.ones(1)]).defaults["lr"] == 0.5
+    target = contents.records()["training"]
+    scale, after = target["optimizer"].param_groups[0]["params"][1], target["scheduler"].after
+    scale.data.zero_()
+    after.gamma = 0.0
+    safeckpt.load_into(target, path, entry="training")
+    assert torch.equal(scale, contents.ramp(3)) and target["scheduler"].after is after and after.gamma == 0.5
+
+
 def test_no_kind_is_without_a_fixture():
     files = FORMAT_1.parent.glob("*/values.safetensors")
     tree = "".join(split(file)[0]["__metadata__"]["safeckpt.tree"] for file in files)
-    assert [tag for tag in (*kinds.BY_TAG, "optimizer", "view", "ref", "blob") if f'["{tag}"' not in tree] == []
+    tags = (*kinds.BY_TAG, "optimizer", "view", "ref", "blob", "stateful", "unnamed")
+    assert [tag for tag in tags if f'["{tag}"' not in tree] == []
 
 
 def test_shards():

@@ -106,7 +106,8 @@ def a_damaged_piece_is_passed_over(kind):
 
 class OwnSave(transformers.Trainer):
     def _save(self, output_dir=None, state_dict=None):
-        if self.args.should_save:
+        # Before transformers 5.23 only the ranks that save get here, so subclasses did not ask.
+        if self.args.should_save or not hasattr(self, "is_distributed_loading_by_transformers"):
             safeckpt.save_file(state_dict, Path(output_dir).parent / "seen.safetensors")
         super()._save(output_dir, state_dict)
 

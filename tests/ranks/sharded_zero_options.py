@@ -13,9 +13,11 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import safeckpt
+from tests.fixtures import contents
 from tests.support.compare import assert_same
 from tests.support.depth import THOROUGH
-from tests.support.sharded import Net, adamw, engine_for, fsdp2, resume_run, save_run, start_ranks, weights_of
+from tests.support.sharded import Net, engine_for, fsdp2, resume_run, save_run, start_ranks, weights_of
+from tests.support.stacks import assert_close_to_plain, plain, stack, train_plainly
 
 folder = Path(sys.argv[1])
 rank, count = start_ranks()
@@ -54,23 +56,6 @@ OPTIONS["2, fp16, round robin"] = (2, "fp16", ROUND_ROBIN, {"fp16": {"enabled": 
 SAMPLE = ["2, bf16, round robin", "1, fp32, round robin, aligned", "3, bf16, sub-groups"]
 
 
-class Stack(nn.Sequential):
-    """It has no buffers and draws nothing, so that with one batch for all ranks it trains as in one process."""
-
-    def __init__(self):
-        super().__init__(nn.Linear(5, 7), nn.LayerNorm(7), nn.Linear(7, 7), nn.Linear(7, 7), nn.Tanh(), nn.Linear(7, 3))
-        self[2].requires_grad_(False)
-
-    def forward(self, number):
-        batch = torch.randn(4, 5, generator=torch.Generator().manual_seed(number))
-        return (super().forward(batch.to(self[0].weight.dtype)).float() - 1).square().mean()
-
-
-def stack(seed):
-    torch.manual_seed(seed)
-    return Stack()
-
-
 def engine_under(name, seed):
     stage, dtype, options, config = OPTIONS[name]
     return engine_for(
@@ -85,34 +70,12 @@ def train(engine, steps):
     return engine
 
 
-def train_plainly(state, steps):
-    for number in steps:
-        state["model"](number).backward()
-        state["optimizer"].step()
-        state["optimizer"].zero_grad()
-    return state
-
-
-def plain(seed):
-    return {"model": (model := stack(seed)), "optimizer": adamw(model)}
-
-
-def assert_close_to_plain(path, weights, dtype):
-    """By name, against a run that DeepSpeed had no part in. Its own accessors are wrong under round robin."""
-    safeckpt.load_into(found := plain(5), path)
-    expected = train_plainly(plain(0), range(3))
-    for (name, ours), theirs in zip(found["model"].named_parameters(), expected["model"].parameters(), strict=True):
-        assert torch.equal(ours.to(weights[name].dtype), weights[name]), name
-        for key in ("exp_avg", "exp_avg_sq") if ours.requires_grad else ():
-            first, second = found["optimizer"].state[ours][key], expected["optimizer"].state[theirs][key]
-            assert (first - second).norm() <= (1e-4 if dtype == "fp32" else 0.1) * second.norm(), (name, key)
-
-
 def resumes_exactly(root, name):
     engine = train(engine_under(name, 0), range(3))
     save_run(root, {"model": engine}, 3)
     at_the_save, unbroken = weights_of(engine), weights_of(train(engine, range(3, 6)))
-    assert resume_run(root, {"model": (resumed := engine_under(name, 1))}) == 3
+    resumed = engine_under(name, 1)
+    assert resume_run(root, {"model": resumed}) == 3
     assert_same(weights_of(train(resumed, range(3, 6))), unbroken)
     assert_close_to_plain(root / "checkpoint-3", at_the_save, OPTIONS[name][1])
     # The masters follow the weights, also where the engine is not at hand.
@@ -141,7 +104,7 @@ def an_unknown_layout_is_refused_and_an_edit_is_not(root):
 
 def the_first_releases_round_robin_is_recovered(root):
     """Its fixtures were saved on two ranks."""
-    saved = Path(__file__).parents[1] / "fixtures/round-robin"
+    saved = contents.ROUND_ROBIN
     expected = safeckpt.load(saved / "weights-after-6.safetensors")
     engine = engine_under("2, bf16, round robin", 1)
     safeckpt.load_into({"model": engine, "optimizer": engine.optimizer}, saved / "checkpoint-3")
@@ -247,21 +210,20 @@ def a_value_that_one_rank_loses_is_raised_on_all(root):
         resume_run(root, {"average": Average(0.0)})
 
 
-if __name__ == "__main__":
-    for number, name in enumerate(sys.argv[2:] or (OPTIONS if THOROUGH else SAMPLE)):
-        print(name, flush=True)
-        resumes_exactly(folder / f"options-{number}", name)
-    for check in (
-        an_unknown_layout_is_refused_and_an_edit_is_not,
-        the_first_releases_round_robin_is_recovered,
-        quantized_state_is_refused_before_the_first_step,
-        zero_redundancy_optimizer_resumes,
-        a_parameter_outside_a_sharded_model_is_saved,
-        paged_state_is_written_once,
-        a_value_that_one_rank_loses_is_raised_on_all,
-    ):
-        (folder / check.__name__).mkdir(exist_ok=True)
-        check(folder / check.__name__)
-        dist.barrier()
-    dist.destroy_process_group()
-    print("all cases passed")
+for number, name in enumerate(sys.argv[2:] or (OPTIONS if THOROUGH else SAMPLE)):
+    print(name, flush=True)
+    resumes_exactly(folder / f"options-{number}", name)
+for check in (
+    an_unknown_layout_is_refused_and_an_edit_is_not,
+    the_first_releases_round_robin_is_recovered,
+    quantized_state_is_refused_before_the_first_step,
+    zero_redundancy_optimizer_resumes,
+    a_parameter_outside_a_sharded_model_is_saved,
+    paged_state_is_written_once,
+    a_value_that_one_rank_loses_is_raised_on_all,
+):
+    (folder / check.__name__).mkdir(exist_ok=True)
+    check(folder / check.__name__)
+    dist.barrier()
+dist.destroy_process_group()
+print("all cases passed")

@@ -216,3 +216,16 @@ def test_a_state_of_bare_tensors(tmp_path):
         state["a"].zero_()
         ckpt.resume()
     assert state["a"].tolist() == [1, 1]
+
+
+def test_a_mismatch_after_a_damaged_checkpoint_does_not_claim_that_nothing_was_changed(tmp_path):
+    for step, width in ((1, 3), (2, 2)):
+        with safeckpt.Checkpointer(tmp_path, {"model": torch.nn.Linear(width, 2)}) as ckpt:
+            ckpt.save(step)
+    flip(tmp_path / "checkpoint-2/model.safetensors", -1)
+    with (
+        safeckpt.Checkpointer(tmp_path, {"model": torch.nn.Linear(2, 2)}) as ckpt,
+        pytest.raises(safeckpt.MismatchError, match=r"(?s)checkpoint-1 does not fit.*partly written") as caught,
+    ):
+        ckpt.resume()
+    assert "nothing was changed" not in str(caught.value)

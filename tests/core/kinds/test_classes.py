@@ -34,6 +34,11 @@ class Slotted:
     width: int
 
 
+class Plain:
+    def __eq__(self, other):
+        return type(other) is Plain
+
+
 def test_enums_and_named_tuples(round_trip):
     state = [Phase.WARMUP, Access.READ | Access.WRITE, Point(torch.ones(2), Point(1, 2)), {Phase.WARMUP: 1}]
     state.append(torch.ones(2, 2).max(dim=0))
@@ -76,10 +81,10 @@ def test_named_tuple_fields_are_matched_by_name(path, monkeypatch):
 
 
 def test_safe_globals_are_needed_on_both_sides(path):
-    state = [Settings(3, Phase.WARMUP), Slotted(2)]
-    with pytest.raises(safeckpt.UnsupportedValueError, match=r"safeckpt.register\(Settings"):
+    state = [Settings(3, Phase.WARMUP), Slotted(2), Plain()]
+    with pytest.raises(safeckpt.UnsupportedValueError, match=r"safeckpt.register\(Plain"):
         safeckpt.save(state, path)
-    with torch.serialization.safe_globals([Settings, Slotted]):
+    with torch.serialization.safe_globals([Settings, Slotted, Plain]):
         safeckpt.save(state, path)
         assert safeckpt.load(path) == state
     with pytest.raises(safeckpt.UnsupportedValueError, match="add_safe_globals"):

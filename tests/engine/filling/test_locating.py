@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -38,3 +40,29 @@ def test_an_average_is_not_taken_just_because_the_weights_have_a_prefix(path):
     safeckpt.save({"state_dict": torch.nn.ModuleDict({"model": Tied()}), "ema": Tied()}, path)
     with pytest.raises(safeckpt.MismatchError, match=r"'ema', 'state_dict.model' all fit"):
         safeckpt.load_into(Tied(), path)
+
+
+def save_run(root, **state):
+    with safeckpt.Checkpointer(root, state | {"step": 1}) as ckpt:
+        ckpt.save(1)
+    return root / "checkpoint-1"
+
+
+def test_a_runs_folder_gives_the_entry_that_fits(tmp_path, caplog):
+    model, critic, probe = Tied(), Tied(6), torch.nn.Linear(2, 2)
+    folder = save_run(tmp_path, model=model, critic=critic, nets=SimpleNamespace(probe=probe))
+    for saved, target in ((model, Tied()), (critic, Tied(6)), (probe, torch.nn.Linear(2, 2))):
+        safeckpt.load_into(target, folder)
+        assert_same(snapshot(target), snapshot(saved))
+    assert not caplog.text
+    safeckpt.load_into(target, folder, entry="nets.probe")
+
+
+def test_of_two_that_fit_a_runs_folder_gives_the_model_and_names_the_other(tmp_path, caplog):
+    folder = save_run(tmp_path, model=(model := Tied()), ema=Tied())
+    safeckpt.load_into(target := Tied(), folder)
+    assert_same(snapshot(target), snapshot(model))
+    assert "entry='ema'" in caplog.text
+    (folder / "state/ema.safetensors").unlink()
+    safeckpt.load_into(target := Tied(), folder)
+    assert_same(snapshot(target), snapshot(model))

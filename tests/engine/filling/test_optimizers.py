@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -126,13 +128,140 @@ def test_one_optimizer_over_two_models_and_a_loose_parameter(path):
     )
 
 
-def test_fp32_moments_of_bf16_weights_keep_their_dtype(path):
-    saved, target = run(steps=3), run()
-    saved["optimizer"].state[saved["model"].a.weight]["note"] = "text"
-    target["model"].bfloat16()
+class WideMoments(torch.optim.Optimizer):
+    """It keeps fp32 moments, a mask and a string, whatever its parameters are."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            state = self.state[parameter]
+            state.setdefault("sums", [torch.zeros(parameter.shape)])[0].add_(parameter.grad.float() / 3)
+            state |= {"exp_avg": state["sums"][0] / 7, "mask": parameter > 0, "note": "text"}
+
+
+class WithLoader(WideMoments):
+    def load_state_dict(self, state):
+        assert all(each["exp_avg"].numel() for each in state["state"].values())
+        super().load_state_dict(state)
+
+
+@pytest.mark.parametrize("cls", [WideMoments, WithLoader])
+@pytest.mark.parametrize("with_model", [True, False])
+def test_fp32_moments_of_bf16_weights_keep_their_dtype(path, cls, with_model):
+    saved, target = run(cls=cls), run(cls=cls)
+    for state in (saved, target):
+        state["model"].bfloat16()
+    train(*saved.values(), [batch.bfloat16() for batch in BATCHES])
+    safeckpt.save(saved, path)
+    safeckpt.load_into(target if with_model else target["optimizer"], path)
+    assert_same(target["optimizer"].state_dict(), saved["optimizer"].state_dict())
+
+
+@pytest.mark.parametrize("cls", [torch.optim.AdamW, torch.optim.NAdam, torch.optim.RMSprop])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("with_model", [True, False])
+def test_state_follows_a_model_into_another_precision(path, cls, dtype, with_model):
+    saved, target, stock = run(cls=cls, steps=3), run(cls=cls), run(cls=cls)
+    safeckpt.save(saved, path)
+    for key, value in stock.items():
+        stock["model"].to(dtype)
+        value.load_state_dict(saved[key].state_dict())
+    target["model"].to(dtype)
+    for part in [target] if with_model else target.values():
+        safeckpt.load_into(part, path)
+    for state in (target, stock):
+        train(*state.values(), [BATCHES[3].to(dtype)])
+    torch.testing.assert_close(snapshot(target["model"]), snapshot(stock["model"]))
+
+
+class Lenient(torch.optim.AdamW):
+    """It takes only the moments that have their parameter's shape."""
+
+    def load_state_dict(self, state):
+        for number, parameter in enumerate(self.param_groups[0]["params"]):
+            if state["state"][number]["exp_avg"].shape == parameter.shape:
+                self.state[parameter] = state["state"][number]
+
+
+def test_an_own_loader_gets_state_that_has_been_matched_by_name(path):
+    saved, target = run("ab", cls=Lenient, steps=3), run("ba", cls=Lenient)
     safeckpt.save(saved, path)
     safeckpt.load_into(target, path)
-    assert_same(target["optimizer"].state_dict(), saved["optimizer"].state_dict())
+    assert_go_on_alike(saved, target)
+
+
+@pytest.mark.parametrize("name", ["Lookahead", "TRAC"])
+def test_state_in_a_form_of_its_own_cannot_follow_a_new_order(path, name):
+    wrapper = getattr(pytest.importorskip("pytorch_optimizer"), name)
+
+    def cls(parameters, lr):
+        return wrapper(torch.optim.AdamW(parameters, lr))
+
+    safeckpt.save(run("ab", cls=cls, steps=3), path)
+    with pytest.raises(
+        safeckpt.MismatchError, match=f"(?s)nothing was changed.*'model.b.weight'.*another order.*{name}"
+    ):
+        safeckpt.load_into(run("ba", cls=cls), path)
+
+
+def test_a_loader_that_drops_state_is_found_out(path):
+    class Forgetful(torch.optim.AdamW):
+        def load_state_dict(self, state):
+            super().load_state_dict(state | {"state": {0: state["state"][0]}})
+
+    safeckpt.save(run(cls=Forgetful, steps=1), path)
+    with pytest.raises(safeckpt.MismatchError, match=r"'optimizer.state.1', 'optimizer.state.2'.* did not arrive"):
+        safeckpt.load_into(run(cls=Forgetful), path)
+
+
+def test_state_that_shares_memory_goes_on_sharing_it(path):
+    saved, target = run(cls=WideMoments, steps=1), run(cls=WideMoments, steps=2)
+    state = saved["optimizer"].state[saved["model"].a.weight]
+    state |= {"twin": state["exp_avg"], "row": state["exp_avg"][1]}
+    safeckpt.save(saved, path)
+    safeckpt.load_into(target, path)
+    state = target["optimizer"].state[target["model"].a.weight]
+    assert state["twin"] is state["exp_avg"] and state["row"].data_ptr() == state["exp_avg"][1].data_ptr()
+
+
+@pytest.mark.parametrize("cls", [torch.optim.AdamW, Lenient])
+def test_lazy_layers_before_their_first_forward(tmp_path, cls):
+    def build():
+        model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d(), nn.LazyLinear(2))
+        return {"model": model, "optimizer": cls(model.parameters())}
+
+    with safeckpt.Checkpointer(tmp_path, saved := build()) as ckpt:
+        ckpt.resume()
+        train(*saved.values(), BATCHES[:3])
+        ckpt.save(3)
+    with safeckpt.Checkpointer(tmp_path, target := build()) as ckpt:
+        ckpt.resume()
+    assert_go_on_alike(saved, target)
+
+
+def test_torchaos_offloading_optimizer_gets_its_own_copy_of_the_weights_back(path):
+    """It insists on a GPU, so the CPU stands in for one, with streams that do nothing."""
+    offloading = pytest.importorskip("torchao.optim.cpu_offload")
+    empty_like = torch.empty_like
+
+    def cls(parameters, lr):
+        return offloading.CPUOffloadOptimizer(parameters, lr=lr, minimal_size=4)
+
+    with (
+        mock.patch.object(offloading, "get_available_devices", return_value=["cuda"]),
+        mock.patch.object(
+            offloading, "torch", mock.Mock(wraps=torch, cuda=mock.MagicMock(), optim=torch.optim)
+        ) as fake,
+    ):
+        fake.empty_like = lambda tensor, pin_memory, **options: empty_like(tensor, **options)
+        saved, target = run(cls=cls, steps=3), run(cls=cls)
+        assert len(saved["optimizer"].optim_dict) == 2
+        safeckpt.save(saved, path)
+        safeckpt.load_into(target, path)
+        assert_go_on_alike(saved, target)
 
 
 def test_fused_state_takes_the_strides_of_a_parameter_since_made_channels_last(path):

@@ -6,6 +6,7 @@ import safetensors.torch as stock
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.utils import prune
 
 import safeckpt
 from tests.support.compare import assert_same, shares_memory
@@ -129,6 +130,24 @@ def test_likely_causes(path):
     assert_refused(nn.ModuleDict({"net": Tied()}), path, "target's keys have the prefix 'net.'")
     safeckpt.save({key.replace("body", "trunk"): value for key, value in saved.state_dict().items()}, path)
     assert_refused(Tied(), path, "'trunk' was renamed to 'body'")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+        nn.utils.weight_norm,
+        nn.utils.spectral_norm,
+        nn.utils.parametrizations.orthogonal,
+    ],
+)
+@pytest.mark.parametrize("is_saved", [True, False])
+def test_no_advice_drops_a_mask_or_a_norm(path, change, is_saved):
+    pair = [nn.Sequential(change(nn.Linear(3, 3))), nn.Sequential(nn.Linear(3, 3))]
+    safeckpt.save(pair[not is_saved], path)
+    message = assert_refused(pair[is_saved], path, f"the {'checkpoint' if is_saved else 'target'} computes '0.weight'")
+    assert "Rename" not in message and "strict=False" not in message
 
 
 @pytest.mark.parametrize(("saved", "own"), [(torch.int8, torch.float32), (torch.complex64, torch.float32)])

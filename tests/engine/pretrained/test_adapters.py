@@ -91,3 +91,35 @@ def test_an_adapter_does_not_go_beside_full_weights(tmp_path, base):
     safeckpt.save(base, tmp_path)
     with pytest.raises(safeckpt.CheckpointError, match=r"holds model.safetensors.*another folder"):
         safeckpt.save(adapted(base, CONFIGS["lora"]()), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("method", "setting", "others"),
+    [
+        ("FOURIERFT", {"scaling": 3.0}, {}),
+        ("FOURIERFT", {"random_loc_seed": 1}, {}),
+        ("VERA", {"projection_prng_key": 1}, {"save_projection": False}),
+        ("RANDLORA", {"randlora_alpha": 3}, {}),
+        ("OFT", {"use_cayley_neumann": False}, {}),
+        ("HRA", {"apply_GS": True}, {}),
+        ("LORA", {"init_lora_weights": "pissa"}, {}),
+    ],
+)
+def test_a_setting_that_changes_what_the_weights_mean_is_a_mismatch(tmp_path, method, setting, others):
+    from tests.sweeps.adapters import adapted
+
+    safeckpt.save(adapted(method, **setting | others), tmp_path)
+    ((key, value),) = setting.items()
+    with pytest.raises(safeckpt.MismatchError, match=f"{key}={value!r} in the checkpoint"):
+        safeckpt.load_into(adapted(method, **others), tmp_path)
+
+
+def test_other_settings_may_differ(tmp_path, caplog):
+    from tests.sweeps.adapters import adapted
+
+    safeckpt.save(adapted("VERA", projection_prng_key=1, vera_dropout=0.5), tmp_path / "vera/", max_shard_size="1GB")
+    safeckpt.load_into(adapted("VERA"), tmp_path / "vera")
+    assert not caplog.text
+    safeckpt.save(adapted("ADALORA", orth_reg_weight=0.1), tmp_path / "ada/", max_shard_size="1GB")
+    safeckpt.load_into(adapted("ADALORA"), tmp_path / "ada")
+    assert "orth_reg_weight=0.1 in the checkpoint" in caplog.text

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from safeckpt.core import internals
 from safeckpt.core.internals import quantized
 
-_PREFIXED = ("accelerate.utils.offload", "PrefixedDataset")
-_LOADER = ("accelerate.utils.offload", "OffloadedWeightsLoader")
+PREFIXED = ("accelerate.utils.offload", "PrefixedDataset")
+LOADER = ("accelerate.utils.offload", "OffloadedWeightsLoader")
 _OPENER = "_safeckpt_writable"
 
 
@@ -31,7 +31,7 @@ def offloaded(root: nn.Module) -> Iterator[tuple[nn.Module, str, Any, str]]:
     for module in root.modules() if "accelerate.hooks" in sys.modules else ():
         for hook in _offloading_hooks(vars(module)["_hf_hook"]) if "_hf_hook" in vars(module) else ():
             weights, prefix = hook.weights_map, ""
-            while internals.is_instance(weights, *_PREFIXED):
+            while internals.is_instance(weights, *PREFIXED):
                 weights, prefix = weights.dataset, weights.prefix + prefix
             for path, owner in module.named_modules() if hook.place_submodules else [("", module)]:
                 for name, tensor in internals.own_tensors(owner).items():
@@ -46,7 +46,7 @@ def stored_tensors(root: nn.Module) -> dict[nn.Module, dict[str, Tensor]]:
         meta = internals.own_tensors(owner)[name]
         if quantized.can_be_packed(meta):  # its scales are not with it, so it stays a tensor without values
             continue
-        is_on_disk = internals.is_instance(weights, *_LOADER) and key not in weights.state_dict
+        is_on_disk = internals.is_instance(weights, *LOADER) and key not in weights.state_dict
         tensor = _mapped(weights, key, shared=False) if is_on_disk else weights[key].detach()
         found[owner][name] = tensor = (
             nn.Parameter(tensor, meta.requires_grad) if isinstance(meta, nn.Parameter) else tensor

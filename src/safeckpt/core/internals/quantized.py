@@ -39,6 +39,13 @@ def owner_of_scale(key: str) -> tuple[str, str] | None:
     return (f"{start}.weight"[1:], rest) if found else None
 
 
+def packed_among(keys: Sequence[str]) -> set[str]:
+    """The keys of packed weights and of their scales, which no cast may touch."""
+    scales = {key: owner for key in keys if (owner := owner_of_scale(key)) is not None}
+    packed = {weight for weight, name in scales.values() if name in (ROW_SCALES, "absmax")}
+    return packed | {key for key, (weight, _) in scales.items() if weight in packed}
+
+
 def takes(weight: Any, scales: Mapping[str, Any]) -> bool:
     """Whether these are scales of the weight's own kind."""
     return ROW_SCALES in scales if internals.is_instance(weight, *EIGHT_BIT) else "absmax" in scales

@@ -7,6 +7,7 @@ import torch
 from safeckpt.core import transfer
 from safeckpt.core.capture import Leaf
 from safeckpt.core.flat import Finisher, Flat, unique_names
+from safeckpt.core.internals import quantized
 from safeckpt.core.kinds.torch_values import constant, name_of
 from safeckpt.engine.checkpoint import Checkpoint
 from safeckpt.engine.reading.compare import StoredBytes
@@ -77,11 +78,13 @@ class _Extraction:
             # In float16, second moments would be flushed to zero.
             castable = castable and not self._structure.is_optimizer_state(node)
             walked = [self._walk(part, path, castable=False) for part in node[: MAPPINGS[tag]]]
-            for child in self._structure.children(node):
+            children = self._structure.children(node)
+            packed = quantized.packed_among([child.label for child in children]) if self._dtype else ()
+            for child in children:
                 inner = joined(path, child.label)
                 walked += (
                     self._walk(child.key, inner, castable=False),
-                    self._walk(child.node, inner, castable=castable),
+                    self._walk(child.node, inner, castable=castable and child.label not in packed),
                 )
             return walked
         if tag in ("list", "tuple"):

@@ -48,7 +48,12 @@ def plan_adapters(plan: Plan, weights: Weights, spot: Spot, path: str, changed: 
     name = subfolder if subfolder in names else "default" if "default" in names else names[0]
     saved = checkpoint.structure.by_label(spot.node)
     live = {adapters.file_key(model, key) for key in weights.expected}
-    if not changed and all(key in live or key not in saved for key in _expected(weights, name)):
+    expected = _expected(weights, name)
+    # Some methods' files have the model's own keys, and only fewer of them.
+    is_named = spot.path in ("", "model") and any(
+        os.path.basename(part.name).startswith("adapter_model") for part in checkpoint.parts
+    )
+    if not (is_named or saved.keys() == expected.keys() or any(key in saved and key not in live for key in expected)):
         return False
     if len(names) > 1 and name not in (subfolder, "default"):
         plan.problems.append(f"The adapter fits any of {some_of(names)}. Put it in a folder named after one.")

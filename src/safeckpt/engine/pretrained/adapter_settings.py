@@ -25,7 +25,7 @@ _LASTING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra", "bat"
 # These show in the keys and shapes, or matter only to how it is set up or trained.
 _OF_NO_CONCERN = re.compile(
     r".*(dropout|init|modules|tokenizer|runtime|megatron).*|layers_.*|r|rank_pattern|bias|fan_in_fan_out|target_parameters"
-    r"|task_type|inference_mode|base_model_name_or_path|revision|auto_mapping|peft_version"
+    r"|adapters|task_type|inference_mode|base_model_name_or_path|revision|auto_mapping|peft_version"
 )
 
 
