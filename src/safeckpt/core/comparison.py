@@ -20,6 +20,8 @@ from safeckpt.core.sharded.tensor import Pieces, Sharded
 from safeckpt.format.boxes import whole
 from safeckpt.format.limits import MAX_NESTING
 
+_SAMPLED = 1 << 15
+
 LIVE = object()
 """In a picture: a stateful object, whose state is not looked into."""
 
@@ -32,7 +34,7 @@ class Branch:
 
 @dataclass(frozen=True)
 class Digest:
-    """For an array, or for a tensor that may be overwritten."""
+    """For an array, or for a sample of a tensor that may be overwritten."""
 
     shape: tuple[int, ...]
     dtype: Any
@@ -57,7 +59,7 @@ def picture(value: Any, *, digests: bool = False, live: Collection[int] = (), de
     if type(value) in (list, tuple) and len(value) >= standard.PACK_FROM and containers.is_only_scalars(value):
         return tuple(value)
     if type(value) is Blob or (type(value) is np.ndarray and value.dtype != object):
-        return _digest_of_array(value.array if type(value) is Blob else value)
+        return _digest_of_array(value.array if isinstance(value, Blob) else value)
     items = None if isinstance(value, Tensor) else containers.items_of(value)
     is_mapping = items is not None and not isinstance(value, (list, tuple, deque, np.ndarray))
     if (items := _parts(value) if items is None else items) is None or depth > MAX_NESTING:
@@ -69,8 +71,8 @@ def picture(value: Any, *, digests: bool = False, live: Collection[int] = (), de
     return Branch(inner, is_mapping)
 
 
-def _comparable(key: Any, position: int) -> Hashable:
-    return (Tensor, position) if isinstance(key, Tensor) else key  # type: ignore[no-any-return]
+def _comparable(key: Hashable, position: int) -> Hashable:
+    return (Tensor, position) if isinstance(key, Tensor) else key
 
 
 def _dense(tensor: Tensor) -> Tensor | None:
@@ -103,16 +105,24 @@ def pieces_of(tensor: Tensor) -> Pieces:
     return tensor.pieces if isinstance(tensor, Sharded) else [(whole(tensor.shape), tensor)]
 
 
-def _hash(parts: list[Tensor], dtype: torch.dtype) -> int:
+def _sample(tensor: Tensor) -> Tensor:
+    """Rows from all over a large tensor, and all of a small one."""
+    while (excess := -(-tensor.numel() // _SAMPLED)) > 1:
+        longest = tensor.shape.index(max(tensor.shape))
+        tensor = tensor.detach()[(slice(None),) * longest + (slice(None, None, excess),)]
+    return tensor
+
+
+def _hash(parts: list[Tensor], dtype: torch.dtype, *, sampled: bool) -> int:
     digest = xxhash.xxh3_64()
-    for part in parts:
+    for part in map(_sample, parts) if sampled else parts:
         for block in transfer.host_blocks(part, dtype):
             digest.update(block)
     return digest.intdigest()
 
 
 def digest_of(tensor: Tensor) -> Digest:
-    value = _hash([piece for _, piece in pieces_of(tensor)], tensor.dtype)
+    value = _hash([piece for _, piece in pieces_of(tensor)], tensor.dtype, sampled=True)
     return Digest(tuple(tensor.shape), tensor.dtype, value, places_of(tensor), writes_to(tensor))
 
 
@@ -128,15 +138,15 @@ def places_of(tensor: Tensor) -> set[Hashable]:
     return {(each.device, each.data_ptr(), each.shape, each.stride(), each.dtype) for _, each in pieces_of(tensor)}
 
 
-def same(saved: Any, found: Any) -> bool:
+def same(saved: Any, found: Any, *, sampled: bool = False) -> bool:
     """For two pictures. Tensors count as the same if the saved one would be, once it is cast."""
     if isinstance(saved, Branch) and isinstance(found, Branch):
         pairs = ((item, found.items[key]) for key, item in saved.items.items())
-        return saved.items.keys() == found.items.keys() and all(same(*pair) for pair in pairs)
+        return saved.items.keys() == found.items.keys() and all(same(*pair, sampled=sampled) for pair in pairs)
     if isinstance(saved, Digest) and isinstance(found, Tensor):
         return saved.shape == found.shape and saved == digest_of(found)
     if isinstance(saved, Tensor) and isinstance(found, Tensor) and saved.shape == found.shape:
-        return _same_values(saved, found)
+        return _same_values(saved, found, sampled)
     saved, found = _number(saved), _number(found)
     if isinstance(saved, Tensor) or isinstance(found, Tensor):
         return False
@@ -148,7 +158,7 @@ def _number(value: Any) -> Any:
     return value.item() if type(value) in (Tensor, nn.Parameter) and value.numel() == 1 else value
 
 
-def _same_values(saved: Tensor, found: Tensor) -> bool:
+def _same_values(saved: Tensor, found: Tensor, sampled: bool) -> bool:
     if saved is found or not found.numel() or places_of(found) <= places_of(saved):
         return True
     if saved.is_complex() and not found.is_complex():
@@ -158,7 +168,7 @@ def _same_values(saved: Tensor, found: Tensor) -> bool:
     if isinstance(saved, Sharded) and not held.keys() >= set(boxes):
         return False
     expected = [held[box] if box in held else saved.detach()[box.slices] for box in boxes]
-    return _hash(expected, found.dtype) == _hash(parts, found.dtype)
+    return _hash(expected, found.dtype, sampled=sampled) == _hash(parts, found.dtype, sampled=sampled)
 
 
 def leaves_of(state: Any) -> Iterator[Any]:

@@ -25,7 +25,7 @@ from safeckpt.core.sharded.zero import CHECKED, MASTERS
 from safeckpt.engine import progress
 from safeckpt.engine.checkpoint import Checkpoint
 from safeckpt.engine.filling.locating import Spot, dicts_from
-from safeckpt.engine.filling.saved_optimizers import recorded_parameters
+from safeckpt.engine.filling.optimizers.saved import recorded_parameters
 from safeckpt.engine.opening import open_checkpoint, under
 from safeckpt.errors import MismatchError
 from safeckpt.format.dtypes import DTYPES

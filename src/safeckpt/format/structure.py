@@ -77,9 +77,10 @@ class Structure:
     def contents(self, node: Node) -> list[Child]:
         """As `children`, and for any other container too, such as a namespace or a data class."""
         node = self.resolve(node)
-        if len(inner := node[_CONTENTS[node[0]] :] if tag_of(node) in _CONTENTS else ()):
+        if tag_of(node) in _CONTENTS and len(node) > _CONTENTS[node[0]]:
+            inner = node[_CONTENTS[node[0]]]
             # The state of an object with slots is a pair of dicts.
-            parts = inner[0][1:] if (node[0], tag_of(inner[0])) == ("object", "tuple") else inner[:1]
+            parts = inner[1:] if (node[0], tag_of(inner)) == ("object", "tuple") else [inner]
             return [child for part in parts for child in self.children(part)]
         return self.children(node)
 

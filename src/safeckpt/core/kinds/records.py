@@ -63,8 +63,8 @@ def items_in(mapping: dict[Any, Any]) -> dict[Any, Any]:
 
 def is_frozen(value: object) -> bool:
     cls: Any = type(value)
-    if dataclasses.is_dataclass(cls):
-        return bool(cls.__dataclass_params__.frozen)  # type: ignore[attr-defined, union-attr, unused-ignore]
+    if (settings := getattr(cls, "__dataclass_params__", None)) is not None:
+        return bool(settings.frozen)
     return _is_model(cls) and bool(getattr(cls, "model_config", {}).get("frozen"))
 
 

@@ -285,8 +285,9 @@ class ZeroOptimizer(FlatOptimizer):
         found = self.likenesses()
         if not any(found.values()):
             return
-        names = {id(each): name for name, each in engine.module.named_parameters()} if engine is not None else {}
-        odd = some_of([names.get(identity_of(self.members[n].parameter), f"parameter {n}") for n in found if found[n]])  # type: ignore[arg-type]
+        named = () if engine is None else engine.module.named_parameters()
+        names: dict[object, str] = {id(each): name for name, each in named}
+        odd = some_of([names.get(identity_of(self.members[n].parameter), f"parameter {n}") for n in found if found[n]])
         if are_misplaced(found.values()):
             raise Refusal(
                 f"what safeckpt takes for the fp32 masters of {odd} are not their weights. If you have set the weights "

@@ -16,7 +16,7 @@ from safeckpt.core.sharded import dtensors
 from safeckpt.core.sharded.optimizers import is_optimizer
 from safeckpt.engine.filling.fit import misfit
 from safeckpt.engine.filling.locating import Spot, locate, matched
-from safeckpt.engine.filling.optimizers import room_for_state
+from safeckpt.engine.filling.optimizers.receivers import room_for_state
 from safeckpt.engine.filling.plan import Plan, called, loading_into
 from safeckpt.engine.filling.postcheck import Handover, names_a_version
 from safeckpt.engine.filling.rehearsal import small_copy

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from safeckpt.core.sharded.zero import MASTERS
 from safeckpt.engine.checkpoint import Checkpoint
 from safeckpt.engine.filling.locating import Spot, dicts_from
-from safeckpt.engine.filling.saved_optimizers import recorded_parameters
+from safeckpt.engine.filling.optimizers.saved import recorded_parameters
 from safeckpt.format.tree import MAPPINGS, Node, tag_of
 
 logger = logging.getLogger("safeckpt")

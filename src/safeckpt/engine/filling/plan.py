@@ -24,6 +24,7 @@ from safeckpt.engine.reading.reader import Target
 from safeckpt.engine.reading.regions import Regions, all_into, target_for
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, MismatchError, UnsupportedValueError, some_of
 from safeckpt.format.entries import Entry
+from safeckpt.runtime import collector
 
 logger = logging.getLogger("safeckpt")
 
@@ -152,10 +153,11 @@ class Plan:
 
     def findings(self) -> Findings:
         """Look at the target as it is now."""
-        with blaming_the_target(self.checkpoint.name, "state_dict"):
-            for check in self.checks:
-                check(self._findings)
-        self._find_overwritten()
+        with collector.paused(len(self.checkpoint.entries)):
+            with blaming_the_target(self.checkpoint.name, "state_dict"):
+                for check in self.checks:
+                    check(self._findings)
+            self._find_overwritten()
         return self._findings
 
     def confirm(self) -> None:

@@ -124,10 +124,11 @@ class Handover:
                     self._stale.append((inner, item, _ABSENT))
                 else:  # a name that another version of the class had
                     self._change(inner)
-        elif same(saved, new):
+        # What has been written to is not as it was, so a sample is enough: at worst it misses a warning.
+        elif same(saved, new, sampled=(was_written := _was_written(old, new))):
             if isinstance(saved, Tensor) and isinstance(new, Tensor) and _overflows(saved, new):
                 self._findings.overflow(path, new.dtype)
-        elif old is not _ABSENT and same(old, new) and not _was_written(old, new):
+        elif old is not _ABSENT and same(old, new) and not was_written:
             self._stale.append((path, saved, new))
         else:
             self._change(path)
@@ -175,7 +176,7 @@ def _scalars(values: Any) -> Counter[Any]:
 
 
 def _was_written(old: Any, new: Any) -> bool:
-    """A hook that rescales gives the same values each time that one checkpoint is loaded."""
+    """Equal values do not say: a hook that rescales gives the same ones each time that one checkpoint is loaded."""
     is_same_tensor = isinstance(old, Digest) and isinstance(new, Tensor) and old.places == places_of(new)
     return is_same_tensor and writes_to(new) != old.writes
 

@@ -22,14 +22,15 @@ from safeckpt.core.survey import Survey
 from safeckpt.engine.filling.delegating import Delegation
 from safeckpt.engine.filling.locating import Spot, matched
 from safeckpt.engine.filling.modules import plan_module, plan_tensors
-from safeckpt.engine.filling.optimizers import plan_optimizer
+from safeckpt.engine.filling.optimizers.planning import plan_optimizer
+from safeckpt.engine.filling.optimizers.trained import plan_beside_delegation
 from safeckpt.engine.filling.plan import Plan, called, loading_into
 from safeckpt.engine.filling.postcheck import Findings
-from safeckpt.engine.filling.trained import plan_beside_delegation
 from safeckpt.engine.reading.materialize import build
 from safeckpt.errors import some_of
 from safeckpt.format.structure import Child, joined
 from safeckpt.format.tree import Node, tag_of
+from safeckpt.runtime import collector
 
 _GENERATORS: dict[type, Callable[[Any, Any], Any]] = {
     torch.Generator: lambda target, saved: target.set_state(saved.get_state()),
@@ -109,8 +110,9 @@ def can_be_filled(value: Any) -> bool:
 
 
 def plan_target(plan: Plan, target: Any, start: Spot) -> None:
-    walk = _Walk(plan, Survey({"": target}))
-    walk.finish(target, walk.visit(target, start, ""))
+    with collector.paused(len(plan.checkpoint.entries)):
+        walk = _Walk(plan, Survey({"": target}))
+        walk.finish(target, walk.visit(target, start, ""))
 
 
 def plan_entries(plan: Plan, entries: dict[str, Any], beside: Mapping[str, nn.Module]) -> None:
@@ -121,7 +123,8 @@ def plan_entries(plan: Plan, entries: dict[str, Any], beside: Mapping[str, nn.Mo
     walk = _Walk(plan, Survey(entries, beside.values()))
     saved = plan.checkpoint.structure.by_label(plan.checkpoint.root)
     walk.models = {key: (module, Spot(saved[key], key)) for key, module in beside.items() if key in saved}
-    walk.finish(entries, walk.container(entries, Spot(plan.checkpoint.root, ""), "", among_data=False))
+    with collector.paused(len(plan.checkpoint.entries)):
+        walk.finish(entries, walk.container(entries, Spot(plan.checkpoint.root, ""), "", among_data=False))
 
 
 class _Walk:

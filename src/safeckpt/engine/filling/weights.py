@@ -234,7 +234,9 @@ class Filling:
             handed = {
                 name: value for name, value in values.items() if name in weights.expected and name not in self._mended
             }
-            check.expect(receivers, handed | self._packed.values)
+            # Code of the model's own, or of whatever else is being loaded, may give it other tensors.
+            is_left_alone = len(plan.completions) == 1 and not (values or self._hooked)
+            check.expect(receivers, handed | self._packed.values, is_left_alone=is_left_alone)
 
         def complete() -> None:
             self._packed.complete()

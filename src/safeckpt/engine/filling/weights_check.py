@@ -21,12 +21,17 @@ class WeightsCheck:
         """The arguments are those of `Weights`."""
         self._model, self._expected, self._live, self._capture, self._path = model, expected, live, capture, path
 
-    def expect(self, receivers: dict[str, Tensor], handed: dict[str, Any]) -> None:
-        """Before anything is written. `handed` is what the model's own code is to load."""
+    def expect(self, receivers: dict[str, Tensor], handed: dict[str, Any], *, is_left_alone: bool) -> None:
+        """Before anything is written. `handed` is what the model's own code is to load.
+
+        `is_left_alone` says that only our own code will run, so that the model need not be asked again.
+        """
         self._receivers = {} if self._model is None else receivers  # bare tensors are the target themselves
         # A state-dict hook may give something else than the parameter, which then may not follow it.
         indirect = {name: each for name, each in self._receivers.items() if not _is_at(self._expected[name], each)}
         self._compared = handed | {name: each for name, each in indirect.items() if not self._has_moved(name)}
+        if is_left_alone:
+            self._receivers = indirect
         # What a meta tensor has been given for memory is its old value.
         old = {name: (self._live if self._has_moved(name) else self._expected).get(name) for name in self._compared}
         keepers = [name.rpartition(".")[0] for name in handed if name not in self._live]

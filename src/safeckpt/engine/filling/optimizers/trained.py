@@ -6,9 +6,9 @@ from safeckpt.core.sharded.optimizers import OptimizerView, parameters_of
 from safeckpt.core.survey import Survey
 from safeckpt.engine.filling.locating import Spot
 from safeckpt.engine.filling.modules import plan_tensors
-from safeckpt.engine.filling.pairing import Models, Pairing
+from safeckpt.engine.filling.optimizers.pairing import Models, Pairing
+from safeckpt.engine.filling.optimizers.saved import recorded_parameters
 from safeckpt.engine.filling.plan import Plan
-from safeckpt.engine.filling.saved_optimizers import recorded_parameters
 from safeckpt.errors import some_of
 from safeckpt.format.structure import joined
 

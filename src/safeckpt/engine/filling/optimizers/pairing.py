@@ -12,8 +12,8 @@ from safeckpt.core.sharded.optimizers import OptimizerView, parameters_of
 from safeckpt.core.sharded.tensor import identity_of
 from safeckpt.engine.filling.keys import KeyMatch
 from safeckpt.engine.filling.locating import Spot
+from safeckpt.engine.filling.optimizers.saved import own_names, recorded_parameters
 from safeckpt.engine.filling.plan import Plan
-from safeckpt.engine.filling.saved_optimizers import own_names, recorded_parameters
 from safeckpt.errors import some_of
 from safeckpt.format.structure import joined
 from safeckpt.format.tree import Node
