@@ -50,7 +50,7 @@ def check_savable(parcel: Parcel, dry_run: DryRun | None, ranks: Ranks, call: st
 
 
 def contents_of(parcel: Parcel, ranks: Ranks, call: str) -> Contents:
-    entries = on_each(ranks, call, lambda: Entries(parcel))
+    entries = on_each(ranks, call, lambda: Entries(parcel, is_alone=ranks.count == 1))
     prints = _prints_of_all(entries, ranks, call)
     stems, contents = _file_stems(prints[0]), Contents({}, editable=parcel.editable)
     pieced: dict[str, Holdings] = {}

@@ -55,11 +55,11 @@ class Print(NamedTuple):
 
 
 class Entries:
-    def __init__(self, parcel: Parcel) -> None:
+    def __init__(self, parcel: Parcel, *, is_alone: bool = False) -> None:
         check_state(parcel.state)
         self._parcel = parcel
         self._state = {**parcel.state, **implied_by_engines(parcel.state)}
-        self.survey = Survey(self._state, parcel.beside.values(), is_whole_run=True)
+        self.survey = Survey(self._state, parcel.beside.values(), is_whole_run=True, may_be_alone=is_alone)
         self._flats: dict[str, Flat] = {}
         self.exports: list[tuple[Export, Flat]] = []
         """The weights as other readers expect them. Empty where they are to be written in pieces."""

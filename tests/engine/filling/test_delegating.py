@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import safeckpt
+from tests.support.models import WithExtraState
 
 
 class Owner:
@@ -31,6 +32,14 @@ def test_a_live_object_within_a_state_is_filled_in_place(path, cls):
     safeckpt.save(saved := cls(nn.Linear(2, 2)), path)
     safeckpt.load_into(target := cls(inner := nn.Linear(2, 2)), path)
     assert target.inner is inner and torch.equal(inner.weight, saved.inner.weight)
+
+
+def test_a_live_object_in_a_modules_extra_state(path):
+    safeckpt.save(WithExtraState({"it": Attributes(step=3)}), path)
+    safeckpt.load_into(target := WithExtraState({"it": (inner := Attributes(step=0))}), path)
+    assert target.notes["it"] is inner and inner.step == 3
+    safeckpt.load_into(alone := Attributes(step=0), path, entry="_extra_state.it")
+    assert alone.step == 3
 
 
 def test_a_live_object_that_the_target_lacks_does_not_become_a_dict_in_silence(path):

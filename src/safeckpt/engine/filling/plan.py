@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from safeckpt.core.sharded import dtensors
 from safeckpt.core.sharded.modules import StandIns
 from safeckpt.core.sharded.tensor import Sharded, pieces_to_fill
 from safeckpt.engine.checkpoint import Checkpoint
+from safeckpt.engine.filling.locating import Spot
 from safeckpt.engine.filling.postcheck import PARTLY_WRITTEN, Findings
 from safeckpt.engine.reading.compare import largest_difference
 from safeckpt.engine.reading.materialize import dtype_of, read_targets
@@ -73,6 +75,8 @@ class Plan:
         self.is_lenience_safe = True
         """False where leaving out what differs would give a model that looks right and is not."""
         self.is_resume = False
+        self.visit: Callable[[Any, Spot, str], object]
+        """Plans a live object that turns up within another's state."""
         self._warnings: list[str] = []
         self._findings = Findings()
         self.stand_ins = StandIns()

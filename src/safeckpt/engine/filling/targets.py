@@ -132,6 +132,7 @@ class _Walk:
         self._plan = plan
         self._survey = survey
         plan.prefers_masters |= bool(survey.optimizers)
+        plan.visit = self.visit
         self._structure = plan.checkpoint.structure
         self._is_live = _Liveness()
         self._refilling = Refilling()
@@ -170,7 +171,7 @@ class _Walk:
         elif is_optimizer(target):
             self._optimizers.append((target, spot, path))
         else:
-            Delegation(self._plan, target, spot, path, is_found=bool(path)).schedule(self.visit)
+            Delegation(self._plan, target, spot, path, is_found=bool(path)).schedule()
 
     def finish(self, target: Any, outcome: _Outcome) -> None:
         plan = self._plan
@@ -181,7 +182,7 @@ class _Walk:
                 if not plan_optimizer(plan, view, spot, path, self.models, self._survey):
                     delegation = Delegation(plan, optimizer, spot, path, is_found=bool(path))
                     plan_beside_delegation(plan, view, delegation.spot, path, self.models, self._survey)
-                    delegation.schedule(self.visit)
+                    delegation.schedule()
         if self._data:
             self._loaded = build(plan.checkpoint, self._data, plan.placement)
             results: list[Any] = []

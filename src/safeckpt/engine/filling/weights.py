@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from safeckpt.engine.filling.fit import Ties, holds_plain_values, misfit
 from safeckpt.engine.filling.keys import KeyMatch, likely_cause, other_parametrization
 from safeckpt.engine.filling.locating import Spot
 from safeckpt.engine.filling.meta import materialize
+from safeckpt.engine.filling.own_state import OwnState
 from safeckpt.engine.filling.packed import PackedWeights
 from safeckpt.engine.filling.plan import Plan, called
 from safeckpt.engine.filling.postcheck import PARTLY_WRITTEN
@@ -218,7 +220,15 @@ class Filling:
                 streamed[name] = data[1]
             elif name not in self._guessed or name not in self._settled.covered:
                 (others if target is None else tensors)[name] = node
-        values = build(self._checkpoint, tensors) | build(self._checkpoint, others, plan.placement)
+        # Extra state may hold live objects, unless it has been through transformers' converter.
+        own = {name: weights.expected.get(name) for name in others if self._checkpoint is plan.checkpoint}
+        extra = OwnState(
+            plan, own, Spot(["dict", *chain(*((name, others[name]) for name in own))], self._spot.path), path, []
+        )
+        values = build(self._checkpoint, tensors) | extra.value
+        values |= build(
+            self._checkpoint, {name: node for name, node in others.items() if name not in own}, plan.placement
+        )
 
         check = WeightsCheck(weights.model, weights.expected, weights.live, weights.capture, path)
 
@@ -236,11 +246,13 @@ class Filling:
             }
             # Code of the model's own, or of whatever else is being loaded, may give it other tensors.
             is_left_alone = len(plan.completions) == 1 and not (values or self._hooked)
-            check.expect(receivers, handed | self._packed.values, is_left_alone=is_left_alone)
+            check.expect(receivers, handed | self._packed.values, extra.were_live, is_left_alone=is_left_alone)
 
         def complete() -> None:
             self._packed.complete()
-            missing = self._complete(values, [*streamed, *self._settled.covered], plan.strict)
+            missing = extra.give_to(
+                lambda state: self._complete(values | state, [*streamed, *self._settled.covered], plan.strict)
+            )
             plan.report.missing.extend(joined(path, name) for name in missing)
             check.excuse(missing)
 

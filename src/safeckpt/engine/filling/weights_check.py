@@ -1,6 +1,6 @@
 """The check after a restore, for weights. One that was streamed into needs no second look while it is that memory."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,7 +21,9 @@ class WeightsCheck:
         """The arguments are those of `Weights`."""
         self._model, self._expected, self._live, self._capture, self._path = model, expected, live, capture, path
 
-    def expect(self, receivers: dict[str, Tensor], handed: dict[str, Any], *, is_left_alone: bool) -> None:
+    def expect(
+        self, receivers: dict[str, Tensor], handed: dict[str, Any], were_live: Collection[int], *, is_left_alone: bool
+    ) -> None:
         """Before anything is written. `handed` is what the model's own code is to load.
 
         `is_left_alone` says that only our own code will run, so that the model need not be asked again.
@@ -37,7 +39,7 @@ class WeightsCheck:
         keepers = [name.rpartition(".")[0] for name in handed if name not in self._live]
         modules = dict(self._model.named_modules(remove_duplicate=False)) if self._model is not None and keepers else {}
         self._handover = Handover(list(map(modules.get, keepers)), self._capture, self._path, old)
-        self._handover.expect(self._compared)
+        self._handover.expect(self._compared, were_live=were_live)
 
     def _has_moved(self, name: str) -> bool:
         """Whether we have given it other memory since it was `expected`."""

@@ -73,8 +73,8 @@ def _is_in_torchs_form(own: Any, optimizer: OptimizerView) -> bool:
     except (TypeError, LookupError):
         return False
     fits = fits and all(type(key) is str for key in own)
-    # Live objects among its settings are loaded in place.
-    return fits and not any(each is LIVE for each in leaves_of(picture({**own, "state": None})))
+    # Live objects within it are loaded in place.
+    return fits and not any(each is LIVE for each in leaves_of(picture(own)))
 
 
 class _OptimizerFilling:
@@ -160,7 +160,9 @@ class _OptimizerFilling:
         wanted = [*whole.values(), *eager.values(), *self._ownerless.values()]
         rebuilder = rebuilder_for(self._checkpoint, wanted, self._plan.placement)
         built = {(n, key): rebuilder.build(node, f"{self._path}.state.{n}.{key}") for (n, key), node in eager.items()}
-        state = {n: rebuilder.build(whole[n], f"{self._path}.state.{n}") if n in whole else {} for n in nodes}
+        state: dict[int, Any] = {
+            n: rebuilder.build(whole[n], f"{self._path}.state.{n}") if n in whole else {} for n in nodes
+        }
         ownerless = dict(rebuilder.build(node, name).popitem() for name, node in self._ownerless.items())
         self._were_live |= rebuilder.were_live
         is_fused = any(group.get("fused") for group in self._groups)
@@ -174,11 +176,12 @@ class _OptimizerFilling:
         )
 
         def prepare() -> None:
-            for n, key, node in ((n, *item) for n in parts for item in parts[n].items()):
-                is_built = (n, key) in built
-                state[n][key] = (
-                    receivers.laid_out(n, key, built[n, key]) if is_built else receivers.streamed(n, key, node[1])
-                )
+            for n, each in parts.items():
+                for key, node in each.items():
+                    is_built = (n, key) in built
+                    state[n][key] = (
+                        receivers.laid_out(n, key, built[n, key]) if is_built else receivers.streamed(n, key, node[1])
+                    )
 
         self._plan.preparations.append(prepare)
         return state, ownerless
