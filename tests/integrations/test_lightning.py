@@ -104,7 +104,7 @@ def test_an_omegaconf_as_all_hyperparameters(tmp_path):
 @pytest.mark.filterwarnings("ignore:Attribute 'settings'")
 def test_code_is_refused_and_a_module_is_left_out(tmp_path, caplog):
     with pytest.raises(safeckpt.UnsupportedValueError, match=r"hyper_parameters\.settings.*ignore="):
-        fit(tmp_path, Module(settings=torch.optim.Adam))
+        fit(tmp_path, Module(settings=os.getcwd))
     fit(tmp_path, Module(settings=torch.nn.ReLU()), epochs=2)
     assert safeckpt.load(tmp_path / "epoch=1.ckpt")["hyper_parameters"] == {"rate": 0.01}
     assert caplog.text.count("'settings' is a module") == 1

@@ -222,7 +222,8 @@ def of_timm():
     from timm import optim, scheduler
 
     for name in (*optim.list_optimizers(exclude_filters=["fused*", "bnb*"]), "lookahead_adamw", "lookahead_sgd"):
-        make = partial(optim.create_optimizer_v2, opt=name, lr=0.01, weight_decay=0.01)
+        small = {"max_size_triangular": 8} if "kron" in name else {}  # or each step takes a second
+        make = partial(optim.create_optimizer_v2, opt=name, lr=0.01, weight_decay=0.01, **small)
         for suffix, dtype in (("", torch.float32), ("-bf16", torch.bfloat16)):
             yield name + suffix, case(make, dtype=dtype, second_order=name == "adahessian")
     for name in ("cosine", "tanh", "step", "multistep", "plateau", "poly", "wsd"):

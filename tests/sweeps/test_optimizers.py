@@ -1,5 +1,6 @@
 """Wherever stock torch resumes an optimizer or a scheduler exactly, so must safeckpt. `make test` takes a sample."""
 
+import functools
 import importlib.util
 import json
 import sys
@@ -12,7 +13,7 @@ from tests.support.processes import run
 from tests.sweeps import optimizers
 
 SAMPLES = {
-    "torch": ["AdamW-fused", "NAdam-bf16", "LBFGS", "Muon", "SequentialLR", "WarmUp"],
+    "torch": ["AdamW-fused", "NAdam-bf16", "LBFGS", "Adafactor", "SequentialLR", "WarmUp"],
     "pytorch_optimizer": ["Lookahead", "TRAC", "SAM", "adafactor", "galore", "soap", "spam", "flashadamw-bf16"],
     "transformers": ["Adafactor", "greedy"],
     "bitsandbytes": ["AdamW8bit", "PagedLion8bit-bf16"],
@@ -22,18 +23,23 @@ SAMPLES = {
 TIMMS_SAMPLE = ["lookahead_adamw", "adafactorbv", "cosine"]
 
 
+@functools.cache
+def cases_of(library):
+    return dict(getattr(optimizers, f"of_{library}")())
+
+
 def cases():
     for library, sample in SAMPLES.items():
         if importlib.util.find_spec(library) is None:
             yield pytest.param(library, None, marks=pytest.mark.skip(f"needs {library}"))
         else:
-            names = dict(getattr(optimizers, f"of_{library}")()) if THOROUGH else sample
+            names = cases_of(library) if THOROUGH else sample
             yield from ((library, name) for name in names)
 
 
 @pytest.mark.parametrize(("library", "name"), list(cases()))
 def test_it_resumes_as_well_as_with_stock_torch(tmp_path, library, name):
-    found = optimizers.outcome(dict(getattr(optimizers, f"of_{library}")())[name], tmp_path)
+    found = optimizers.outcome(cases_of(library)[name], tmp_path)
     assert found == "exact" or name not in SAMPLES[library]
     if found.startswith("does not run"):
         pytest.skip(found)

@@ -37,6 +37,7 @@ WeightOf: TypeAlias = Callable[[int], Tensor | None]
 """From a parameter's position to the first of its values, where those can be had."""
 
 _COMPARED_IN_A_GROUP = 16
+_MOST_RANKS = 4096
 
 
 def is_unchecked(checkpoint: Checkpoint, optimizer: Node) -> bool:
@@ -128,7 +129,7 @@ class _Group:
 
     def best_count(self) -> int:
         best, least = 1, self.distance(1)
-        for count in range(2, len(self._sizes)):
+        for count in range(2, min(len(self._sizes), _MOST_RANKS + 1)):
             if least > (0, 0) and (distance := self.distance(count)) < least:
                 best, least = count, distance
         return best

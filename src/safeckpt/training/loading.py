@@ -175,6 +175,7 @@ class Load:
 
     def _finish(self) -> None:
         self._plan.confirm()
+        del self._plan  # it holds what was handed over, which a loader may have copied
         if BUFFERS in self._own:
             _restore_buffers(self._survey().buffers(), self._own[BUFFERS])
         if isinstance(self._state, MutableMapping):

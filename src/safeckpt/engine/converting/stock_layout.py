@@ -1,5 +1,6 @@
 """The way back: a Trainer's or an Accelerator's checkpoint as they write it themselves. The only pickles we write."""
 
+import logging
 import os
 import shutil
 import tempfile
@@ -10,6 +11,7 @@ import torch
 
 from safeckpt.core.devices import Placement
 from safeckpt.engine.converting.differences import differences
+from safeckpt.engine.filling.optimizers.saved import recorded_parameters
 from safeckpt.engine.foreign.folders import training_members
 from safeckpt.engine.foreign.random_states import to_stock
 from safeckpt.engine.foreign.runs import STOPPERS, TRAINER_STATE
@@ -34,6 +36,8 @@ from safeckpt.format.manifest import (
 )
 from safeckpt.storage import fs, syscalls
 from safeckpt.storage.base import naming
+
+logger = logging.getLogger("safeckpt")
 
 
 def write_stock(source: str, target: str) -> None:
@@ -69,9 +73,14 @@ def _check_against(source: str, manifest: Manifest, staged: str) -> None:
         if key in manifest.entries and not _is_anothers(os.path.basename(file), manifest):
             try:
                 with open_checkpoint(source, wanted=key.__eq__) as ours, open_checkpoint(file) as theirs:
-                    report = differences(ours, ours.structure.subtree(key), theirs, theirs.root)
+                    report = differences(ours, node := ours.structure.subtree(key), theirs, theirs.root)
+                    is_lossy = any(each.values for each in recorded_parameters(ours, node))
             except UnsafePickleError:  # it holds a type of the user's own, and its CRCs have passed
                 continue
+            if is_lossy:
+                logger.warning(
+                    "%s: %r trains parameters outside the model, which a stock resume will lose.", source, key
+                )
             if report.changed:
                 raise CorruptCheckpointError(
                     f"{source}: its {key!r} came out different in {some_of(report.changed)}, so nothing was written."
