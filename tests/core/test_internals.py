@@ -24,7 +24,7 @@ CLASSES = [*internals.WRAPPERS, internals.DTENSOR, internals.SHARDED_TENSOR, int
 CLASSES += [internals.ZERO_OPTIMIZER, internals.PRETRAINED_MODEL, internals.PEFT_MODEL, internals.HUB_MIXIN]
 CLASSES += [internals.STATEFUL_LOADER, internals.FSDP2, internals.DEEPSPEED_OPTIMIZER]
 CLASSES += [internals.ACCELERATED_OPTIMIZER, internals.REDUNDANCY_OPTIMIZER, offloading.PREFIXED, offloading.LOADER]
-CLASSES += [quantized.FOUR_BIT, quantized.EIGHT_BIT, quantized.QUANT_STATE]
+CLASSES += [internals.NODES_LOADER, quantized.FOUR_BIT, quantized.EIGHT_BIT, quantized.QUANT_STATE]
 CLASSES += [quantized.BITSANDBYTES_OPTIMIZER, quantized.TORCHAO_OPTIMIZER]
 
 

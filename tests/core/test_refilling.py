@@ -47,15 +47,39 @@ def test_lists_within_lists_are_filled_in_place(restore):
 
 def test_one_list_in_two_places(restore):
     assert restore({"rows": [[1], [2]]}, {"rows": [[]] * 2}) == {"rows": [[1], [2]]}
-    state = restore({"a": [1], "b": [1]}, dict.fromkeys("ab", shared := []))
+    state = restore(dict.fromkeys("ab", [1]), dict.fromkeys("ab", shared := []))  # noqa: RUF024
     assert state["a"] is state["b"] is shared and shared == [1]
+    state = restore({"now": np.ones(2), "best": np.ones(2)}, dict.fromkeys(["now", "best"], np.zeros(2)))
+    assert not np.shares_memory(*state.values()) and state["best"].all()
+
+
+def test_memory_that_is_anothers_is_not_written_over(restore):
+    def build(model, table):
+        return {"model": model, "table": table, "best": SimpleNamespace(weights=model.state_dict(), row=table[0])}
+
+    saved, target = build(nn.Linear(2, 2), np.ones((2, 2))), build(nn.Linear(2, 2), np.zeros((2, 2)))
+    saved["best"] = SimpleNamespace(weights=nn.Linear(2, 2).state_dict(), row=np.full(2, 7.0))
+    saved["bias"], target["bias"] = np.ones(2, np.float32), target["model"].bias.detach().numpy()
+    restore(saved, target)
+    for state in (saved, target):
+        state["model"] = state["model"].state_dict()
+    assert_same(target, saved)
+
+
+def test_data_beside_a_live_object_may_come_and_go(restore):
+    saved = {"run": SimpleNamespace(rng=np.random.default_rng(1), best=0.5, losses=deque([torch.ones(1)]))}
+    losses = deque(torch.ones(2, 1, requires_grad=True) * 2)
+    run = SimpleNamespace(rng=(rng := np.random.default_rng(2)), losses=losses, new=True)
+    restore(saved, {"run": run})
+    assert (run.rng is rng, run.best, run.new, len(losses)) == (True, 0.5, True, 1)
+    assert rng.random() == np.random.default_rng(1).random()
 
 
 def test_data_takes_the_form_that_was_saved(restore, caplog):
     saved = {"recent": deque([torch.ones(2), torch.ones(3)], 4), "grown": np.arange(3), "new": np.arange(2)}
     target = restore(saved, {"recent": (recent := deque(maxlen=4)), "grown": np.arange(2), "new": np.empty(0)})
     assert_same(target, saved)
-    assert target["recent"] is recent and "'grown' were saved in another shape" in caplog.text
+    assert target["recent"] is recent and "'grown' could not be filled in place" in caplog.text
 
 
 def test_an_option_that_a_script_has_gained_stays(restore):

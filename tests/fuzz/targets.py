@@ -75,7 +75,7 @@ def parsed(data):
 def small_states():
     state = contents.every_kind()
     del state["generators"]
-    return [*state.values(), contents.network()]
+    return [*state.values(), *contents.records().values(), contents.network()]
 
 
 def saved(state):

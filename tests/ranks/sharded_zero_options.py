@@ -93,10 +93,12 @@ def an_unknown_layout_is_refused_and_an_edit_is_not(root):
         pytest.raises(safeckpt.UnsupportedValueError, match=r"masters of .*weight.* are not their weights"),
     ):
         save_run(root, {"model": engine}, 1)
+    torch.manual_seed(5)
+    engine.module[1].reset_parameters()
     for parameter in engine.parameters():
         parameter.data.clamp_(-0.2, 0.2)
     save_run(root, {"model": engine}, 1)
-    assert "differ from their fp32 masters" in " ".join(logged)
+    assert "masters differ from the weights" in " ".join(logged)
     resume_run(root, {"model": (resumed := engine_under("2, bf16, round robin", 1))})
     assert_same(weights_of(train(resumed, [1])), weights_of(train(engine, [1])))
     logged.clear()

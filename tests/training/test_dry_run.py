@@ -52,6 +52,42 @@ def test_it_touches_nothing_live(tmp_path, caplog, cls):
     assert (counter.loads, caplog.text, steps_in(tmp_path)) == (0, "", [1])
 
 
+APPLIED = []
+
+
+class CallsBack(Counter):
+    def __init__(self):
+        super().__init__()
+        self.apply = lambda count: APPLIED.append(count)
+
+    def load_state_dict(self, state):
+        self.apply(state["count"])
+
+
+class SetsAGlobal(Counter):
+    def load_state_dict(self, state):
+        self._apply(state["count"])
+
+    def _apply(self, count):
+        APPLIED.append(count)
+
+
+class GoesByIdentity(Counter):
+    def __init__(self):
+        super().__init__()
+        self.owner = nn.Linear(1, 1)
+        self.by_id = {id(self.owner): 0}
+
+    def load_state_dict(self, state):
+        self.by_id[id(self.owner)] += state["count"]
+
+
+@pytest.mark.parametrize("cls", [CallsBack, SetsAGlobal, GoesByIdentity])
+def test_a_loader_that_reaches_beyond_its_object_is_not_tried(tmp_path, caplog, cls):
+    first_step(tmp_path, cls())
+    assert not APPLIED and not caplog.text
+
+
 def test_a_loader_that_cannot_take_its_own_state_is_refused_after_the_first_step(tmp_path, monkeypatch, caplog):
     with pytest.raises(safeckpt.UnsupportedValueError, match=r"dry run.*'it' raises KeyError\('steps'\)"):
         first_step(tmp_path, Misspelt())

@@ -21,6 +21,7 @@ from safeckpt.core.sharded.tensor import Sharded
 from safeckpt.core.sharing import storage_key
 from safeckpt.core.survey import Survey
 from safeckpt.core.wrappers import plain_state_dict
+from safeckpt.errors import UnsupportedValueError
 from safeckpt.format.json_text import is_unicode
 from safeckpt.format.limits import MAX_NESTING
 from safeckpt.format.structure import joined
@@ -213,7 +214,24 @@ class Capture:
         for part, expected in zip(parts, kind.part_types, strict=True):
             if type(part) is not Blob and not isinstance(part, expected):  # the reader would refuse it
                 raise Refusal(f"this {kind.tag} holds an unusual {type(part).__name__}. Convert that to a plain value")
+        if kind is records.ATTRIBUTE_DICT:
+            return [
+                kind.tag,
+                *[self._node(part, path) for part in parts[:2]],
+                self._beside_items(value, parts[2], path),
+            ]
         return [kind.tag, *[self._node(part, path) for part in parts]]
+
+    def _beside_items(self, value: object, attributes: Any, path: str) -> Node:
+        """The user cannot leave out what a library keeps there."""
+        try:
+            return self._node(attributes, path)
+        except UnsupportedValueError as error:
+            cls = type(value)
+            raise Refusal(
+                f"a {cls.__name__} keeps more than plain values beside its items. Convert it to a dict, or call "
+                f"{registry.how_to_register(cls)}"
+            ) from error
 
     def _stateful(self, value: Any, path: str) -> Node:
         if not classes.is_stateful(value):

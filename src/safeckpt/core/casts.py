@@ -25,10 +25,16 @@ def may_overflow(source: torch.dtype, target: torch.dtype) -> bool:
     return wide[0] < narrow[0] or wide[1] > narrow[1]
 
 
-def overflows(values: Tensor, dtype: torch.dtype) -> bool:
-    """Whether a finite value would become infinite, saturate or wrap around. It may copy `values`."""
+def overflows(values: Tensor, dtype: torch.dtype, had: Tensor | None = None) -> bool:
+    """Whether a finite value would become infinite, saturate or wrap around. It may copy `values`.
+
+    Where the target `had` -inf already, a very negative value is a mask, which the model's own cast has made that.
+    """
     if not values.numel() or not may_overflow(values.dtype, dtype):
         return False
+    if had is not None and had.is_floating_point() and values.is_floating_point():
+        is_mask = (had.to(values.device, torch.float32) == -math.inf) & (values.float() < 0)
+        values = values.double().masked_fill(is_mask, 0)
     low, high = _range_of(dtype) or (-math.inf, math.inf)
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     if not values.dtype.is_signed or (values.is_floating_point() and values.element_size() == 1):

@@ -5,6 +5,7 @@ import copy
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from safeckpt.core.kinds import classes, records, registry
 from safeckpt.core.kinds.attributes import attributes_of, instance_dict, set_attribute
 
 SCALARS = frozenset({type(None), bool, int, float, str})
+_NEAREST, _NEAREST_IN_ONE = 2000, 100
 
 
 def has_attributes(value: object) -> bool:
@@ -51,22 +53,27 @@ def is_only_scalars(value: Any) -> bool:
     return members is not None and SCALARS.issuperset(map(type, members))
 
 
-def reachable_from(value: object) -> Iterator[Any]:
-    """It, and all that it holds as items or as attributes, the nearest first."""
+def reachable_from(value: object, most_in_one: int | None = None) -> Iterator[Any]:
+    """It, and all that it holds as items or as attributes, the nearest first. Code is not looked into."""
     waiting: deque[Iterable[Any]] = deque([[value]])
     seen: dict[int, object] = {}
     while waiting:
         for each in waiting.popleft():
             if type(each) in SCALARS:
                 yield each
-            elif id(each) not in seen and not isinstance(each, (type, types.ModuleType, types.FunctionType)):
+            elif id(each) not in seen and not isinstance(each, (type, types.ModuleType)):
                 yield seen.setdefault(id(each), each)
                 if isinstance(each, types.MethodType):
                     waiting.append([each.__self__])
                     continue
                 waiting.append(attributes_of(each).values())
                 if isinstance(each, (dict, list, tuple, deque, set, frozenset)):
-                    waiting.append(dict.values(each) if isinstance(each, dict) else each)
+                    waiting.append(islice(dict.values(each) if isinstance(each, dict) else each, most_in_one))
+
+
+def nearest_to(value: object) -> list[Any]:
+    """What an object keeps for its own work, and not all of its data."""
+    return list(islice(reachable_from(value, _NEAREST_IN_ONE), _NEAREST))
 
 
 def with_items(container: Any, changes: dict[Any, Any]) -> Any:

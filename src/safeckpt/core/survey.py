@@ -80,6 +80,10 @@ class Survey:
     def has_weights(self) -> bool:
         return bool(self.modules or self.optimizers or self._held or self._has_distributed)
 
+    def held_by_models(self) -> list[Tensor]:
+        """Also by those beside the state."""
+        return [each for model in self._models for each in (*model.parameters(), *model.buffers())]
+
     def view_of(self, optimizer: Any) -> OptimizerView:
         if id(optimizer) not in self._views:
             self._views[id(optimizer)] = OptimizerView(optimizer, self._models, is_spread=self._is_spread(optimizer))

@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
-from itertools import accumulate
+from itertools import accumulate, starmap
 from typing import TypeAlias
 
 import torch
@@ -20,7 +20,7 @@ from torch import Tensor
 
 from safeckpt.core import transfer
 from safeckpt.core.kinds.torch_values import constant
-from safeckpt.core.sharded.masters import SAMPLED, Likeness, are_misplaced, likeness
+from safeckpt.core.sharded.masters import SAMPLED, Likeness, Pair, are_misplaced, likeness
 from safeckpt.core.sharded.zero import CHECKED, MASTERS
 from safeckpt.engine import progress
 from safeckpt.engine.checkpoint import Checkpoint
@@ -30,6 +30,7 @@ from safeckpt.engine.opening import open_checkpoint, under
 from safeckpt.errors import MismatchError
 from safeckpt.format.dtypes import DTYPES
 from safeckpt.format.tree import Node, tag_of
+from safeckpt.runtime.switches import WAY_ON, only_warns
 
 logger = logging.getLogger("safeckpt")
 
@@ -60,19 +61,24 @@ def reorder(checkpoint: Checkpoint, optimizer: Spot, weight_of: WeightOf) -> Non
     source = dataclasses.replace(checkpoint, relocated={}, refused={})
     groups = list(_groups(source, optimizer.node, cache(weight_of)))
     with progress.counted_by(None):
-        wrong = [group for group in groups if any(group.likenesses(1))]
+        wrong = [group for group in groups if any(likeness(*pair) for pair in group.samples(1))]
         counts = {group.best_count() for group in wrong} - {1}
         # In a group of weights that are all alike, such as new norms, the other groups decide.
         chosen = [min([*counts, 1], key=group.distance) for group in groups]
-        found = [each for group, count in zip(groups, chosen, strict=True) for each in group.likenesses(count)]
+        found = [each for group, count in zip(groups, chosen, strict=True) for each in group.samples(count)]
     name = optimizer.path or "the optimizer"
     if len(counts) > 1 or are_misplaced(found):
         reason = (
             f"{name!r} has fp32 masters that are not the saved weights. safeckpt 0.1.0 saved a ZeRO optimizer's state "
             "under the wrong names where DeepSpeed reorders its buffers, and the order cannot be worked out here. The "
-            "weights are right: load the model alone with load_into, and go on with a new optimizer."
+            "weights are right: load the model alone with load_into, and go on with a new optimizer. If you had "
+            f"set the weights by hand just before the save, the names are right. {WAY_ON}."
         )
-        checkpoint.refused |= dict.fromkeys(source.structure.entries_under([optimizer.node]), reason)
+        # Before the first step there are no moments to misplace, and weights are often set by hand.
+        if only_warns() or not source.structure.children(source.structure.by_label(optimizer.node)["state"]):
+            logger.warning("%s: %r has fp32 masters that are not the saved weights.", checkpoint.name, name)
+        else:
+            checkpoint.refused |= dict.fromkeys(source.structure.entries_under([optimizer.node]), reason)
     elif counts:
         logger.warning(
             "%s: %r was saved by safeckpt 0.1.0 under round_robin_gradients, with its state under the wrong names. "
@@ -112,25 +118,25 @@ class _Group:
         dealt = sorted(range(len(self._sizes)), key=lambda number: number % count)
         return dict(zip(dealt, accumulate((self._sizes[number] for number in dealt), initial=0), strict=False))
 
-    def likenesses(self, count: int) -> Iterator[Likeness]:
+    def samples(self, count: int) -> Iterator[Pair]:
         """If the parameters were dealt out to `count` ranks."""
         offsets, masters = self._offsets(count), self._buffers[0]
         for number in self._compared:
             if (weight := self._weight_of(number)) is not None and weight.numel() <= self._sizes[number]:
-                yield likeness(_values(partial(masters.read, offsets[number]), len(weight), masters.dtype), weight)
+                yield _values(partial(masters.read, offsets[number]), len(weight), masters.dtype), weight.cpu()
 
-    def distance(self, count: int) -> tuple[int, int]:
+    def distance(self, count: int, give_up_at: float = math.inf) -> tuple[int, int]:
         unrelated = edited = 0
-        for found in self.likenesses(count):
+        for found in starmap(likeness, self.samples(count)):
             unrelated, edited = unrelated + (found is Likeness.UNRELATED), edited + (found is Likeness.EDITED)
-            if unrelated > 1:
-                return unrelated, len(self._compared)
+            if unrelated > give_up_at:
+                break
         return unrelated, edited
 
     def best_count(self) -> int:
         best, least = 1, self.distance(1)
         for count in range(2, min(len(self._sizes), _MOST_RANKS + 1)):
-            if least > (0, 0) and (distance := self.distance(count)) < least:
+            if least > (0, 0) and (distance := self.distance(count, least[0])) < least:
                 best, least = count, distance
         return best
 

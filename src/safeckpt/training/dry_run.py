@@ -16,13 +16,13 @@ from safeckpt.engine.checkpoint import Checkpoint
 from safeckpt.engine.filling.delegating import is_checked
 from safeckpt.engine.filling.locating import Spot
 from safeckpt.engine.filling.plan import Plan
-from safeckpt.engine.filling.postcheck import WAY_ON, only_warns
 from safeckpt.engine.filling.rehearsal import small_copy
 from safeckpt.engine.filling.targets import plan_entries, plan_target
 from safeckpt.engine.pretrained.adapters import has_adapters
 from safeckpt.engine.reading.in_memory import MemoryPart
 from safeckpt.errors import CheckpointError, UnsupportedValueError
 from safeckpt.format.tree import Node, tag_of
+from safeckpt.runtime.switches import WAY_ON, only_warns
 from safeckpt.training import generators
 from safeckpt.training.parcel import AS_THE_FIRST, MODEL, implied_by_engines
 
@@ -52,7 +52,7 @@ class DryRun:
         except CheckpointError as error:
             text = f"A dry run shows that this state could be saved, but not restored. {error}"
             if not only_warns():
-                raise UnsupportedValueError(f"{text} {WAY_ON}") from error
+                raise UnsupportedValueError(f"{text} {WAY_ON}.") from error
             logger.warning("%s", text)
         finally:
             generators.set_states(generators.GLOBALS, random_states)

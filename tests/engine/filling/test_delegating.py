@@ -34,6 +34,32 @@ def test_a_live_object_within_a_state_is_filled_in_place(path, cls):
     assert target.inner is inner and torch.equal(inner.weight, saved.inner.weight)
 
 
+def test_a_loader_that_expects_a_state_leaves_no_trace_of_its_first_try(path):
+    class Logs(Owner):
+        def state_dict(self):
+            return {"inner": self.inner, "log": self.log}
+
+        def load_state_dict(self, state):
+            self.log.extend(state["log"])
+            assert isinstance(state["inner"], dict)
+            self.inner.load_state_dict(state["inner"])
+
+    saved, target = Logs(nn.Linear(2, 2)), Logs(nn.Linear(2, 2))
+    saved.log, target.log = [1, 2], []
+    safeckpt.save(saved, path)
+    safeckpt.load_into(target, path)
+    assert target.log == [1, 2] and torch.equal(target.inner.weight, saved.inner.weight)
+
+
+def test_torchdatas_nodes_go_on_where_they_were(path):
+    nodes = pytest.importorskip("torchdata.nodes")
+    saved, target = (nodes.Loader(nodes.IterableWrapper(range(9))) for _ in range(2))
+    assert list(zip(range(3), saved, strict=False))[-1] == (2, 2)
+    safeckpt.save({"data": saved}, path)
+    safeckpt.load_into({"data": target}, path)
+    assert next(iter(target)) == 3
+
+
 def test_a_live_object_in_a_modules_extra_state(path):
     safeckpt.save(WithExtraState({"it": Attributes(step=3)}), path)
     safeckpt.load_into(target := WithExtraState({"it": (inner := Attributes(step=0))}), path)

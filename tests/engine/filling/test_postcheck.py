@@ -133,6 +133,36 @@ def test_a_cast_that_overflows_or_wraps(path, own_loader, fitting, excess, sourc
         safeckpt.load_into(target, path)
 
 
+@pytest.mark.parametrize("own_loader", [False, True])
+def test_a_mask_may_become_the_minus_infinity_that_the_target_has(path, own_loader):
+    safeckpt.save(holding(mask := torch.tensor([0, -1e9]), False), path)
+    safeckpt.load_into(target := holding(mask.half(), own_loader), path)
+    assert torch.equal(target.values, mask.half())
+
+
+class Describes(Average):
+    """It reports what the restarted script is to keep as its own."""
+
+    def __init__(self, value):
+        super().__init__(value)
+        self.facts = {"commit": f"c{value}", "saved_at": value, "shards": value, "best": torch.tensor(-value)}
+
+    def state_dict(self):
+        return super().state_dict() | self.facts
+
+    def load_state_dict(self, state):
+        super().load_state_dict({key: value for key, value in state.items() if key not in self.facts})
+        assert state["shards"] > 0 and state["best"] < self.facts["best"]
+
+
+class KeepsTheDict(Average):
+    forgets = ("slow",)
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.last = state
+
+
 class Stamped(Average):
     def state_dict(self):
         return super().state_dict() | {"time": time.perf_counter_ns()}
@@ -171,6 +201,8 @@ class PutsBy(Average):
         (Average, Average, 0),
         (PutsBy, PutsBy, 0),
         (Stamped, Stamped, 1),
+        (Describes, Describes, 1),
+        (Average, KeepsTheDict, 1),
         (Average, Rescales, 1),
         (OldVersion, NewVersion, 1),
     ],

@@ -34,6 +34,7 @@ PEFT_MODEL = ("peft.peft_model", "PeftModel")
 STATEFUL_LOADER = ("torchdata.stateful_dataloader", "StatefulDataLoader")
 ACCELERATED_OPTIMIZER = ("accelerate.optimizer", "AcceleratedOptimizer")
 REDUNDANCY_OPTIMIZER = ("torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer")
+NODES_LOADER = ("torchdata.nodes.loader", "Loader")
 HUB_MIXIN = ("huggingface_hub.hub_mixin", "PyTorchModelHubMixin")
 
 # Each wrapper's class, and the name of the child that it wraps.

@@ -2,9 +2,13 @@
 
 import enum
 from collections.abc import Collection
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
+
+Pair: TypeAlias = tuple[Tensor, Tensor]
+"""Samples of one parameter's masters and of its weights."""
 
 SAMPLED = 4096
 # Unrelated values are all but orthogonal. Clamping, averaging and pruning keep the direction.
@@ -17,10 +21,13 @@ class Likeness(enum.IntEnum):
     UNRELATED = 2
 
 
-def likeness(master: Tensor, weight: Tensor) -> Likeness:
-    """From a sample of two tensors of one shape."""
+def sampled(master: Tensor, weight: Tensor) -> Pair:
+    """From two tensors of one shape."""
     step = max(1, master.numel() // SAMPLED)
-    master, weight = (each.detach().reshape(-1)[::step].cpu() for each in (master, weight))
+    return master.detach().reshape(-1)[::step].cpu(), weight.detach().reshape(-1)[::step].cpu()
+
+
+def likeness(master: Tensor, weight: Tensor) -> Likeness:
     if ((master.to(weight.dtype) == weight) | ~weight.isfinite()).all():
         return Likeness.SAME
     counted = (weight != 0) & weight.isfinite() & master.isfinite()
@@ -29,7 +36,12 @@ def likeness(master: Tensor, weight: Tensor) -> Likeness:
     return Likeness.EDITED if is_near else Likeness.UNRELATED
 
 
-def are_misplaced(found: Collection[Likeness]) -> bool:
-    """A wrong map moves several parameters. One alone has been set by hand."""
-    unrelated = sum(each is Likeness.UNRELATED for each in found)
-    return unrelated > 1 or 0 < unrelated == len(found)
+def are_misplaced(pairs: Collection[Pair]) -> bool:
+    """Whether a wrong map is likelier than a layer that was set by hand: most are unrelated, or some are swapped."""
+    unrelated = [pair for pair in pairs if likeness(*pair) is Likeness.UNRELATED]
+    if 2 * len(unrelated) > len(pairs):
+        return True
+    # New layers share their zeros and ones by chance.
+    distinct = [weight for _, weight in unrelated if weight.min() != weight.max()]
+    crossed = ((master, weight) for master, _ in unrelated for weight in distinct if master.shape == weight.shape)
+    return any(likeness(*pair) is Likeness.SAME for pair in crossed)

@@ -17,11 +17,12 @@ from torch import Tensor, nn
 from safeckpt.core import internals
 from safeckpt.core.devices import rank_and_count
 from safeckpt.core.kinds.base import Refusal
-from safeckpt.core.sharded.masters import Likeness, are_misplaced, likeness
+from safeckpt.core.sharded.masters import Pair, are_misplaced, likeness, sampled
 from safeckpt.core.sharded.slots import FlatOptimizer, Member
 from safeckpt.core.sharded.tensor import Sharded, flat_pieces, identity_of
 from safeckpt.errors import some_of
 from safeckpt.format.boxes import whole
+from safeckpt.runtime.switches import WAY_ON, only_warns
 
 logger = logging.getLogger("safeckpt")
 
@@ -269,34 +270,37 @@ class ZeroOptimizer(FlatOptimizer):
     def master(self, position: int) -> Sharded:
         return self.members[position].part_of(self.members[position].slot)
 
-    def likenesses(self) -> dict[int, Likeness]:
-        """Of the masters to the weights, for each parameter of which this rank steps a part."""
-        found: dict[int, Likeness] = {}
+    def samples(self) -> dict[int, Pair]:
+        """For each parameter of which this rank steps a part."""
+        found: dict[int, Pair] = {}
         for position, member in enumerate(self.members):
             weight = member.parameter
             held = dict(weight.pieces) if isinstance(weight, Sharded) else None
             if pieces := self.master(position).pieces:
                 box, master = max(pieces, key=lambda piece: piece[0].numel)
-                found[position] = likeness(master, weight.detach()[box.slices] if held is None else held[box])
+                found[position] = sampled(master, weight.detach()[box.slices] if held is None else held[box])
         return found
 
     def check_masters(self, engine: Any) -> None:
         """The layout of the buffers is DeepSpeed's own affair, and it may change."""
-        found = self.likenesses()
+        found = {position: likeness(*pair) for position, pair in self.samples().items()}
         if not any(found.values()):
             return
         named = () if engine is None else engine.module.named_parameters()
         names: dict[object, str] = {id(each): name for name, each in named}
         odd = some_of([names.get(identity_of(self.members[n].parameter), f"parameter {n}") for n in found if found[n]])
-        if are_misplaced(found.values()):
+        if are_misplaced(self.samples().values()) and not only_warns():
             raise Refusal(
                 f"what safeckpt takes for the fp32 masters of {odd} are not their weights. If you have set the weights "
                 "since deepspeed.initialize, the next step would undo that: set them before it, or with load_into. If "
-                f"not, this DeepSpeed lays out its buffers in a way that safeckpt does not know. {_OWN_WAY}"
+                f"not, this DeepSpeed lays out its buffers in a way that safeckpt does not know. {_OWN_WAY}. "
+                f"{WAY_ON}"
             )
         if self._zero not in _told_of_edits:
             _told_of_edits.add(self._zero)
-            logger.warning("%s differ from their fp32 masters, which replace them at each step. Both are saved.", odd)
+            logger.warning(
+                "The fp32 masters differ from the weights in %s, and replace them at each step. Both are saved.", odd
+            )
 
     def _loss_scale(self) -> dict[str, Any]:
         """A static scale is a setting, and stays as the config has it."""

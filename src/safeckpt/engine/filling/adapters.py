@@ -9,6 +9,7 @@ from torch import Tensor
 
 from safeckpt.core.devices import rank_and_count
 from safeckpt.core.internals import offloading
+from safeckpt.core.refilling import addresses_of
 from safeckpt.core.survey import memories_of, memory_of
 from safeckpt.engine.checkpoint import Checkpoint
 from safeckpt.engine.filling.fit import misfit
@@ -115,6 +116,7 @@ def _plan_one(
     handover.expect(values)
     plan.preparations.append(load)  # so that what is `changed` lands on top
     plan.checks.append(handover.check)
+    plan.claims.append(lambda: addresses_of(weights.live.values()))
 
 
 def _saved_config(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from safeckpt.core import internals
+from safeckpt.core import containers, internals
 from safeckpt.core.comparison import picture, same
 from safeckpt.core.paths import child_path
 from safeckpt.core.sharded.optimizers import is_optimizer
 from safeckpt.engine.filling.locating import Spot, locate
 from safeckpt.engine.filling.own_state import OwnState
 from safeckpt.engine.filling.plan import Plan, called
-from safeckpt.engine.filling.postcheck import Handover, names_a_version
+from safeckpt.engine.filling.postcheck import Handover
 from safeckpt.engine.filling.rehearsal import small_copy
 from safeckpt.engine.reading.materialize import build
 from safeckpt.format.structure import joined
@@ -30,10 +30,16 @@ def _is_lasting(key: str) -> bool:
     return not key.startswith("_") and key != "verbose"
 
 
+def _starts_when_asked(target: object) -> bool:
+    """torchdata's nodes start from their first item when asked for their state, whatever is loaded afterwards."""
+    cls = internals.imported(*internals.NODES_LOADER)
+    return cls is not None and any(isinstance(each, cls) for each in containers.nearest_to(target))
+
+
 def is_checked(target: object) -> bool:
     """Asking a DataLoader for its state starts its workers. Our own loaders check their place as they go on."""
     home = getattr(getattr(type(target), "load_state_dict", None), "__module__", None) or ""
-    return not isinstance(target, DataLoader) and not home.startswith("safeckpt.training.")
+    return not (isinstance(target, DataLoader) or home.startswith("safeckpt.training.") or _starts_when_asked(target))
 
 
 class Delegation:
@@ -41,7 +47,7 @@ class Delegation:
         """`is_found` says that `start` was reached by the target's own key, so that only a misfit sends us further."""
         self._plan, self._target, self._path = plan, target, path
         self._structure = plan.checkpoint.structure
-        self._own = target.state_dict()
+        self._own = None if _starts_when_asked(target) else target.state_dict()
         self.spot = start
         if isinstance(self._own, Mapping):
             keys, here = _labels(self._own), self._saved_keys(start.node)
@@ -63,11 +69,11 @@ class Delegation:
             excused = [key for key in own if key not in state] if own else list(state)
             state.update({key: value for key, value in own.items() if key not in state})
         if is_checked(target):
-            handover = Handover(target, target.state_dict, self._path, own)
+            handover = Handover(target, target.state_dict, self._path, own, strict=plan.strict)
             handover.expect(saved.value, were_live=saved.were_live)
             handover.excuse(excused)
             plan.checks.append(handover.check)
-        plan.completions.append(partial(saved.give_to, target.load_state_dict))
+        plan.completions.append(partial(saved.give_to, target, target.load_state_dict))
 
     def _keys_fit(self, own: Mapping[Any, Any]) -> bool:
         plan, target, keys, saved = self._plan, self._target, _labels(own), self._saved_keys(self.spot.node)
@@ -89,7 +95,9 @@ class Delegation:
             return False
         state = build(self._plan.checkpoint, {self.spot.path: self.spot.node}, self._plan.placement)[self.spot.path]
         is_upgrade = any(
-            names_a_version(key) and not same(picture(state[key]), picture(own[key])) for key in own if key in state
+            "version" in str(key).lower() and not same(picture(state[key]), picture(own[key]))
+            for key in own
+            if key in state
         )
         lacking = [key for key in own if key not in state]
         before = {key: picture(own[key], digests=True) for key in lacking}

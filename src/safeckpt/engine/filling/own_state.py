@@ -1,5 +1,7 @@
 """A saved state in the form in which its object gave it: with the object's own live parts in it."""
 
+import copy
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeVar
@@ -7,7 +9,9 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from safeckpt.core import containers, internals
+from safeckpt.core.kinds.attributes import attributes_of
 from safeckpt.core.kinds.classes import is_stateful
+from safeckpt.core.refilling import addresses_of
 from safeckpt.core.sharded import dtensors
 from safeckpt.engine.filling.fit import misfit
 from safeckpt.engine.filling.locating import Spot, matched
@@ -36,15 +40,21 @@ class OwnState:
                 self._objects[id(inner.node)] = value
                 plan.visit(value, inner, inner_path)
         rebuilder = rebuilder_for(plan.checkpoint, [spot.node], plan.placement, self._sharded, self._objects)
+        plan.claims.append(addresses_of(containers.nearest_to(own)).copy)
         self.value = rebuilder.build(spot.node, spot.path)
         self.were_live = rebuilder.were_live
 
-    def give_to(self, load: Callable[[Any], T]) -> T:
+    def give_to(self, owner: object, load: Callable[[Any], T]) -> T:
+        if not self._objects:
+            return load(self.value)
+        attributes = {} if owner is None else attributes_of(owner)
+        logs = [(each, copy.copy(each)) for each in attributes.values() if type(each) in (list, dict, deque)]
         try:
             return load(self.value)
-        except (TypeError, AttributeError):
-            if not self._objects:
-                raise
+        except (TypeError, AttributeError, AssertionError):  # so what it has done so far is undone
+            containers.with_items(owner, attributes)
+            for log, before in logs:
+                containers.with_only(log, before, containers.items_of(before) or {})
         # It expects the states of its live objects, as `load` gives them.
         nodes = {self._spot.path: self._spot.node}
         return load(build(self._plan.checkpoint, nodes, self._plan.placement, self._sharded)[self._spot.path])

@@ -75,6 +75,8 @@ class Plan:
         self.is_lenience_safe = True
         """False where leaving out what differs would give a model that looks right and is not."""
         self.is_resume = False
+        self.claims: list[Callable[[], set[int]]] = []
+        """Each gives the addresses of memory that a live object loads into."""
         self.visit: Callable[[Any, Spot, str], object]
         """Plans a live object that turns up within another's state."""
         self._warnings: list[str] = []
@@ -202,9 +204,18 @@ class _Narrowing(Regions):
     def __call__(self, start: int, data: memoryview) -> None:
         values = transfer.aligned(data, self.dtype).view(self.dtype)
         for dtype in [dtype for dtype in self._dtypes if casts.overflows(values, dtype)]:
-            self._dtypes.remove(dtype)
-            self._on_overflow(dtype)
+            if casts.overflows(values, dtype, self._present(dtype, start // self.dtype.itemsize, len(values))):
+                self._dtypes.remove(dtype)
+                self._on_overflow(dtype)
         super().__call__(start, data)
+
+    def _present(self, dtype: torch.dtype, first: int, count: int) -> Tensor | None:
+        """What is about to be written over, if this rank has all of it."""
+        for tensor in (part for box, part in self.parts if part.dtype == dtype and box.sizes == tuple(self.shape)):
+            held = torch.empty(count * dtype.itemsize, dtype=torch.uint8, device="cpu")
+            transfer.gather(tensor, first * dtype.itemsize, held.numpy().data)
+            return held.view(dtype)
+        return None
 
 
 @contextmanager

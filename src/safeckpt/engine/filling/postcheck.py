@@ -1,39 +1,33 @@
 """The check after a restore: whether the target now has what was saved."""
 
 import logging
-import os
+import math
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from safeckpt.core import casts, containers, transfer
+from safeckpt.core import casts, containers, loaders, transfer
 from safeckpt.core.comparison import LIVE, Branch, Digest, leaves_of, picture, places_of, same, writes_to
 from safeckpt.core.kinds.torch_values import name_of
 from safeckpt.core.paths import child_path
 from safeckpt.core.sharded.tensor import Sharded
 from safeckpt.errors import MismatchError, some_of
+from safeckpt.runtime.switches import WAY_ON, only_warns
 
 logger = logging.getLogger("safeckpt")
 
 PARTLY_WRITTEN = "The target is partly written: load a sound checkpoint into it before using it."
-_SWITCH = "SAFECKPT_RESTORE_CHECK"
-WAY_ON = f"To go on all the same, set {_SWITCH}=warn."
 
 _MOST_LISTED = 20
-# An object keeps what it has put by for later among its nearest attributes.
-_MOST_ATTRIBUTES = 2000
+# Keys with these words describe the code or the process that saved, and are not meant to come back.
+_OF_THE_WRITER = re.compile(r"(^|_)(version|time|timestamp|date|at|pid|host|hostname|rank|world_size)$|^version_", re.I)
 _ABSENT = object()
-
-
-def only_warns() -> bool:
-    if (setting := os.environ.get(_SWITCH, "").strip().lower()) not in ("", "raise", "warn"):
-        raise ValueError(f"The environment variable {_SWITCH} is {setting!r}. Set it to 'raise' or 'warn'.")
-    return setting == "warn"
 
 
 @dataclass
@@ -59,27 +53,32 @@ class Findings:
         if errors := self.errors():
             text = "\n  ".join([f"{name} was not restored in full.", *errors])
             if not only_warns():
-                raise MismatchError(f"{text}\n  {PARTLY_WRITTEN} {WAY_ON}")
+                raise MismatchError(f"{text}\n  {PARTLY_WRITTEN} {WAY_ON}.")
             logger.warning("%s", text)
         if self.changed:
             logger.warning(
-                "%s: after their own loading code has run, %s are not as they were saved.", name, some_of(self.changed)
+                "%s: the target's own loading code has left other values than the saved ones in %s.",
+                name,
+                some_of(self.changed),
             )
 
 
 class Handover:
     """A state that the target's own code is to load. Make it before anything is written."""
 
-    def __init__(self, owner: object, capture: Callable[[], Any], path: str, old: Any = _ABSENT) -> None:
-        """`capture` gives the state as a save would get it. Without the `old` one, no value can count as kept."""
+    def __init__(
+        self, owner: object, capture: Callable[[], Any], path: str, old: Any = _ABSENT, *, strict: bool = True
+    ) -> None:
+        """`capture` gives the state as a save would get it. Without the `old` one, no value can count as kept.
+
+        Unless `strict`, a plain value that did not arrive only gets a warning.
+        """
+        self._strict = strict
         self._owner, self._capture, self._path = owner, capture, path
         self._old = old if old is _ABSENT else picture(old, digests=True)
-        held = [] if old is _ABSENT else self._held()
+        held = [] if old is _ABSENT else containers.nearest_to(self._owner)
         self._scalars = _scalars(held)
         self._tensors = [each for each in held if isinstance(each, (Tensor, np.ndarray))]
-
-    def _held(self) -> list[Any]:
-        return list(islice(containers.reachable_from(self._owner), _MOST_ATTRIBUTES))
 
     def expect(self, saved: Any, *, were_live: Collection[int] = ()) -> None:
         """Before the target's code gets `saved`, which it may take apart."""
@@ -97,7 +96,7 @@ class Handover:
         self._new = picture(state)
         self._findings = findings
         self._stale: list[tuple[str, Any, Any]] = []
-        self._has_adapted = False
+        self._has_adapted = self._has_taken_any = False
         self._compare(self._path, self._saved, self._new, self._old)
         if self._stale:
             self._judge()
@@ -112,10 +111,11 @@ class Handover:
         elif isinstance(saved, Branch) and isinstance(new, Branch) and _line_up(saved, new):
             for position, (key, item) in enumerate(saved.items.items()):
                 found = new.items.get(key, _ABSENT)
+                before = old.items.get(key, _ABSENT) if isinstance(old, Branch) else _ABSENT
                 if found is item:
+                    self._note_arrival(before, found)
                     continue
                 inner = child_path(path, key, position)
-                before = old.items.get(key, _ABSENT) if isinstance(old, Branch) else _ABSENT
                 if found is not _ABSENT:
                     self._compare(inner, item, found, before)
                 elif isinstance(item, Branch) and not item.items:
@@ -126,12 +126,16 @@ class Handover:
                     self._change(inner)
         # What has been written to is not as it was, so a sample is enough: at worst it misses a warning.
         elif same(saved, new, sampled=(was_written := _was_written(old, new))):
-            if isinstance(saved, Tensor) and isinstance(new, Tensor) and _overflows(saved, new):
+            self._note_arrival(old, new)
+            if isinstance(saved, Tensor) and isinstance(new, Tensor) and _overflows(saved, new, old):
                 self._findings.overflow(path, new.dtype)
         elif old is not _ABSENT and same(old, new) and not was_written:
             self._stale.append((path, saved, new))
         else:
             self._change(path)
+
+    def _note_arrival(self, old: Any, new: Any) -> None:
+        self._has_taken_any = self._has_taken_any or (old is not _ABSENT and not same(old, new))
 
     def _change(self, path: str) -> None:
         self._has_adapted = True
@@ -139,7 +143,7 @@ class Handover:
 
     def _judge(self) -> None:
         """A loader may put a value by until its next use, as samplers do, or act on it and keep its own."""
-        held, known = self._held(), set(map(id, self._tensors))
+        held, known = containers.nearest_to(self._owner), set(map(id, self._tensors))
         gained = [picture(each) for each in held if isinstance(each, (Tensor, np.ndarray)) and id(each) not in known]
         reported = [each for each in leaves_of(self._new) if isinstance(each, (Tensor, Digest))]
         put_by = (_scalars(held) - self._scalars) - (_scalars(leaves_of(self._new)) - _scalars(leaves_of(self._old)))
@@ -154,17 +158,21 @@ class Handover:
                 isinstance(each, Tensor) and places_of(each) == places_of(value) for each in gained
             )
 
+        read = loaders.keys_read_by(held)
         for path, saved, new in self._stale:
-            leaves = list(leaves_of(saved))
-            tensors = [each for each in leaves if isinstance(each, (Tensor, Digest))]
-            if all(map(is_put_by, tensors or leaves)) and (tensors or put_by):
+            leaves, keys = list(leaves_of(saved)), path.removeprefix(self._path).split(".")
+            arrays = [each for each in leaves if isinstance(each, (Tensor, Digest))]
+            is_read = not read.isdisjoint(keys)
+            if all(map(is_put_by, arrays or leaves)) and (arrays or put_by):
+                # A loader that takes some values at once, and keeps the whole dict, may have forgotten the rest.
+                self._findings.changed += [path] * (self._has_taken_any and not is_read)
                 continue
-            is_acted_on = is_new(new) if tensors else bool(put_by) or self._has_adapted or names_a_version(path)
-            (self._findings.changed if is_acted_on else self._findings.lost).append(path or "the state")
-
-
-def names_a_version(key: object) -> bool:
-    return "version" in str(key).rpartition(".")[2].lower()
+            if arrays:
+                is_meant = is_new(new) or (is_read and all(math.prod(each.shape) == 1 for each in arrays))
+            else:
+                is_label = all(type(each) is str for each in leaves) or _OF_THE_WRITER.search(keys[-1]) is not None
+                is_meant = is_read or is_label or bool(put_by) or self._has_adapted or not self._strict
+            (self._findings.changed if is_meant else self._findings.lost).append(path or "the state")
 
 
 def _line_up(saved: Branch, new: Branch) -> bool:
@@ -181,7 +189,10 @@ def _was_written(old: Any, new: Any) -> bool:
     return is_same_tensor and writes_to(new) != old.writes
 
 
-def _overflows(saved: Tensor, new: Tensor) -> bool:
+def _overflows(saved: Tensor, new: Tensor, old: Any) -> bool:
     if isinstance(saved, Sharded) or not casts.may_overflow(saved.dtype, new.dtype):
         return False
-    return any(casts.overflows(block, new.dtype) for block in transfer.blocks_of(saved))
+    had = transfer.blocks_of(new) if type(new) is not Sharded and same(old, new) else repeat(None)
+    return any(
+        casts.overflows(block, new.dtype, own) for block, own in zip(transfer.blocks_of(saved), had, strict=False)
+    )

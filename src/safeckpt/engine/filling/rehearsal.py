@@ -1,11 +1,14 @@
 """Trying a load on a copy, where the target's own code may rename keys, resize buffers or upgrade old versions."""
 
 import copy
+import functools
 import inspect
 import logging
 import math
+import types
 from collections import OrderedDict
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,7 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from safeckpt.core import containers, internals
+from safeckpt.core import containers, internals, loaders
+from safeckpt.core.comparison import picture, same
 from safeckpt.core.sharded import dtensors
 from safeckpt.core.sharded.tensor import Sharded
 from safeckpt.format.structure import parents
@@ -22,6 +26,7 @@ logger = logging.getLogger("safeckpt")
 
 _SMALL_BYTES = 16 << 20
 _SMALL_COUNT = 50_000
+_LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 
 
 def hooked_modules(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
@@ -42,21 +47,27 @@ def outermost(modules: Mapping[str, nn.Module], key: str) -> str | None:
 
 
 def small_copy(value: Any) -> Any:
-    """A deep copy to try things on. None unless making one is cheap, possible, and harmless when it is dropped."""
-    size = 0
-    for count, each in enumerate(containers.reachable_from(value)):
-        is_special = isinstance(each, DataLoader) or dtensors.is_distributed(each) or hasattr(type(each), "__del__")
-        # A copy of an optimizer has only the attributes that torch's own have.
-        is_special |= isinstance(each, torch.optim.Optimizer) and not type(each).__module__.startswith("torch.optim.")
-        if isinstance(each, np.ndarray) or (isinstance(each, Tensor) and not nn.parameter.is_lazy(each)):
-            size += math.prod(each.shape) * each.itemsize
-        if is_special or size > _SMALL_BYTES or count > _SMALL_COUNT:
-            return None
+    """A deep copy to try a load on. None unless that is cheap, tells the truth, and can touch nothing live."""
+    held = list(islice(containers.reachable_from(value), _SMALL_COUNT))
+    arrays = [each for each in held if isinstance(each, (Tensor, np.ndarray)) and not isinstance(each, _LAZY)]
+    if len(held) == _SMALL_COUNT or sum(math.prod(each.shape) * each.itemsize for each in arrays) > _SMALL_BYTES:
+        return None
+    if any(map(_spoils_a_copy, held)) or not loaders.is_self_contained(held):
+        return None
     try:
-        return copy.deepcopy(value)
+        made = copy.deepcopy(value)
+        return made if same(picture(made.state_dict()), picture(value.state_dict())) else None
     except Exception as error:  # as for a lock or an open file
         logger.debug("A %s cannot be copied, so its loading is not tried out: %r", type(value).__name__, error)
         return None
+
+
+def _spoils_a_copy(value: Any) -> bool:
+    is_torchs = str(getattr(value, "__module__", "")).startswith("torch.")
+    # A copy shares its callbacks with the original. One of an optimizer has only the attributes that torch's own have.
+    if isinstance(value, (types.FunctionType, functools.partial, torch.optim.Optimizer)):
+        return not is_torchs
+    return isinstance(value, DataLoader) or dtensors.is_distributed(value) or hasattr(type(value), "__del__")
 
 
 def as_state_dict(values: Mapping[str, Any], versions: Mapping[str, Any] | None) -> OrderedDict[str, Any]:

@@ -15,8 +15,7 @@ from safeckpt.core.comparison import picture, same
 from safeckpt.core.kinds import classes, registry
 from safeckpt.core.kinds.classes import is_stateful
 from safeckpt.core.paths import child_path
-from safeckpt.core.refilling import Refilling
-from safeckpt.core.sharded import dtensors
+from safeckpt.core.refilling import Refilling, addresses_of
 from safeckpt.core.sharded.optimizers import is_optimizer
 from safeckpt.core.survey import Survey
 from safeckpt.engine.filling.delegating import Delegation
@@ -61,7 +60,7 @@ class _Liveness:
         if type(value) in containers.SCALARS:
             return False
         if isinstance(value, Tensor):
-            return not among_data or value.requires_grad or type(value) is not Tensor or dtensors.is_distributed(value)
+            return not among_data or type(value) is not Tensor
         if type(value) in _GENERATORS or is_stateful(value):
             return True
         if (key := (id(value), among_data)) not in self._known:
@@ -74,6 +73,13 @@ class _Liveness:
 
 def _holds_data(container: Any) -> bool:
     return not isinstance(container, (Mapping, list, tuple))
+
+
+def _is_fixed(value: Any, among_data: bool) -> bool:
+    """Whether it is live through dicts, lists and tuples alone, as a state dict or a dict of modules is."""
+    if among_data or is_stateful(value) or not isinstance(value, (Mapping, list, tuple)):
+        return not among_data and (isinstance(value, Tensor) or type(value) in _GENERATORS or is_stateful(value))
+    return any(_is_fixed(item, False) for item in (containers.items_of(value) or {}).values())
 
 
 def _items_of(value: Any) -> dict[Any, Any] | None:
@@ -135,12 +141,15 @@ class _Walk:
         plan.visit = self.visit
         self._structure = plan.checkpoint.structure
         self._is_live = _Liveness()
-        self._refilling = Refilling()
+        self._refilling = Refilling(self._taken, are_entries_apart=plan.checkpoint.has_entry_files)
         self._data: dict[str, Node] = {}
         self._loaded: dict[str, Any] = {}
         self._visited: dict[tuple[int, int], object] = {}
         self.models: dict[str, tuple[nn.Module, Spot]] = {}
         self._optimizers: list[tuple[Any, Spot, str]] = []
+
+    def _taken(self) -> set[int]:
+        return addresses_of(self._survey.held_by_models()).union(*(claim() for claim in self._plan.claims))
 
     def visit(self, target: Any, spot: Spot, path: str, among_data: bool = False) -> _Outcome:
         if is_stateful(target):
@@ -196,8 +205,8 @@ class _Walk:
             )
         elif self._refilling.replaced:
             self._plan.warn(
-                f"{some_of(self._refilling.replaced)} were saved in another shape or dtype, so they are new objects. "
-                "Whatever else holds the old ones still has the old values."
+                f"{some_of(self._refilling.replaced)} could not be filled in place: saved in another shape or dtype, "
+                "or held under another entry too. Whatever else holds the old object does not follow the new one."
             )
 
     def _data_at(self, old: Any, node: Node, path: str) -> _Outcome:
@@ -211,36 +220,50 @@ class _Walk:
         among_data = among_data or _holds_data(target)
         saved = matched(plan.checkpoint, items, spot.node)
         live = {key for key, item in items.items() if self._is_live(item, among_data)}
+        # Where only data would have been, as beside a generator in a namespace, items may come and go as data does.
+        is_open = (
+            bool(path)
+            and not isinstance(target, (list, tuple, deque, np.ndarray))
+            and not _is_fixed(target, among_data)
+        )
         outcomes: dict[Any, _Outcome] = {}
         for position, (key, item) in enumerate(items.items()):
             inner = child_path(path, key, position)
-            if key not in saved:
-                plan.report.missing.append(inner)
-            elif key in live:
-                outcomes[key] = self.visit(
-                    item, Spot(saved[key].node, joined(spot.path, saved[key].label)), inner, among_data
-                )
-            else:
+            if key in saved and key in live:
+                place = Spot(saved[key].node, joined(spot.path, saved[key].label))
+                outcomes[key] = self.visit(item, place, inner, among_data)
+            elif key in saved:
                 outcomes[key] = self._data_at(item, saved[key].node, inner)
-        labels, taken = (
-            [child.label for child in self._structure.contents(spot.node)],
-            [c.label for c in saved.values()],
-        )
-        left = [joined(path, label) for label in (Counter(labels) - Counter(taken)).elements()]
-        # The caller chooses among a checkpoint's entries. Further down, what is left over is a difference.
-        (plan.report.unexpected if path or isinstance(target, (list, tuple)) else plan.report.ignored).extend(left)
+            elif key in live or not is_open:
+                plan.report.missing.append(inner)
+        children, taken = self._structure.contents(spot.node), Counter(child.label for child in saved.values())
+        for child in children:
+            if taken[child.label]:
+                taken[child.label] -= 1
+            elif is_open and type(child.key) is not list and not self._is_of_live_object(child.node):
+                outcomes[child.key] = self._data_at(None, child.node, joined(path, child.label))
+            elif path or isinstance(target, (list, tuple)):
+                plan.report.unexpected.append(joined(path, child.label))
+            else:  # the caller chooses among a checkpoint's entries
+                plan.report.ignored.append(child.label)
         if not path and live and live.isdisjoint(saved):
             plan.problems.append("Nothing at all would be loaded, other than plain values.")
         if len(saved) < len(items):
-            plan.hints.append(f"{spot.path or 'The checkpoint'} holds {some_of(labels, 10) or 'no entries'}.")
+            held = some_of([child.label for child in children], 10) or "no entries"
+            plan.hints.append(f"{repr(spot.path) if spot.path else 'The checkpoint'} holds {held}.")
         if keys := {key: child for key, child in saved.items() if isinstance(key, Tensor)}:
             plan.checks.append(partial(self._check_order, keys, path))
 
         def fill() -> Any:
             results = {key: outcome() for key, outcome in outcomes.items()}
-            return containers.with_items(target, {key: new for key, new in results.items() if new is not items[key]})
+            return containers.with_items(
+                target, {key: new for key, new in results.items() if key not in items or new is not items[key]}
+            )
 
         return fill
+
+    def _is_of_live_object(self, node: Node) -> bool:
+        return self._structure.versions(node) is not None or self._structure.is_optimizer_state(node)
 
     def _check_order(self, keys: Mapping[Tensor, Child], path: str, findings: Findings) -> None:
         """Tensors as keys can be told apart only once they have their values back."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from safeckpt.core import internals
 from safeckpt.core.devices import Placement
 from safeckpt.core.internals import offloading
+from safeckpt.core.refilling import addresses_of
 from safeckpt.engine.checkpoint import Checkpoint
 from safeckpt.engine.filling import rehearsal
 from safeckpt.engine.filling.fit import Ties, holds_plain_values, misfit
@@ -251,11 +252,12 @@ class Filling:
         def complete() -> None:
             self._packed.complete()
             missing = extra.give_to(
-                lambda state: self._complete(values | state, [*streamed, *self._settled.covered], plan.strict)
+                None, lambda state: self._complete(values | state, [*streamed, *self._settled.covered], plan.strict)
             )
             plan.report.missing.extend(joined(path, name) for name in missing)
             check.excuse(missing)
 
+        plan.claims.append(lambda: addresses_of(weights.live.values()))
         plan.preparations.append(prepare)
         plan.completions.append(complete)
         plan.checks.append(check)

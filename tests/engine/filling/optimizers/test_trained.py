@@ -67,7 +67,7 @@ def test_a_layer_that_is_frozen_in_another_way_is_named(tmp_path, caplog, was, n
 
     with safeckpt.Checkpointer(tmp_path, build(was)) as ckpt:
         ckpt.save(4)
-    for flag, expected in ((was, ""), (now, f"'model.1.weight', 'model.1.bias' were {was} when this was saved")):
+    for flag, expected in ((was, ""), (now, f"is {now} now: 'model.1.weight', 'model.1.bias'")):
         with safeckpt.Checkpointer(tmp_path, build(flag)) as ckpt:
             ckpt.resume()
         assert expected in caplog.text and bool(caplog.text) == bool(expected)

@@ -9,7 +9,7 @@ from typing import Any
 
 from safeckpt.core.comparison import LIVE, leaves_of, picture
 from safeckpt.core.sharded import dtensors, zero
-from safeckpt.core.sharded.masters import SAMPLED
+from safeckpt.core.sharded.masters import SAMPLED, likeness
 from safeckpt.core.sharded.optimizers import OptimizerView, parameters_of
 from safeckpt.core.sharded.slots import FlatOptimizer
 from safeckpt.core.sharded.tensor import Sharded, identity_of
@@ -296,7 +296,12 @@ class _OptimizerFilling:
                 stacklevel=2,
             )
         is_alone = self._plan.stand_ins.keys().isdisjoint(map(identity_of, self._parameters))
-        if self._masters and is_alone and isinstance(flat, zero.ZeroOptimizer) and any(flat.likenesses().values()):
+        if (
+            self._masters
+            and is_alone
+            and isinstance(flat, zero.ZeroOptimizer)
+            and any(likeness(*pair) for pair in flat.samples().values())
+        ):
             warnings.warn(
                 f"{self._checkpoint.name}: the fp32 masters of {self._path!r} are not the model's weights, and will "
                 "replace them at the next step. Load the model in the same call, or before the optimizer.",

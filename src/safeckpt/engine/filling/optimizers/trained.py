@@ -45,7 +45,7 @@ def plan_trained(
         ]
         if odd:
             plan.warn(
-                f"{some_of(list(map(pairing.label, odd)))} were {was} when this was saved, and are {now} now. "
+                f"what was {was} when this was saved is {now} now: {some_of(list(map(pairing.label, odd)))}. "
                 "requires_grad is not restored: set it as it was at that step, to go on as before."
             )
 
