@@ -9,6 +9,7 @@ import bisect
 import dataclasses
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
@@ -67,7 +68,9 @@ def reorder(checkpoint: Checkpoint, optimizer: Spot, weight_of: WeightOf) -> Non
         chosen = [min([*counts, 1], key=group.distance) for group in groups]
         found = [each for group, count in zip(groups, chosen, strict=True) for each in group.samples(count)]
     name = optimizer.path or "the optimizer"
-    if len(counts) > 1 or are_misplaced(found):
+    # The best of many orders fits somewhat by chance, so more must fit exactly than not at all.
+    tally = Counter(starmap(likeness, found))
+    if len(counts) > 1 or are_misplaced(found) or tally[Likeness.UNRELATED] > max(1, tally[Likeness.SAME]):
         reason = (
             f"{name!r} has fp32 masters that are not the saved weights. safeckpt 0.1.0 saved a ZeRO optimizer's state "
             "under the wrong names where DeepSpeed reorders its buffers, and the order cannot be worked out here. The "
