@@ -74,7 +74,8 @@ def keys_read_by(objects: Iterable[Any]) -> set[str]:
     kept = (method for method in methods if method.__name__ != "state_dict")
     constants = [each for method in kept for code in _code_within(method.__code__) for each in code.co_consts]
     flat = (item for each in constants for item in (each if isinstance(each, (tuple, frozenset)) else [each]))
-    return {each for each in flat if type(each) is str}
+    # Python 3.10 keeps the names of inner functions among the constants.
+    return {each for each in flat if type(each) is str and "<locals>" not in each}
 
 
 def is_self_contained(objects: Iterable[Any]) -> bool:
