@@ -256,11 +256,12 @@ class ZeroOptimizer(FlatOptimizer):
     def __init__(self, zero: Any) -> None:
         _check_optimizer(zero)
         self._zero, self._is_stage_3 = zero, type(zero).__name__ == _STAGE_3
-        groups: list[list[Member]] = (
-            [[] for _ in zero.optimizer.param_groups] if self._is_stage_3 else _flat_members(zero)
-        )
-        for number, parameters in enumerate(zero.fp16_groups if self._is_stage_3 else ()):
-            groups[zero.sub_group_to_group_id[number]] += [_stage_3_member(zero, each) for each in parameters]
+        if self._is_stage_3:
+            groups: list[list[Member]] = [[] for _ in zero.optimizer.param_groups]
+            for number, parameters in enumerate(zero.fp16_groups):
+                groups[zero.sub_group_to_group_id[number]] += [_stage_3_member(zero, each) for each in parameters]
+        else:
+            groups = _flat_members(zero)
         super().__init__(zero.optimizer, groups)
 
     @property
@@ -283,13 +284,14 @@ class ZeroOptimizer(FlatOptimizer):
 
     def check_masters(self, engine: Any) -> None:
         """The layout of the buffers is DeepSpeed's own affair, and it may change."""
-        found = {position: likeness(*pair) for position, pair in self.samples().items()}
+        samples = self.samples()
+        found = {position: likeness(*pair) for position, pair in samples.items()}
         if not any(found.values()):
             return
         named = () if engine is None else engine.module.named_parameters()
         names: dict[object, str] = {id(each): name for name, each in named}
         odd = some_of([names.get(identity_of(self.members[n].parameter), f"parameter {n}") for n in found if found[n]])
-        if are_misplaced(self.samples().values()) and not only_warns():
+        if are_misplaced(samples.values()) and not only_warns():
             raise Refusal(
                 f"what safeckpt takes for the fp32 masters of {odd} are not their weights. If you have set the weights "
                 "since deepspeed.initialize, the next step would undo that: set them before it, or with load_into. If "

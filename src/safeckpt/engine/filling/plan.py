@@ -19,7 +19,7 @@ from safeckpt.core.sharded.modules import StandIns
 from safeckpt.core.sharded.tensor import Sharded, pieces_to_fill
 from safeckpt.engine.checkpoint import Checkpoint
 from safeckpt.engine.filling.locating import Spot
-from safeckpt.engine.filling.postcheck import PARTLY_WRITTEN, Findings
+from safeckpt.engine.filling.postcheck import MOST_LISTED, PARTLY_WRITTEN, Findings
 from safeckpt.engine.reading.compare import largest_difference
 from safeckpt.engine.reading.materialize import dtype_of, read_targets
 from safeckpt.engine.reading.reader import Target
@@ -29,8 +29,6 @@ from safeckpt.format.entries import Entry
 from safeckpt.runtime import collector
 
 logger = logging.getLogger("safeckpt")
-
-_MOST_LISTED = 20
 
 
 def called(path: str) -> str:
@@ -106,10 +104,10 @@ class Plan:
         lines = [f"{self.checkpoint.name} does not fit the target{', and nothing was changed' * is_untouched}."]
         for title, names in (("Missing from", report.missing), ("Unexpected in", report.unexpected)):
             if names:
-                lines.append(f"{title} the checkpoint: {some_of(names, _MOST_LISTED)}.")
-        lines += self.problems[:_MOST_LISTED]
-        if len(self.problems) > _MOST_LISTED:
-            lines.append(f"And {len(self.problems) - _MOST_LISTED} more such differences.")
+                lines.append(f"{title} the checkpoint: {some_of(names, MOST_LISTED)}.")
+        lines += self.problems[:MOST_LISTED]
+        if len(self.problems) > MOST_LISTED:
+            lines.append(f"And {len(self.problems) - MOST_LISTED} more such differences.")
         lines += self.hints
         if not self.problems and self.is_lenience_safe:
             lines.append(lenient_way)

@@ -24,7 +24,7 @@ logger = logging.getLogger("safeckpt")
 
 PARTLY_WRITTEN = "The target is partly written: load a sound checkpoint into it before using it."
 
-_MOST_LISTED = 20
+MOST_LISTED = 20
 # Keys with these words describe the code or the process that saved, and are not meant to come back.
 _OF_THE_WRITER = re.compile(r"(^|_)(version|time|timestamp|date|at|pid|host|hostname|rank|world_size)$|^version_", re.I)
 _ABSENT = object()
@@ -44,10 +44,10 @@ class Findings:
 
     def errors(self) -> list[str]:
         lost = (
-            f"{some_of(self.lost, _MOST_LISTED)} did not arrive: the target still has what it had before. Have its "
+            f"{some_of(self.lost, MOST_LISTED)} did not arrive: the target still has what it had before. Have its "
             "load_state_dict take all that its state_dict gives."
         )
-        return [*[lost] * bool(self.lost), *islice(dict.fromkeys(self.problems), _MOST_LISTED)]
+        return [*[lost] * bool(self.lost), *islice(dict.fromkeys(self.problems), MOST_LISTED)]
 
     def report(self, name: str) -> None:
         if errors := self.errors():
