@@ -52,9 +52,10 @@ class Writer:
             synced(folder / self.file)
 
 
-OURS, UNSYNCED = "safeckpt", "save_file, no fsync"
+OURS, NOT_DURABLE, UNSYNCED = "safeckpt", "safeckpt, durable=False", "save_file, no fsync"
 WRITERS = {
     OURS: Writer("ours", lambda work, path: safeckpt.save(work.live, path)),
+    NOT_DURABLE: Writer("ours", lambda work, path: safeckpt.save(work.live, path, durable=False)),
     UNSYNCED: Writer("plain", _save_file),
     "save_file": Writer("plain", _save_file, then_sync=True),
     "torch.save": Writer("pickled", lambda work, path: torch.save(work.state, path), then_sync=True),

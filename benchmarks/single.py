@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import disk, workloads
 from benchmarks.measure import available_memory, evict, interleaved, remove, report_ratio, touch_memory, warm
-from benchmarks.peers import INTO_A_MODEL, INTO_NEW_TENSORS, OURS, UNSYNCED, WRITERS, Reader
+from benchmarks.peers import INTO_A_MODEL, INTO_NEW_TENSORS, NOT_DURABLE, OURS, UNSYNCED, WRITERS, Reader
 from benchmarks.workloads import Workload, tensors_in
 
 DISK = "the raw disk"
@@ -40,7 +40,7 @@ class Contest:
         """The targets are against save_file with no fsync, the fastest peer with it, and the disk."""
         work, folder = self._work, self._folder
         contenders = {name: partial(each, work, folder) for name, each in WRITERS.items() if self._takes_part(name)}
-        peers = [name for name in contenders if name not in (OURS, UNSYNCED)]
+        peers = [name for name in contenders if name not in (OURS, NOT_DURABLE, UNSYNCED)]
         if self._takes_part(DISK):
             contenders[DISK] = partial(disk.write, folder / "raw", work.nbytes)
 
@@ -54,6 +54,8 @@ class Contest:
         for names, target in zip(([UNSYNCED], peers, [DISK]), targets, strict=True):
             if names and names[0] in medians:
                 report_ratio(medians, OURS, names, target)
+        if NOT_DURABLE in medians:
+            report_ratio(medians, NOT_DURABLE, [UNSYNCED], None)
         return medians
 
     def _fitting(self, readers: Mapping[str, Reader], *, cached: bool) -> dict[str, Reader]:
