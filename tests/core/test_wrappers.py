@@ -6,9 +6,10 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper, offload_wrapper
 
 import safeckpt
+from tests.ranks import torch_wrappers
+from tests.support.cases import Launch, each_case_of
 from tests.support.compare import assert_same
 from tests.support.models import HasChildCalledModule, Tied, WithExtraState
-from tests.support.processes import run_ranks
 
 
 def compiled(module):
@@ -71,5 +72,11 @@ def test_unwrap_takes_only_modules():
         safeckpt.unwrap({})
 
 
-def test_ddp_on_real_ranks(tmp_path):
-    assert run_ranks("torch_wrappers.py", tmp_path).count("passed") == 2
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    return Launch(torch_wrappers, tmp_path_factory.mktemp("ranks"))
+
+
+@each_case_of(torch_wrappers)
+def test_ddp_on_real_ranks(launch, name):
+    launch.check(name)

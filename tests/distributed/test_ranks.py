@@ -1,13 +1,34 @@
+import pytest
+
 import safeckpt
-from tests.support.processes import run_ranks
+from tests.ranks import ddp_runs
+from tests.support.cases import Launch, each_case_of
 from tests.support.runs import training_state
 
 
-def test_a_checkpointer_under_ddp(tmp_path, caplog):
-    for ranks in (2, 3):
-        assert run_ranks("ddp_runs.py", tmp_path, ranks=ranks, torchrun=ranks == 2).count("all cases passed") == ranks
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    return Launch(ddp_runs, tmp_path_factory.mktemp("ranks"), torchrun=True)
+
+
+@pytest.fixture(scope="module")
+def three(two):
+    return Launch(ddp_runs, two.folder, ranks=3)
+
+
+@each_case_of(ddp_runs)
+def test_on_two_ranks(two, name):
+    two.check(name)
+
+
+@each_case_of(ddp_runs, ranks=3)
+def test_on_three_ranks(three, name):
+    three.check(name)
+
+
+def test_one_process_resumes(two, caplog):
     state = training_state()
-    with safeckpt.Checkpointer(tmp_path / "a_resume_is_bit_identical_on_each_rank" / "broken", state) as ckpt:
+    with safeckpt.Checkpointer(two.folder / "a_resume_is_bit_identical_on_each_rank" / "broken", state) as ckpt:
         assert ckpt.resume(step=2) == 2
     assert state["data"].position == 4
     assert "saved by 2 ranks, and this run has 1" in caplog.text

@@ -12,19 +12,30 @@ import torch
 
 import safeckpt
 from safeckpt.format.manifest import MANIFEST
+from tests.ranks import sharded_faults, sharded_runs, sharded_zero_options
+from tests.support.cases import Launch, deepspeed_is_missing, each_case_of
 from tests.support.compare import assert_same
 from tests.support.files import flip, stock_tensors
-from tests.support.processes import ROOT, environment, python, run, run_ranks
+from tests.support.processes import ROOT, environment, python, run
 from tests.support.sharded import ZEROS, Net, assert_carried_over, resume_run, state_under, take_steps, whole
 
-KINDS = ["fsdp2", "tp", "fsdp1", "fsdp1-flat", *ZEROS]
+with_deepspeed = pytest.mark.skipif(bool(deepspeed_is_missing()), reason="needs DeepSpeed")
+KINDS = ["fsdp2", "tp", "fsdp1", "fsdp1-flat", *(pytest.param(kind, marks=with_deepspeed) for kind in ZEROS)]
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("runs")
-    assert run_ranks("sharded_runs.py", folder).count("all cases passed") == 2
-    return folder
+def two(tmp_path_factory):
+    return Launch(sharded_runs, tmp_path_factory.mktemp("ranks"))
+
+
+@each_case_of(sharded_runs)
+def test_on_two_ranks(two, name):
+    two.check(name)
+
+
+@pytest.fixture(scope="module")
+def runs(two):
+    return two.folder
 
 
 @pytest.fixture
@@ -40,9 +51,24 @@ def plain_state_like(kind):
     return state
 
 
-@pytest.mark.parametrize("ranks", [3, 4])
-def test_other_numbers_of_ranks_and_meshes_of_two_dimensions(runs, ranks):
-    assert run_ranks("sharded_runs.py", runs, ranks=ranks).count("all cases passed") == ranks
+@pytest.fixture(scope="module")
+def three(runs):
+    return Launch(sharded_runs, runs, ranks=3)
+
+
+@each_case_of(sharded_runs, ranks=3)
+def test_resharding_to_three_ranks(three, name):
+    three.check(name)
+
+
+@pytest.fixture(scope="module")
+def four(runs):
+    return Launch(sharded_runs, runs, ranks=4)
+
+
+@each_case_of(sharded_runs, ranks=4)
+def test_meshes_of_two_dimensions(four, name):
+    four.check(name)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -113,14 +139,35 @@ def test_damage_to_any_file_is_found(checkpoint):
             path.write_bytes(content)
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
-def test_zeros_options_and_the_optimizers_beside_it(tmp_path, ranks):
-    pytest.importorskip("deepspeed")
-    assert run_ranks("sharded_zero_options.py", tmp_path, ranks=ranks).count("all cases passed") == ranks
+@pytest.fixture(scope="module")
+def options_on_two(tmp_path_factory):
+    return Launch(sharded_zero_options, tmp_path_factory.mktemp("ranks"))
 
 
-def test_faults_and_refusals(tmp_path):
-    assert run_ranks("sharded_faults.py", tmp_path).count("all cases passed") == 2
+@each_case_of(sharded_zero_options)
+def test_optimizers_on_two_ranks(options_on_two, name):
+    options_on_two.check(name)
+
+
+@pytest.fixture(scope="module")
+def options_on_three(tmp_path_factory):
+    return Launch(sharded_zero_options, tmp_path_factory.mktemp("ranks"), ranks=3)
+
+
+@pytest.mark.slow
+@each_case_of(sharded_zero_options, ranks=3)
+def test_optimizers_on_three_ranks(options_on_three, name):
+    options_on_three.check(name)
+
+
+@pytest.fixture(scope="module")
+def failures(tmp_path_factory):
+    return Launch(sharded_faults, tmp_path_factory.mktemp("ranks"))
+
+
+@each_case_of(sharded_faults)
+def test_failures_and_refusals(failures, name):
+    failures.check(name)
 
 
 def test_a_rank_that_dies_while_it_writes_is_named_and_nothing_is_committed(tmp_path):

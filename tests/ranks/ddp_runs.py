@@ -1,14 +1,11 @@
 """Run on two ranks, and then on three: a Checkpointer under DDP."""
 
 import errno
-import logging
 import math
 import os
 import signal
-import sys
 import time
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +16,7 @@ import safeckpt
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.engine.writing import snapshot
 from safeckpt.training import schedule
+from tests.support.cases import case, count, folder, logged, rank, run_cases
 from tests.support.compare import assert_same
 from tests.support.files import flip, full_disk
 from tests.support.runs import (
@@ -33,12 +31,6 @@ from tests.support.runs import (
     value_of,
 )
 
-folder = Path(sys.argv[1])
-dist.init_process_group("gloo")
-rank, count = dist.get_rank(), dist.get_world_size()
-logged = []
-logging.getLogger("safeckpt").addFilter(lambda record: logged.append(record.getMessage()))
-
 
 def state_files(path):
     return sorted(file.name.removesuffix(".safetensors") for file in (path / "state").iterdir())
@@ -51,6 +43,7 @@ def on(chosen, action):
     dist.barrier()
 
 
+@case()
 def a_resume_is_bit_identical_on_each_rank(root):
     train(root / "unbroken", unbroken := training_state())
     train(root / "broken", training_state(), stop=5)
@@ -66,6 +59,7 @@ def a_resume_is_bit_identical_on_each_rank(root):
     assert safeckpt.verify(root / "broken" / "checkpoint-4").ok
 
 
+@case()
 def buffers_and_values_stay_with_their_rank(root):
     def build(value):
         model = nn.BatchNorm1d(2)
@@ -81,6 +75,7 @@ def buffers_and_values_stay_with_their_rank(root):
     )
 
 
+@case()
 def weights_that_differ_are_saved_by_each_rank(root):
     state = small_state(rank)
     with safeckpt.Checkpointer(root, state) as ckpt:
@@ -90,6 +85,7 @@ def weights_that_differ_are_saved_by_each_rank(root):
     assert resumed(root) == (1, rank)
 
 
+@case()
 def a_signal_on_one_rank_stops_all_at_the_same_step(root):
     def each_step(step):
         if (rank, step) == (1, 3):
@@ -100,6 +96,7 @@ def a_signal_on_one_rank_stops_all_at_the_same_step(root):
     assert (caught.value.code, steps_in(root)) == (128 + signal.SIGUSR1, [3])
 
 
+@case()
 def one_ranks_clock_decides_for_all(root):
     with safeckpt.Checkpointer(root, small_state(), every=timedelta(hours=1)) as ckpt:
         assert not ckpt.maybe_save(1)
@@ -109,6 +106,7 @@ def one_ranks_clock_decides_for_all(root):
     assert steps_in(root) == [2]
 
 
+@case()
 def damage_that_one_rank_finds_sends_all_back(root):
     torch.manual_seed(rank)
     save_steps(root, [1, 2])
@@ -118,6 +116,7 @@ def damage_that_one_rank_finds_sends_all_back(root):
     assert steps_in(root) == [1]
 
 
+@case()
 def a_misfit_on_one_rank_changes_nothing_on_any(root):
     save_steps(root, [1])
     state = small_state(5) | ({"more": 0} if rank else {})
@@ -129,6 +128,7 @@ def a_misfit_on_one_rank_changes_nothing_on_any(root):
     assert value_of(state) == 5
 
 
+@case()
 def a_full_disk_on_one_rank_raises_on_all(root):
     torch.manual_seed(rank)
     save_steps(root, [1])
@@ -145,12 +145,14 @@ def a_full_disk_on_one_rank_raises_on_all(root):
         on(0, lambda: assert_same(os.listdir(root), ["checkpoint-1"]))
 
 
+@case()
 def a_refusal_on_one_rank_raises_on_all(root):
     state = small_state() | {"hook": (lambda: 0) if rank else None}
     with safeckpt.Checkpointer(root, state) as ckpt, pytest.raises(safeckpt.UnsupportedValueError, match="'hook'"):
         ckpt.save(1)
 
 
+@case()
 def one_rank_short_of_memory_takes_all_to_the_foreground(root):
     torch.manual_seed(rank)
     with pytest.MonkeyPatch.context() as patch, safeckpt.Checkpointer(root, small_state()) as ckpt:
@@ -159,12 +161,14 @@ def one_rank_short_of_memory_takes_all_to_the_foreground(root):
         assert steps_in(root) == [1]
 
 
+@case()
 def ranks_at_different_steps_are_told_so(root):
     pattern = r"Rank 0 is at maybe_save\(0\), and rank 1 at maybe_save\(1\)"
     with pytest.raises(safeckpt.CheckpointError, match=pattern), safeckpt.Checkpointer(root, small_state()) as ckpt:
         ckpt.maybe_save(rank)
 
 
+@case()
 def a_save_on_rank_0_alone_is_explained(root):
     with (
         pytest.raises(safeckpt.CheckpointError, match="if rank == 0"),
@@ -174,12 +178,7 @@ def a_save_on_rank_0_alone_is_explained(root):
             ckpt.save(1)
 
 
-def a_rank_that_raises_is_named_by_the_others(root):
-    error, pattern = (ZeroDivisionError, None) if rank == 1 else (safeckpt.CheckpointError, "Rank 1 did not join")
-    with pytest.raises(error, match=pattern), safeckpt.Checkpointer(root, small_state()) as ckpt:
-        ckpt.maybe_save(1 // (rank - 1) + 1 if rank == 1 else 1)
-
-
+@case()
 def a_rank_that_never_comes_is_named(root):
     with (
         pytest.raises(safeckpt.CheckpointError) as caught,
@@ -190,19 +189,22 @@ def a_rank_that_never_comes_is_named(root):
     assert rank or "Rank 1 did not join save(1)" in str(caught.value)
 
 
+@case()
 def ranks_with_different_roots_are_refused(root):
     with pytest.raises(safeckpt.CheckpointError, match="not the folder that rank 0 sees"):
         save_steps(root / str(rank), [1], timeout=4)
 
 
-def closing_straight_after_an_exchange_does_not_hang(_):
+@case()
+def closing_straight_after_an_exchange_does_not_hang():
     for number in range(50):
         ranks = Ranks(timedelta(seconds=20))
         assert ranks.exchange("a number", number) == [number] * count
         ranks.close()
 
 
-def another_number_of_ranks_resumes_and_says_what_differs(_):
+@case(ranks=3)
+def another_number_of_ranks_resumes_and_says_what_differs():
     state = training_state(seed=7)
     with safeckpt.Checkpointer(folder / "a_resume_is_bit_identical_on_each_rank" / "broken", state) as ckpt:
         assert ckpt.resume(step=2) == 2
@@ -215,33 +217,21 @@ def another_number_of_ranks_resumes_and_says_what_differs(_):
         resumed(folder / "weights_that_differ_are_saved_by_each_rank")
 
 
-CASES = {
-    2: [
-        a_resume_is_bit_identical_on_each_rank,
-        buffers_and_values_stay_with_their_rank,
-        weights_that_differ_are_saved_by_each_rank,
-        a_signal_on_one_rank_stops_all_at_the_same_step,
-        one_ranks_clock_decides_for_all,
-        damage_that_one_rank_finds_sends_all_back,
-        a_misfit_on_one_rank_changes_nothing_on_any,
-        a_full_disk_on_one_rank_raises_on_all,
-        a_refusal_on_one_rank_raises_on_all,
-        one_rank_short_of_memory_takes_all_to_the_foreground,
-        ranks_at_different_steps_are_told_so,
-        a_save_on_rank_0_alone_is_explained,
-        a_rank_that_never_comes_is_named,
-        ranks_with_different_roots_are_refused,
-        closing_straight_after_an_exchange_does_not_hang,
-    ],
-    3: [another_number_of_ranks_resumes_and_says_what_differs, a_rank_that_raises_is_named_by_the_others],
-}
-for check in CASES[count]:
-    check(folder / check.__name__)
-    dist.barrier()
+@case(ranks=3)
+def a_rank_that_raises_is_named_by_the_others(root):
+    error, pattern = (ZeroDivisionError, None) if rank == 1 else (safeckpt.CheckpointError, "Rank 1 did not join")
+    with pytest.raises(error, match=pattern), safeckpt.Checkpointer(root, small_state()) as ckpt:
+        ckpt.maybe_save(1 // (rank - 1) + 1 if rank == 1 else 1)
 
-with safeckpt.Checkpointer(folder / f"last-{count}", small_state()) as last:
-    last.save(1)
-    dist.barrier()
-    dist.destroy_process_group()
-assert steps_in(folder / f"last-{count}") == [1]
-print("all cases passed")
+
+@case(ranks=(2, 3))
+def the_process_group_may_end_before_the_run():
+    with safeckpt.Checkpointer(folder / f"last-{count}", small_state()) as last:
+        last.save(1)
+        dist.barrier()
+        dist.destroy_process_group()
+    assert steps_in(folder / f"last-{count}") == [1]
+
+
+if __name__ == "__main__":
+    run_cases()

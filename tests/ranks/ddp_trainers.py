@@ -4,8 +4,6 @@ import logging
 import os
 import shutil
 import signal
-import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,74 +12,96 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import safeckpt
+from tests.support.cases import case, folder, rank, run_cases
 from tests.support.compare import assert_same
 from tests.support.depth import if_thorough
 from tests.support.files import full_disk
 from tests.support.runs import steps_in
 from tests.support.trainers import IS_VERSION_4, MODELS, Rows, Stream, assert_resumes, gpt2, on, trained, weights
 
-folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
 DDP = {"ddp_backend": "gloo", "ddp_find_unused_parameters": False, "per_device_train_batch_size": 2, "timeout": 60}
 DDP |= {"num_train_epochs": 2, "save_steps": 3}
 
-for kind, model in MODELS.items():
+
+@case(*MODELS, ranks=3)
+def resumes_bit_for_bit(kind):
+    model = MODELS[kind]
     unbroken = assert_resumes(folder / kind, [6, *if_thorough(3)], model, **DDP, background=kind == "peft")
     assert isinstance(unbroken.model_wrapped, DistributedDataParallel)
     if rank == 0:  # which must not wait for the others
         unbroken.save_model(folder / kind / "out")
         assert safeckpt.verify(folder / kind / "out").ok
-assert_resumes(folder / "stream", [6, *if_thorough(3)], gpt2, **DDP, data=Stream(24), max_steps=8)
 
-# The best model, on every rank.
-best = {"eval_strategy": "steps", "eval_steps": 3, "load_best_model_at_end": True, "greater_is_better": True}
-made = trained(folder / "best", gpt2, **DDP | best, metric_for_best_model="loss", save_total_limit=2)
-assert_same(weights(made), dict(safeckpt.load(folder / "best/checkpoint-3")["model"]))
 
-# A run begun without safeckpt has each rank's random state too. DDP's buckets are all that it lacks.
-stock = DDP | {"ddp_find_unused_parameters": True, "data": Rows(noisy=False)}
-unbroken = trained(folder / "stock", gpt2, safe=False, **stock)
-dist.barrier()
-assert_same(weights(trained(folder / "stock", gpt2, resume=folder / "stock/checkpoint-6", **stock)), weights(unbroken))
+@case(ranks=3)
+def a_stream_resumes():
+    assert_resumes(folder / "stream", [6, *if_thorough(3)], gpt2, **DDP, data=Stream(24), max_steps=8)
 
-# Ranks 0 and 1 share a disk, and rank 2 has its own, on which the last save did not finish.
-with mock.patch.dict(os.environ, LOCAL_RANK=str(rank % 2)):
-    root, settings = folder / f"node-{rank // 2}", DDP | {"save_on_each_node": True, "save_total_limit": 2}
-    unbroken = trained(root, gpt2, **settings)
-    assert steps_in(root) == [6, 8] and safeckpt.verify(root / "checkpoint-8").ok
+
+@case(ranks=3)
+def every_rank_gets_the_best_model():
+    best = {"eval_strategy": "steps", "eval_steps": 3, "load_best_model_at_end": True, "greater_is_better": True}
+    made = trained(folder / "best", gpt2, **DDP | best, metric_for_best_model="loss", save_total_limit=2)
+    assert_same(weights(made), dict(safeckpt.load(folder / "best/checkpoint-3")["model"]))
+
+
+@case(ranks=3)
+def a_run_begun_without_safeckpt_resumes():
+    # A run begun without safeckpt has each rank's random state too. DDP's buckets are all that it lacks.
+    stock = DDP | {"ddp_find_unused_parameters": True, "data": Rows(noisy=False)}
+    unbroken = trained(folder / "stock", gpt2, safe=False, **stock)
     dist.barrier()
-    if rank == 2:
-        shutil.rmtree(root / "checkpoint-8")
-    with pytest.raises(safeckpt.CheckpointError, match="different checkpoints"):
-        trained(root, gpt2, resume=safeckpt.latest(root), **settings)
-    assert_same(weights(trained(root, gpt2, resume=True, seed=1, **settings)), weights(unbroken))
-    assert_same(weights(trained(folder / "shared", gpt2, **settings)), weights(unbroken))
+    assert_same(
+        weights(trained(folder / "stock", gpt2, resume=folder / "stock/checkpoint-6", **stock)), weights(unbroken)
+    )
 
 
-# What only another rank finds is logged by rank 0.
-def awkward_elsewhere():
-    model = gpt2()
-    model.register_buffer("turned", torch.zeros(3, 3).t() if rank else torch.zeros(3, 3))
-    return model
+@case(ranks=3)
+def each_node_saves_to_its_own_disk():
+    # Ranks 0 and 1 share a disk, and rank 2 has its own, on which the last save did not finish.
+    with mock.patch.dict(os.environ, LOCAL_RANK=str(rank % 2)):
+        root, settings = folder / f"node-{rank // 2}", DDP | {"save_on_each_node": True, "save_total_limit": 2}
+        unbroken = trained(root, gpt2, **settings)
+        assert steps_in(root) == [6, 8] and safeckpt.verify(root / "checkpoint-8").ok
+        dist.barrier()
+        if rank == 2:
+            shutil.rmtree(root / "checkpoint-8")
+        with pytest.raises(safeckpt.CheckpointError, match="different checkpoints"):
+            trained(root, gpt2, resume=safeckpt.latest(root), **settings)
+        assert_same(weights(trained(root, gpt2, resume=True, seed=1, **settings)), weights(unbroken))
+        assert_same(weights(trained(folder / "shared", gpt2, **settings)), weights(unbroken))
 
 
-with mock.patch.object(logging.getLogger("safeckpt"), "warning") as warning:
-    trained(folder / "finding", awkward_elsewhere, **DDP, max_steps=1)
-assert [call.args[1][:14] for call in warning.call_args_list] == ["non-contiguous"] * (rank == 0), (
-    warning.call_args_list
-)
+@case(ranks=3)
+def another_ranks_finding_is_logged_by_rank_0():
+    def awkward_elsewhere():
+        model = gpt2()
+        model.register_buffer("turned", torch.zeros(3, 3).t() if rank else torch.zeros(3, 3))
+        return model
 
-# One rank's disk is full.
-full = mock.patch("os.pwrite", full_disk)
-with pytest.raises(OSError, match="No space"):
-    fill = on("on_step_end", lambda step: step == 6 and rank == 1 and full.start())
-    trained(folder / "full", gpt2, callbacks=[fill], save_total_limit=1, **DDP)
-full.stop()
-assert steps_in(folder / "full") == [3]
+    with mock.patch.object(logging.getLogger("safeckpt"), "warning") as warning:
+        trained(folder / "finding", awkward_elsewhere, **DDP, max_steps=1)
+    assert [call.args[1][:14] for call in warning.call_args_list] == ["non-contiguous"] * (rank == 0), (
+        warning.call_args_list
+    )
 
-if not IS_VERSION_4:
+
+@case(ranks=3)
+def one_ranks_disk_is_full():
+    full = mock.patch("os.pwrite", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        fill = on("on_step_end", lambda step: step == 6 and rank == 1 and full.start())
+        trained(folder / "full", gpt2, callbacks=[fill], save_total_limit=1, **DDP)
+    full.stop()
+    assert steps_in(folder / "full") == [3]
+
+
+@case(ranks=3, skip="needs transformers 5" * IS_VERSION_4)
+def a_signal_on_one_rank_stops_all():
     stop = on("on_step_begin", lambda step: step == 4 and rank == 2 and signal.raise_signal(signal.SIGTERM))
     assert trained(folder / "jit", gpt2, callbacks=[stop], enable_jit_checkpoint=True, **DDP).state.global_step == 5
     assert_same(weights(trained(folder / "jit", gpt2, resume=True, **DDP)), weights(trained(folder / "a", gpt2, **DDP)))
 
-dist.barrier()
-dist.destroy_process_group()
+
+if __name__ == "__main__":
+    run_cases()

@@ -1,8 +1,5 @@
 """The Accelerate plugin under DeepSpeed and FSDP, on two ranks."""
 
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,14 +9,11 @@ from torch.utils.data import DataLoader
 
 import safeckpt
 from safeckpt.integrations.accelerate import SafeCheckpointPlugin
+from tests.support.cases import case, folder, rank, run_cases
 from tests.support.compare import assert_same
-from tests.support.depth import if_thorough
 from tests.support.engines_on_cpu import assert_runs_under, deepspeed_config, engine_on_cpu
 from tests.support.runs import Noisy, seed_all
-from tests.support.sharded import start_ranks, weights_of
-
-folder = Path(sys.argv[1])
-rank, count = start_ranks()
+from tests.support.sharded import weights_of
 
 
 class Job:
@@ -51,11 +45,12 @@ class Job:
         return weights_of(self.model), self.scheduler.get_last_lr()
 
 
-for kind in ("zero3-fp32", "fsdp2", *if_thorough("zero1-fp32", "fsdp1")):
-    root, seen = folder / kind, []
+@case("zero3-fp32", "fsdp2", thorough=["zero1-fp32", "fsdp1"])
+def saves_resumes_and_exports(root, kind):
+    seen = []
     with engine_on_cpu(kind):
         job = Job(kind, 0, background=kind == "fsdp2")
-        job.accelerator.register_save_state_pre_hook(lambda models, weights, _, seen=seen: seen.append(weights))
+        job.accelerator.register_save_state_pre_hook(lambda models, weights, _: seen.append(weights))
         unbroken = job.train(root / "state")
         job.accelerator.save_model(job.model, root / "out")
         job.accelerator.save({"model": job.model}, root / "file")
@@ -64,18 +59,21 @@ for kind in ("zero3-fp32", "fsdp2", *if_thorough("zero1-fp32", "fsdp1")):
             assert_same(dict(sorted(state.items())), unbroken[0])
     with engine_on_cpu(kind):
         job = Job(kind, 1)
-        job.accelerator.register_load_state_pre_hook(lambda models, _, seen=seen: seen.append(models))
+        job.accelerator.register_load_state_pre_hook(lambda models, _: seen.append(models))
         job.accelerator.load_state(root / "state")
         assert_same(job.train(), unbroken)
     assert seen == [[], []]  # as without the plugin
 
-with engine_on_cpu("fsdp2"):
-    job = Job("fsdp2", 0, timeout=3)
-    if rank == 0:
-        with pytest.raises(safeckpt.CheckpointError, match="Rank 1 did not join"):
-            job.accelerator.save_state(folder / "alone")
-        assert not (folder / "alone").exists()
 
-dist.barrier()
-dist.destroy_process_group()
-print("all cases passed")
+@case()
+def a_save_on_rank_0_alone_is_explained():
+    with engine_on_cpu("fsdp2"):
+        job = Job("fsdp2", 0, timeout=3)
+        if rank == 0:
+            with pytest.raises(safeckpt.CheckpointError, match="Rank 1 did not join"):
+                job.accelerator.save_state(folder / "alone")
+            assert not (folder / "alone").exists()
+
+
+if __name__ == "__main__":
+    run_cases()

@@ -1,12 +1,9 @@
 """Run on two ranks: what goes wrong in a sharded run, and the layouts that are refused."""
 
-import logging
 import os
-import sys
 import time
 import warnings
 from collections import OrderedDict
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -21,28 +18,21 @@ from torch.distributed.tensor.parallel.ddp import _pre_dp_module_transform
 import safeckpt
 from safeckpt.core import transfer
 from safeckpt.distributed import meeting
+from tests.support.cases import case, logged, rank, run_cases
 from tests.support.compare import assert_same
 from tests.support.files import flip, full_disk
 from tests.support.models import Tied, snapshot
 from tests.support.runs import steps_in
 from tests.support.sharded import (
-    HAS_DEEPSPEED,
     Net,
     engine_for,
     resume_run,
     save_run,
-    start_ranks,
     state_under,
     take_steps,
     tensor_parallel,
     whole,
 )
-
-folder = Path(sys.argv[1])
-rank, count = start_ranks()
-mesh = init_device_mesh("cpu", (2,))
-logged = []
-logging.getLogger("safeckpt").addFilter(lambda record: logged.append(record.getMessage()))
 
 
 def on_rank(chosen, patch):
@@ -64,6 +54,7 @@ def assert_refused(root, value, pattern):
     assert not (root / "file").exists()
 
 
+@case()
 def one_rank_fills_its_disk(root):
     save_run(root, state := take_steps(state_under("fsdp2"), 1), 1)
     for background in (False, True):
@@ -75,6 +66,7 @@ def one_rank_fills_its_disk(root):
         assert_only_step_1(root)
 
 
+@case()
 def one_rank_raises(root):
     save_run(root, state := take_steps(state_under("fsdp1"), 1), 1)
     state["model"].notes.notes = (lambda: 0) if rank else None
@@ -89,6 +81,7 @@ def one_rank_raises(root):
     assert_only_step_1(root)
 
 
+@case()
 def a_gathered_save_fails_on_either_side(root):
     model, path = state_under("fsdp2")["model"], root / "weights"
     safeckpt.save(model, path)
@@ -108,6 +101,7 @@ def a_gathered_save_fails_on_either_side(root):
     assert os.listdir(root) == ["weights"] and path.read_bytes() == before
 
 
+@case()
 def a_call_on_rank_0_alone_is_explained(root):
     model = state_under("fsdp2")["model"]
     calls = (
@@ -131,25 +125,27 @@ def a_call_on_rank_0_alone_is_explained(root):
         safeckpt.save(model, root / f"weights-{rank}")
 
 
+@case()
 def ranks_that_share_no_folder_are_found_out(root):
     with pytest.raises(safeckpt.CheckpointError, match="file system that they share"):
         save_run(root / str(rank), state_under("fsdp2"), 1, timeout=4)
     assert not list(root.glob("*/checkpoint-*"))
 
 
-def saves_leave_the_training_group_alone(root):
-    for kind in ("fsdp2", "fsdp1", *["zero3-bf16", "zero2-bf16"] * HAS_DEEPSPEED):
-        state = take_steps(state_under(kind), 1)
-        groups = list(dist.distributed_c10d._world.pg_map)
-        before = [group._get_sequence_number_for_group() for group in groups]
-        save_run(root / kind, state, 1)
-        safeckpt.save_async(state, root / f"{kind}.file").result()
-        assert [group._get_sequence_number_for_group() for group in groups] == before
-        assert list(dist.distributed_c10d._world.pg_map) == groups
-        take_steps(state, 1)
-        assert [group._get_sequence_number_for_group() for group in groups] != before
+@case("fsdp2", "fsdp1", "zero3-bf16", "zero2-bf16")
+def saves_leave_the_training_group_alone(root, kind):
+    state = take_steps(state_under(kind), 1)
+    groups = list(dist.distributed_c10d._world.pg_map)
+    before = [group._get_sequence_number_for_group() for group in groups]
+    save_run(root / kind, state, 1)
+    safeckpt.save_async(state, root / f"{kind}.file").result()
+    assert [group._get_sequence_number_for_group() for group in groups] == before
+    assert list(dist.distributed_c10d._world.pg_map) == groups
+    take_steps(state, 1)
+    assert [group._get_sequence_number_for_group() for group in groups] != before
 
 
+@case()
 def damage_to_one_piece_sends_all_back(root):
     state = take_steps(state_under("fsdp2"), 1)
     expected = whole(state)
@@ -170,7 +166,9 @@ def damage_to_one_piece_sends_all_back(root):
     assert_same(whole(state), expected)
 
 
+@case()
 def a_misfit_changes_nothing(root):
+    mesh = init_device_mesh("cpu", (2,))
     safeckpt.save(fully_shard(nn.Linear(4, 6), mesh=mesh), root / "weights")
     model = fully_shard(nn.Linear(4, 8), mesh=mesh)
     before = model.weight.to_local().clone()
@@ -181,7 +179,9 @@ def a_misfit_changes_nothing(root):
         safeckpt.load_into(fully_shard(nn.Linear(4, 6, device="meta"), mesh=mesh), root / "weights")
 
 
+@case()
 def torch_layouts_that_are_refused(root):
+    mesh = init_device_mesh("cpu", (2,))
     own = init_device_mesh("cpu", (2, 1), mesh_dim_names=("stage", "data"))["data"]
     stage = nn.Sequential(OrderedDict({f"layer{rank}": nn.Linear(2, 2)}))
     with pytest.raises(safeckpt.UnsupportedValueError, match=r"'layer0.bias'.*pipeline"):
@@ -202,6 +202,7 @@ def torch_layouts_that_are_refused(root):
     assert_refused(root, under_ddp, "DDP .* tensor parallelism")
 
 
+@case()
 def parts_of_an_older_fsdp_are_refused(root):
     for kind in ("fsdp1", "fsdp1-flat"):
         state = take_steps(state_under(kind), 1)
@@ -215,21 +216,26 @@ def parts_of_an_older_fsdp_are_refused(root):
                 safeckpt.load_into(value, root / "all")
 
 
-def one_ranks_part_in_plain_tensors_is_pointed_out(root):
-    for kind in ("fsdp1", "fsdp1-flat", *["zero2-fp32"] * HAS_DEEPSPEED):
-        state = take_steps(state_under(kind), 1)
-        part = (state.get("optimizer") or state["model"].optimizer.optimizer).state_dict()
-        with pytest.warns(UserWarning, match="one rank's part of a sharded optimizer"):
-            safeckpt.save(part, root / f"rank-{rank}")
-        if "optimizer" in state:
-            with pytest.raises(safeckpt.UnsupportedValueError, match="one rank's part of a sharded optimizer"):
-                safeckpt.save({"model": state["model"], "optimizer": part}, root / "all")
+@case("fsdp1", "fsdp1-flat", "zero2-fp32")
+def one_ranks_part_in_plain_tensors_is_pointed_out(root, kind):
+    state = take_steps(state_under(kind), 1)
+    part = (state.get("optimizer") or state["model"].optimizer.optimizer).state_dict()
+    with pytest.warns(UserWarning, match="one rank's part of a sharded optimizer"):
+        safeckpt.save(part, root / f"rank-{rank}")
+    if "optimizer" in state:
+        with pytest.raises(safeckpt.UnsupportedValueError, match="one rank's part of a sharded optimizer"):
+            safeckpt.save({"model": state["model"], "optimizer": part}, root / "all")
+
+
+@case()
+def a_load_of_one_ranks_weights_says_so(root):
     torch.manual_seed(rank)
     save_run(root / "halves", {"model": nn.Linear(2, 2)}, 1)
     safeckpt.load(root / "halves/checkpoint-1")
     assert rank or "only rank 0's" in logged.pop()
 
 
+@case(deepspeed=True)
 def zeros_own_traps_get_a_warning(root):
     for kind in ("zero2-bf16", "zero3-bf16"):
         engine = take_steps(state_under(kind), 1)["model"]
@@ -246,6 +252,7 @@ def zeros_own_traps_get_a_warning(root):
     assert rank or "accumulating gradients" in logged.pop()
 
 
+@case(deepspeed=True)
 def zero_3s_placeholders_are_refused(root):
     import deepspeed
 
@@ -269,6 +276,7 @@ def zero_3s_placeholders_are_refused(root):
             assert_same(dict(safeckpt.load(path)), expected)
 
 
+@case(deepspeed=True)
 def deepspeed_layouts_that_are_refused(root):
     from deepspeed.moe.layer import MoE
     from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
@@ -282,24 +290,5 @@ def deepspeed_layouts_that_are_refused(root):
     assert_refused(root, engine_for(PipelineModule([nn.Linear(2, 2), nn.Linear(2, 2)], 2), 0), "pipeline parallelism")
 
 
-for check in (
-    one_rank_fills_its_disk,
-    one_rank_raises,
-    a_gathered_save_fails_on_either_side,
-    a_call_on_rank_0_alone_is_explained,
-    ranks_that_share_no_folder_are_found_out,
-    saves_leave_the_training_group_alone,
-    damage_to_one_piece_sends_all_back,
-    a_misfit_changes_nothing,
-    torch_layouts_that_are_refused,
-    parts_of_an_older_fsdp_are_refused,
-    one_ranks_part_in_plain_tensors_is_pointed_out,
-    *[zeros_own_traps_get_a_warning, zero_3s_placeholders_are_refused, deepspeed_layouts_that_are_refused]
-    * HAS_DEEPSPEED,
-):
-    (folder / check.__name__).mkdir(exist_ok=True)
-    check(folder / check.__name__)
-    dist.barrier()
-
-dist.destroy_process_group()
-print("all cases passed")
+if __name__ == "__main__":
+    run_cases()

@@ -1,9 +1,6 @@
 """Run on two ranks, and then on three and on four: every way of sharding, saved and resumed in every other."""
 
-import logging
 import math
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,8 +12,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.nn.parallel import DistributedDataParallel
 
 import safeckpt
+from tests.support.cases import case, count, folder, logged, rank, run_cases
 from tests.support.compare import assert_same
-from tests.support.depth import if_thorough
 from tests.support.files import stock_tensors
 from tests.support.models import snapshot
 from tests.support.runs import steps_in
@@ -31,18 +28,14 @@ from tests.support.sharded import (
     is_engine,
     resume_run,
     save_run,
-    start_ranks,
     state_under,
     take_steps,
     weights_of,
     whole,
 )
 
-folder = Path(sys.argv[1])
-rank, count = start_ranks()
-logged = []
-logging.getLogger("safeckpt").addFilter(lambda record: logged.append(record.getMessage()))
-TORCHS = ["fsdp2", "tp", "fsdp1", "fsdp1-flat", *if_thorough("fsdp1-grads", "fsdp1-whole")]
+TORCHS = ["fsdp2", "tp", "fsdp1", "fsdp1-flat"]
+RARER = ["fsdp1-grads", "fsdp1-whole"]
 
 
 def evaluate(model):
@@ -54,6 +47,8 @@ def evaluate(model):
     return loss
 
 
+@case(*TORCHS, *ZEROS, thorough=RARER)
+@case("fsdp2+tp", thorough=["hsdp"], ranks=4)
 def resumes_bit_for_bit(kind):
     root = folder / kind
     state = take_steps(state_under(kind), 2)
@@ -100,6 +95,15 @@ def saves_whole_weights(root, state):
     assert_carried_over(whole(state), expected)
 
 
+@case(
+    *((kind, kind) for kind in (*TORCHS, *ZEROS[1::2])),
+    *[("fsdp2", "fsdp1"), ("fsdp1", "tp"), ("tp", "fsdp2")],
+    *[("zero3-bf16", "fsdp2"), ("zero3-fp32", "fsdp1"), ("zero3-bf16", "zero2-bf16")],
+    *[("fsdp2", "zero3-bf16"), ("fsdp1", "zero1-fp32"), ("zero1-bf16", "zero3-fp32")],
+    thorough=[(kind, kind) for kind in (*RARER, *ZEROS[::2])],
+    ranks=3,
+)
+@case(("fsdp2", "fsdp2+tp"), thorough=[("fsdp2", "hsdp")], ranks=4)
 def resumes_from(saved, kind):
     state = state_under(kind, seed=2)
     assert resume_run(folder / saved, state) == 2
@@ -109,6 +113,7 @@ def resumes_from(saved, kind):
     assert rank or "random numbers and batches will differ" in logged.pop()
 
 
+@case(*TORCHS, *ZEROS, thorough=RARER)
 def plain_weights_load_into(kind):
     plain, state = Net(), state_under(kind, seed=3)
     if rank == 0:
@@ -124,6 +129,7 @@ def plain_weights_load_into(kind):
         assert_same(found["weights"][name], tensor.detach().to(found["weights"][name].dtype))
 
 
+@case()
 def each_piece_is_written_once(root):
     mesh = init_device_mesh("cpu", (count,))
     torch.manual_seed(0)
@@ -148,8 +154,8 @@ def each_piece_is_written_once(root):
     assert_same(state["large"], expected)
 
 
+@case()
 def tensors_of_many_blocks(root):
-    root.mkdir(exist_ok=True)
     torch.manual_seed(0)
     mesh, tensors = (
         init_device_mesh("cpu", (count,)),
@@ -176,6 +182,7 @@ def tensors_of_many_blocks(root):
             assert safeckpt.diff(root / "converted", root / "whole").equal
 
 
+@case()
 def strided_shards(root):
     from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -202,6 +209,7 @@ class Average:
         self.values, self.seen = state["values"], state["seen"]
 
 
+@case()
 def an_objects_own_dtensors_and_each_ranks_values(root):
     average, other = (Average(state_under("fsdp2", seed)["model"]) for seed in (0, 1))
     other.seen = -1
@@ -225,6 +233,7 @@ class ByRows(torch.optim.Optimizer):
             parameter -= parameter.grad / state["rows"]
 
 
+@case()
 def state_that_is_not_shaped_like_its_parameter(root):
     def trained(seed, resume):
         torch.manual_seed(seed)
@@ -241,8 +250,8 @@ def state_that_is_not_shaped_like_its_parameter(root):
     assert_same(trained(0, resume=False), trained(1, resume=True))
 
 
-def weights_for_other_tools(root):
-    root.mkdir(exist_ok=True)
+@case("fsdp", "zero3")
+def weights_for_other_tools(root, engine):
     torch.manual_seed(0)
     expected = snapshot(nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5)))
     expected["1.weight"] = expected["0.weight"]
@@ -255,7 +264,7 @@ def weights_for_other_tools(root):
 
     older = FullyShardedDataParallel(model(), device_id=torch.device("cpu"))
     newer = fully_shard(model(), mesh=init_device_mesh("cpu", (count,)))
-    for sharded in (newer, older, *([engine_for(model(), 3)] if ZEROS else [])):
+    for sharded in (newer, older) if engine == "fsdp" else [engine_for(model(), 3)]:
         normalized = safeckpt.normalize(sharded)
         assert normalized.aliases == {"1.weight": "0.weight"}
         assert_same(normalized.tensors, {name: expected[name] for name in ("0.weight", "1.bias")})
@@ -272,6 +281,7 @@ def weights_for_other_tools(root):
         )
 
 
+@case()
 def nan_in_one_ranks_piece_is_passed_over(root):
     state = take_steps(state_under("fsdp2"), 1)
     save_run(root, state, 1)
@@ -291,6 +301,7 @@ def steps_on(engine, batches):
     return weights_of(engine), engine.skipped_steps, getattr(engine.optimizer, "loss_scale", None)
 
 
+@case(deepspeed=True)
 def other_deepspeed_settings(root):
     """Each is resumed from a state that names the optimizer which DeepSpeed was given."""
     scaled = {"enabled": True, "initial_scale_power": 22, "loss_scale_window": 2, "hysteresis": 2}
@@ -319,20 +330,20 @@ def other_deepspeed_settings(root):
         assert_same(*outcomes)
 
 
-def a_rollback_drops_what_a_backward_pass_left(root):
+@case("fsdp2", "fsdp1", *ZEROS[1::2], *((kind, "offloaded") for kind in ZEROS[2::2]))
+def a_rollback_drops_what_a_backward_pass_left(root, kind, offloaded=False):
     offload = {"zero": {"offload_optimizer": {"device": "cpu"}}, "zero_force_ds_cpu_optimizer": False}
-    zeros = [(kind, {}) for kind in ZEROS[1::2]] + [(kind, offload) for kind in ZEROS[2::2]]
-    for number, (kind, config) in enumerate([("fsdp2", {}), ("fsdp1", {}), *zeros]):
-        state = take_steps(state_under(kind, **config), 1)
-        with safeckpt.Checkpointer(root / str(number), state) as ckpt:
-            ckpt.save(1)
-            unbroken, model = whole(take_steps(state, 2)), state["model"]
-            sync = getattr(model, "set_requires_gradient_sync", bool)
-            sync(False)
-            (model.backward if is_engine(model) else torch.Tensor.backward)(model(torch.arange(6)) * 1e4)
-            sync(True)
-            ckpt.resume()
-        assert_same(whole(take_steps(state, 2)), unbroken)
+    config = offload if offloaded else {}
+    state = take_steps(state_under(kind, **config), 1)
+    with safeckpt.Checkpointer(root, state) as ckpt:
+        ckpt.save(1)
+        unbroken, model = whole(take_steps(state, 2)), state["model"]
+        sync = getattr(model, "set_requires_gradient_sync", bool)
+        sync(False)
+        (model.backward if is_engine(model) else torch.Tensor.backward)(model(torch.arange(6)) * 1e4)
+        sync(True)
+        ckpt.resume()
+    assert_same(whole(take_steps(state, 2)), unbroken)
 
 
 class Learner:
@@ -347,6 +358,7 @@ class Learner:
             part.load_state_dict(state[name])
 
 
+@case()
 def an_objects_own_optimizer_gets_dtensors_before_its_first_step(root):
     state, fresh = take_steps(state_under("fsdp2"), 1), state_under("fsdp2", seed=1)
     save_run(root, {"learner": Learner(state)}, 1)
@@ -355,6 +367,7 @@ def an_objects_own_optimizer_gets_dtensors_before_its_first_step(root):
     assert_same(whole(take_steps(fresh, 1)), unbroken)
 
 
+@case(deepspeed=True)
 def a_model_from_the_meta_device(root):
     from accelerate import init_empty_weights
 
@@ -374,6 +387,7 @@ def a_model_from_the_meta_device(root):
     assert_same([weights_of(model), model.frequencies], [weights_of(saved), saved.frequencies])
 
 
+@case(ranks=4)
 def replicas_of_a_smaller_mesh(root):
     pairs = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))["inner"]
     torch.manual_seed(0)
@@ -386,38 +400,5 @@ def replicas_of_a_smaller_mesh(root):
         save_run(root / "experts", {"model": model}, 1)
 
 
-if count == 2:
-    for kind in TORCHS + ZEROS:
-        resumes_bit_for_bit(kind)
-        plain_weights_load_into(kind)
-    for check in (
-        each_piece_is_written_once,
-        tensors_of_many_blocks,
-        strided_shards,
-        an_objects_own_dtensors_and_each_ranks_values,
-        state_that_is_not_shaped_like_its_parameter,
-        weights_for_other_tools,
-        nan_in_one_ranks_piece_is_passed_over,
-        a_rollback_drops_what_a_backward_pass_left,
-        an_objects_own_optimizer_gets_dtensors_before_its_first_step,
-        *[a_model_from_the_meta_device, other_deepspeed_settings] * bool(ZEROS),
-    ):
-        check(folder / check.__name__)
-        dist.barrier()
-elif count == 3:
-    pairs = [(kind, kind) for kind in (*TORCHS, *ZEROS[1::2], *if_thorough(*ZEROS[::2]))]
-    pairs += [("fsdp2", "fsdp1"), ("fsdp1", "tp"), ("tp", "fsdp2")]
-    if ZEROS:
-        pairs += [("zero3-bf16", "fsdp2"), ("zero3-fp32", "fsdp1"), ("zero3-bf16", "zero2-bf16")]
-        pairs += [("fsdp2", "zero3-bf16"), ("fsdp1", "zero1-fp32"), ("zero1-bf16", "zero3-fp32")]
-    for saved, kind in pairs:
-        resumes_from(saved, kind)
-else:
-    for kind in ("fsdp2+tp", *if_thorough("hsdp")):
-        resumes_bit_for_bit(kind)
-        resumes_from("fsdp2", kind)
-    replicas_of_a_smaller_mesh(folder / "pairs")
-
-dist.barrier()
-dist.destroy_process_group()
-print("all cases passed")
+if __name__ == "__main__":
+    run_cases()

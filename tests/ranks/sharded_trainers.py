@@ -1,6 +1,5 @@
 """The Trainer callback under DeepSpeed and FSDP: on two ranks, and then on three from their checkpoints."""
 
-import sys
 from pathlib import Path
 
 import peft
@@ -10,16 +9,14 @@ import torch.distributed as dist
 import transformers
 
 import safeckpt
+from tests.support.cases import case, folder, rank, run_cases
 from tests.support.compare import assert_same
 from tests.support.depth import if_thorough
 from tests.support.engines_on_cpu import assert_runs_under, deepspeed_config, engine_on_cpu
 from tests.support.files import flip
 from tests.support.runs import steps_in
-from tests.support.sharded import start_ranks, weights_of
+from tests.support.sharded import weights_of
 from tests.support.trainers import IS_VERSION_4, gpt2, lora, on, pickles_in, trained
-
-folder = Path(sys.argv[1])
-rank, count = start_ranks()
 
 
 def run(kind, root, model=gpt2, deepspeed=None, **settings):
@@ -55,6 +52,7 @@ def from_pretrained(path):
     return weights_of(model)
 
 
+@case("zero3-bf16", "zero2-fp32", "fsdp2", "fsdp1")
 def checkpoints_resume_and_export(kind):
     root = folder / kind
     unbroken = resumes(kind, root, background=kind in ("fsdp2", "zero3-bf16"))
@@ -64,6 +62,7 @@ def checkpoints_resume_and_export(kind):
         assert_same(from_pretrained(root / "converted"), unbroken.weights)
 
 
+@case("zero3-bf16", "fsdp2", thorough=["zero2-fp32", "fsdp1"])
 def the_best_model_is_loaded(kind):
     best = {"eval_strategy": "steps", "eval_steps": 3, "load_best_model_at_end": True, "greater_is_better": True}
     made = run(kind, root := folder / f"best-{kind}", **best, metric_for_best_model="loss", save_total_limit=2)
@@ -72,6 +71,7 @@ def the_best_model_is_loaded(kind):
     assert_same(from_pretrained(root / "out"), made.weights)
 
 
+@case("zero3-fp32", thorough=["fsdp2"])
 def an_adapter_resumes_and_opens_in_peft(kind):
     unbroken = resumes(kind, root := folder / f"peft-{kind}", lora)
     transformers.integrations.deepspeed.unset_hf_deepspeed_config()
@@ -83,6 +83,7 @@ def an_adapter_resumes_and_opens_in_peft(kind):
         run(kind, root / "other", lambda: lora(base_seed=8), resume=root / "checkpoint-3")
 
 
+@case(deepspeed=True)
 def deepspeeds_own_optimizer_and_scheduler():
     own = {
         "optimizer": {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}},
@@ -92,6 +93,7 @@ def deepspeeds_own_optimizer_and_scheduler():
     resumes("zero3-fp32", folder / "own", deepspeed=own, **settings)
 
 
+@case("fsdp2")
 def a_damaged_piece_is_passed_over(kind):
     root, expected = folder / kind, from_pretrained(folder / kind / "out")
     dist.barrier()
@@ -112,6 +114,7 @@ class OwnSave(transformers.Trainer):
         super()._save(output_dir, state_dict)
 
 
+@case("zero3-fp32")
 def a_subclass_gets_whole_weights(kind):
     made = run(kind, root := folder / "subclass", cls=OwnSave, max_steps=3)
     assert_same(dict(sorted(safeckpt.load(root / "seen.safetensors").items())), made.weights)
@@ -119,6 +122,7 @@ def a_subclass_gets_whole_weights(kind):
     assert run(kind, root, cls=OwnSave, max_steps=4, resume=True).state.global_step == 4
 
 
+@case(("zero3-bf16", "fsdp2"), ("fsdp2", "zero3-bf16"), ranks=3)
 def goes_on_under(saved, kind):
     source, at_start = folder / saved / "checkpoint-3", {}
 
@@ -133,20 +137,5 @@ def goes_on_under(saved, kind):
             assert_same(at_start[name], value.to(at_start[name].dtype))
 
 
-if count == 2:
-    for kind in ("zero3-bf16", "zero2-fp32", "fsdp2", "fsdp1"):
-        checkpoints_resume_and_export(kind)
-    for kind in ("zero3-bf16", "fsdp2", *if_thorough("zero2-fp32", "fsdp1")):
-        the_best_model_is_loaded(kind)
-    for kind in ("zero3-fp32", *if_thorough("fsdp2")):
-        an_adapter_resumes_and_opens_in_peft(kind)
-    deepspeeds_own_optimizer_and_scheduler()
-    a_damaged_piece_is_passed_over("fsdp2")
-    a_subclass_gets_whole_weights("zero3-fp32")
-else:
-    goes_on_under("zero3-bf16", "fsdp2")
-    goes_on_under("fsdp2", "zero3-bf16")
-
-dist.barrier()
-dist.destroy_process_group()
-print("all cases passed")
+if __name__ == "__main__":
+    run_cases()

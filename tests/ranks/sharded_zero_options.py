@@ -1,8 +1,5 @@
 """Run on two ranks and on three: each option that moves ZeRO's flat buffers, and the optimizers beside ZeRO."""
 
-import logging
-import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,15 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import safeckpt
 from tests.fixtures import contents
+from tests.support.cases import case, count, logged, rank, run_cases
 from tests.support.compare import assert_same
-from tests.support.depth import THOROUGH
-from tests.support.sharded import Net, engine_for, fsdp2, resume_run, save_run, start_ranks, weights_of
+from tests.support.sharded import Net, engine_for, fsdp2, resume_run, save_run, weights_of
 from tests.support.stacks import assert_close_to_plain, plain, stack, train_plainly
-
-folder = Path(sys.argv[1])
-rank, count = start_ranks()
-logged = []
-logging.getLogger("safeckpt").addFilter(lambda record: logged.append(record.getMessage()))
 
 ROUND_ROBIN, ALIGNED = {"round_robin_gradients": True}, {"parameter_alignment": True}
 OFFLOAD = {"offload_optimizer": {"device": "cpu", "pin_memory": False}}
@@ -70,6 +62,7 @@ def train(engine, steps):
     return engine
 
 
+@case(*SAMPLE, thorough=[name for name in OPTIONS if name not in SAMPLE], ranks=(2, 3), deepspeed=True)
 def resumes_exactly(root, name):
     engine = train(engine_under(name, 0), range(3))
     save_run(root, {"model": engine}, 3)
@@ -86,6 +79,7 @@ def resumes_exactly(root, name):
     assert not [each for each in logged if "masters" in each or "loading code" in each], logged
 
 
+@case(ranks=(2, 3), deepspeed=True)
 def an_unknown_layout_is_refused_and_an_edit_is_not(root):
     engine = train(engine_under("2, bf16, round robin", 0), range(1))
     with (
@@ -104,6 +98,7 @@ def an_unknown_layout_is_refused_and_an_edit_is_not(root):
     logged.clear()
 
 
+@case(ranks=(2, 3), deepspeed=True)
 def the_first_releases_round_robin_is_recovered(root):
     """Its fixtures were saved on two ranks."""
     saved = contents.ROUND_ROBIN
@@ -120,6 +115,7 @@ def the_first_releases_round_robin_is_recovered(root):
     logged.clear()
 
 
+@case(ranks=(2, 3), deepspeed=True)
 def quantized_state_is_refused_before_the_first_step(root):
     import bitsandbytes
     import torchao.optim
@@ -145,6 +141,7 @@ def redundant(seed, cls):
     return {"model": model, "optimizer": optimizer}
 
 
+@case(ranks=(2, 3))
 def zero_redundancy_optimizer_resumes(root):
     for cls in (torch.optim.AdamW, torch.optim.Adafactor):
         state = train_plainly(redundant(0, cls), range(3))
@@ -171,6 +168,7 @@ def zero_redundancy_optimizer_resumes(root):
         dist.barrier()
 
 
+@case(ranks=(2, 3))
 def a_parameter_outside_a_sharded_model_is_saved(root):
     def build(seed):
         torch.manual_seed(seed)
@@ -184,6 +182,7 @@ def a_parameter_outside_a_sharded_model_is_saved(root):
     assert torch.equal(restored, scale)
 
 
+@case(ranks=(2, 3))
 def paged_state_is_written_once(root):
     state = train_plainly(plain(0), range(1))
     for moments in state["optimizer"].state.values():  # as bitsandbytes marks it on a GPU
@@ -194,6 +193,7 @@ def paged_state_is_written_once(root):
     assert not any(vars(moments["exp_avg"]) for moments in resumed["optimizer"].state.values())
 
 
+@case(ranks=(2, 3))
 def a_value_that_one_rank_loses_is_raised_on_all(root):
     class Average:
         def __init__(self, value):
@@ -212,20 +212,5 @@ def a_value_that_one_rank_loses_is_raised_on_all(root):
         resume_run(root, {"average": Average(0.0)})
 
 
-for number, name in enumerate(sys.argv[2:] or (OPTIONS if THOROUGH else SAMPLE)):
-    print(name, flush=True)
-    resumes_exactly(folder / f"options-{number}", name)
-for check in (
-    an_unknown_layout_is_refused_and_an_edit_is_not,
-    the_first_releases_round_robin_is_recovered,
-    quantized_state_is_refused_before_the_first_step,
-    zero_redundancy_optimizer_resumes,
-    a_parameter_outside_a_sharded_model_is_saved,
-    paged_state_is_written_once,
-    a_value_that_one_rank_loses_is_raised_on_all,
-):
-    (folder / check.__name__).mkdir(exist_ok=True)
-    check(folder / check.__name__)
-    dist.barrier()
-dist.destroy_process_group()
-print("all cases passed")
+if __name__ == "__main__":
+    run_cases()

@@ -1,8 +1,5 @@
 """One awkward model under every way of sharding it, and its whole state by each engine's own accessors."""
 
-import importlib.util
-import warnings
-
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -25,8 +22,7 @@ from tests.support.old_torch import let_fsdp2_step_on_a_cpu
 
 let_fsdp2_step_on_a_cpu()
 
-HAS_DEEPSPEED = importlib.util.find_spec("deepspeed") is not None
-ZEROS = [f"zero{stage}-{dtype}" for stage in (1, 2, 3) for dtype in ("fp32", "bf16")] * HAS_DEEPSPEED
+ZEROS = [f"zero{stage}-{dtype}" for stage in (1, 2, 3) for dtype in ("fp32", "bf16")]
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -101,12 +97,6 @@ WRAPPERS = {
     "hsdp": lambda model: fsdp2(model, mesh_of_replicas()),
     "fsdp2+tp": two_dimensions,
 }
-
-
-def start_ranks():
-    warnings.filterwarnings("ignore", category=FutureWarning, module="torch|deepspeed")
-    dist.init_process_group("gloo")
-    return dist.get_rank(), dist.get_world_size()
 
 
 def engine_for(model, stage, dtype="fp32", optimizer=None, scheduler=None, zero=None, **config):

@@ -6,10 +6,11 @@ import torch
 from torch.utils.data import DataLoader
 
 import safeckpt
+from tests.ranks import ddp_accelerators, sharded_accelerators
 from tests.support.accelerators import Job, SafeCheckpointPlugin, accelerate
+from tests.support.cases import Launch, each_case_of
 from tests.support.compare import assert_same
 from tests.support.models import Tied, tiny
-from tests.support.processes import run_ranks
 
 Accelerator = accelerate.Accelerator
 
@@ -59,13 +60,24 @@ def test_save_model_and_save(tmp_path):
     assert safeckpt.verify(tmp_path / "any").unchecked == []
 
 
-def test_under_ddp(tmp_path):
-    run_ranks("ddp_accelerators.py", tmp_path, ranks=3)
+@pytest.fixture(scope="module")
+def ddp(tmp_path_factory):
+    return Launch(ddp_accelerators, tmp_path_factory.mktemp("ranks"), ranks=3)
 
 
-def test_deepspeed_and_fsdp_on_real_ranks(tmp_path):
-    pytest.importorskip("deepspeed")
-    assert run_ranks("sharded_accelerators.py", tmp_path).count("all cases passed") == 2
+@each_case_of(ddp_accelerators, ranks=3)
+def test_under_ddp(ddp, name):
+    ddp.check(name)
+
+
+@pytest.fixture(scope="module")
+def sharded(tmp_path_factory):
+    return Launch(sharded_accelerators, tmp_path_factory.mktemp("ranks"))
+
+
+@each_case_of(sharded_accelerators)
+def test_under_deepspeed_and_fsdp(sharded, name):
+    sharded.check(name)
 
 
 def test_findings_are_logged_once_when_training_starts(caplog):

@@ -6,8 +6,10 @@ import safetensors.torch
 import torch
 
 import safeckpt
+from tests.ranks import ddp_trainers
+from tests.support.cases import Launch, each_case_of
 from tests.support.models import tiny
-from tests.support.processes import python, run, run_ranks
+from tests.support.processes import python, run
 from tests.support.runs import steps_in
 from tests.support.trainers import (
     SafeCheckpointCallback,
@@ -135,6 +137,12 @@ def test_importing_safeckpt_imports_no_framework_and_a_missing_one_is_named():
     run(python(code))
 
 
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    return Launch(ddp_trainers, tmp_path_factory.mktemp("ranks"), ranks=3)
+
+
 @pytest.mark.engines
-def test_under_ddp(tmp_path):
-    run_ranks("ddp_trainers.py", tmp_path, ranks=3)
+@each_case_of(ddp_trainers, ranks=3)
+def test_under_ddp(launch, name):
+    launch.check(name)

@@ -2,24 +2,39 @@ import pytest
 import torch
 
 import safeckpt
+from tests.ranks import sharded_trainers
+from tests.support.cases import Launch, each_case_of
 from tests.support.compare import assert_same
-from tests.support.processes import run_ranks
 from tests.support.trainers import gpt2, on, trained, trainer, weights
 
 pytestmark = pytest.mark.engines
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def two(tmp_path_factory):
+    return Launch(sharded_trainers, tmp_path_factory.mktemp("ranks"))
+
+
+@each_case_of(sharded_trainers)
+def test_on_two_ranks(two, name):
+    two.check(name)
+
+
+@pytest.fixture(scope="module")
+def runs(two):
     pytest.importorskip("deepspeed")
-    folder = tmp_path_factory.mktemp("runs")
-    assert run_ranks("sharded_trainers.py", folder).count("all cases passed") == 2
-    return folder
+    return two.folder
+
+
+@pytest.fixture(scope="module")
+def three(runs):
+    return Launch(sharded_trainers, runs, ranks=3)
 
 
 @pytest.mark.slow
-def test_three_ranks_go_on_under_the_other_engine(runs):
-    assert run_ranks("sharded_trainers.py", runs, ranks=3).count("all cases passed") == 3
+@each_case_of(sharded_trainers, ranks=3)
+def test_on_three_ranks(three, name):
+    three.check(name)
 
 
 @pytest.mark.parametrize("kind", ["zero3-bf16", "fsdp1"])

@@ -15,8 +15,11 @@ import safeckpt
 from safeckpt.storage import lease
 from safeckpt.storage.remote.s3 import S3Store
 from safeckpt.storage.remote.store import Store
+from tests.ranks import stored_runs
+from tests.support import stores
+from tests.support.cases import Launch, each_case_of
 from tests.support.compare import assert_same
-from tests.support.processes import environment, python, run_ranks
+from tests.support.processes import environment, python
 from tests.support.proxy import first
 from tests.support.runs import outcome, resumed, save_steps, set_value, small_state, train, training_state
 
@@ -179,9 +182,22 @@ def test_a_save_costs_the_same_however_many_are_kept_for_good(bucket, proxy):
     assert costs[1] == costs[-1]
 
 
+@pytest.fixture(scope="module")
+def sharded(s3_port, tmp_path_factory):
+    bucket = stores.Bucket(s3_port)
+    given = {"RUN_URL": bucket / "run", "RUN_OPTIONS": json.dumps(bucket.options)}
+    return Launch(stored_runs, tmp_path_factory.mktemp("ranks"), **given), bucket
+
+
 @pytest.mark.slow
-def test_sharded_runs(bucket):
-    assert run_ranks("stored_runs.py", bucket / "run", json.dumps(bucket.options)).count("all cases passed") == 2
+@each_case_of(stored_runs)
+def test_on_two_ranks(sharded, name):
+    sharded[0].check(name)
+
+
+@pytest.mark.slow
+def test_one_process_loads_what_ranks_have_stored(sharded):
+    _, bucket = sharded
     assert "state/optimizer.pieces-1.safetensors" in bucket.keys("run/fsdp2/checkpoint-2/")
     assert (
         len(safeckpt.load(bucket / "run/fsdp2/checkpoint-2", storage_options=bucket.options)["optimizer"]["state"]) > 5
