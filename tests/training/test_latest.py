@@ -1,8 +1,10 @@
 import threading
 
+import pytest
+
 import safeckpt
 from tests.support.processes import python, run
-from tests.support.runs import save_steps
+from tests.support.runs import resumed, save_steps, small_state
 
 
 def test_a_root_with_no_checkpoint(tmp_path):
@@ -28,3 +30,15 @@ def test_it_keeps_up_with_a_live_run(tmp_path, caplog):
     assert seen == sorted(seen)
     assert len(set(seen)) > 1
     assert not caplog.records
+
+
+def test_a_resume_takes_a_name_with_leading_zeros_as_latest_does(tmp_path):
+    save_steps(tmp_path, [3, 5])
+    (tmp_path / "checkpoint-5").rename(tmp_path / "checkpoint-0005")
+    assert safeckpt.latest(tmp_path) == str(tmp_path / "checkpoint-0005") and resumed(tmp_path) == (5, 5)
+    with safeckpt.Checkpointer(tmp_path, small_state(7), keep_last=1) as ckpt:
+        with pytest.raises(safeckpt.CheckpointError, match="checkpoint-0005 is further on"):
+            ckpt.save(4)
+        ckpt.save(5)
+    assert safeckpt.latest(tmp_path) == str(tmp_path / "checkpoint-5") and resumed(tmp_path) == (5, 7)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-0005", "checkpoint-5"]

@@ -81,9 +81,9 @@ def runs_in(root: str) -> list[RunFolder]:
     in_flight.wait_for(root)
     # Accelerate's automatic names have an underscore, and lie in a subfolder of its project.
     for place, prefix in ((root, "checkpoint-"), (root, "checkpoint_"), (fs.join(root, "checkpoints"), "checkpoint_")):
-        if (folder := RunFolder(place, prefix, padded=True)).checkpoints():
+        if (folder := RunFolder(place, prefix)).checkpoints():
             return [folder]
-    folders = (RunFolder(root, prefix, padded=True) for prefix in _HANDMADE)
+    folders = (RunFolder(root, prefix) for prefix in _HANDMADE)
     found = [each for each in folders if any(has_manifest(p) or is_stock(p) for p in each.checkpoints().values())]
     return found or [RunFolder(root)]
 

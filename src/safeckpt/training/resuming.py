@@ -1,5 +1,6 @@
 """Loading the checkpoint that all ranks can use."""
 
+import os
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ from safeckpt.distributed.ranks import Ranks
 from safeckpt.engine.filling.postcheck import PARTLY_WRITTEN
 from safeckpt.engine.training_folder import current
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, some_of
+from safeckpt.storage import fs
 from safeckpt.training.examining import evident_fault
 from safeckpt.training.folders.numbered import RunFolder
 from safeckpt.training.latest import none_usable, warn_of_fallback
@@ -49,16 +51,22 @@ class Resume:
         return step
 
     def _steps(self) -> list[int]:
-        return list(self._ranks.on_first(CALL, lambda: list(self._run.checkpoints())))
+        names = self._ranks.on_first(
+            CALL, lambda: [(n, os.path.basename(p)) for n, p in self._run.checkpoints().items()]
+        )
+        self._paths = {step: fs.join(self._run.root, name) for step, name in names}
+        return list(self._paths)
 
     def _set_aside(self, faults: Mapping[int, str], step: int) -> None:
         if faults:
-            moved = {bad: f"{fault} It is now {self._run.set_aside(bad)}." for bad, fault in faults.items()}
-            warn_of_fallback(moved, step, self._run.path(step))
+            moved = {
+                bad: f"{fault} It is now {self._run.set_aside(bad, self._paths[bad])}." for bad, fault in faults.items()
+            }
+            warn_of_fallback(moved, step, self._paths[step])
 
     def _attempt(self, step: int, *, must_be_finite: bool) -> str | None:
         """Load one checkpoint, or say why it is unsound. Any other failure is raised on all ranks."""
-        path = current(self._run.path(step))
+        path = current(self._paths[step])
         fault: str | None = self._ranks.on_first(CALL, lambda: evident_fault(path, step, must_be_finite=must_be_finite))
         if fault is not None:
             return fault

@@ -30,17 +30,15 @@ _HIDDEN = re.compile(r"\.safeckpt-(?P<stage>new|replaced|old)-(?P<step>[0-9]+)-[
 
 
 class RunFolder(Folder):
-    def __init__(
-        self, root: str, prefix: str = "checkpoint-", *, framework_folder: str | None = None, padded: bool = False
-    ) -> None:
+    def __init__(self, root: str, prefix: str = "checkpoint-", *, framework_folder: str | None = None) -> None:
         """`framework_folder` is given where a framework owns the root, and is where our own files may go.
 
         Its rules then hold: its own checkpoints count, and a checkpoint is removed with all that is in it.
-        `padded` admits leading zeros, and is only for reading.
         """
         self.root = root
         self.prefix = prefix
-        self._visible = re.compile(rf"{prefix}{'0*' * padded}(?P<step>0|[1-9][0-9]*)")
+        self._visible = re.compile(rf"{prefix}(?P<step>0|[1-9][0-9]*)")
+        self._padded = re.compile(rf"{prefix}(?P<step>[0-9]+)")
         self._of_framework = framework_folder is not None
         self._for_good: dict[int, tuple[Manifest, bool]] = {}
         self.workroom = root if framework_folder is None else fs.join(framework_folder, WORKROOM)
@@ -63,7 +61,11 @@ class RunFolder(Folder):
         return {step: found[step] for step in sorted(found, reverse=True) if step > above}
 
     def _folders(self, *, leftovers: bool, above: int = -1) -> dict[int, str]:
-        found = {step: path for _, step, path in self._matching(self._visible) if step > above}
+        found = {
+            step: path
+            for _, step, path in sorted(self._matching(self._padded), key=lambda m: -len(m[2]))
+            if step > above
+        }
         verdicts = fs.for_each(in_place.is_leftover, list(found.values()))
         return {
             step: path for (step, path), verdict in zip(found.items(), verdicts, strict=True) if verdict == leftovers
@@ -92,19 +94,19 @@ class RunFolder(Folder):
 
     def clear_the_way(self, step: int, went_back_to: int | None) -> None:
         back = went_back_to
-        later = [
-            other
+        later = {
+            other: path
             for other, path in self.checkpoints(above=step if back is None else back).items()
             if not (other == step and _is_mere_company(path))
-        ]
+        }
         if later and (back is None or step < back):
             raise CheckpointError(
-                f"Cannot save step {step}: {self.path(later[0])} is further on. Call resume() before "
+                f"Cannot save step {step}: {later[max(later)]} is further on. Call resume() before "
                 "training, or resume(step=...) to go back, or give a new run another root."
             )
-        for other in later:
-            place = self.set_aside(other)
-            logger.warning("The run went on from step %d, so %s is now %s.", back, self.path(other), place)
+        for other, path in later.items():
+            place = self.set_aside(other, path)
+            logger.warning("The run went on from step %d, so %s is now %s.", back, path, place)
 
     def publish(self, staged: str, step: int) -> None:
         final = self.path(step)
