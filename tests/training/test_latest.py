@@ -1,10 +1,14 @@
+import json
+import random
 import threading
 
+import numpy as np
 import pytest
+import torch
 
 import safeckpt
 from tests.support.processes import python, run
-from tests.support.runs import resumed, save_steps, small_state
+from tests.support.runs import resumed, save_steps, small_state, steps_in
 
 
 def test_a_root_with_no_checkpoint(tmp_path):
@@ -42,3 +46,26 @@ def test_a_resume_takes_a_name_with_leading_zeros_as_latest_does(tmp_path):
         ckpt.save(5)
     assert safeckpt.latest(tmp_path) == str(tmp_path / "checkpoint-5") and resumed(tmp_path) == (5, 7)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-0005", "checkpoint-5"]
+
+
+def save_as_a_trainer(folder, step, state):
+    folder.mkdir()
+    torch.save(state["model"].state_dict(), folder / "pytorch_model.bin")
+    torch.save(state["optimizer"].state_dict(), folder / "optimizer.pt")
+    torch.save({}, folder / "scheduler.pt")
+    random_state = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
+    torch.save(random_state, folder / "rng_state.pth")
+    (folder / "trainer_state.json").write_text(json.dumps({"global_step": step}))
+
+
+@pytest.mark.parametrize("save", [save_as_a_trainer, lambda folder, _, state: safeckpt.save(state, f"{folder}/")])
+def test_a_resume_takes_another_layout_as_latest_does(tmp_path, save):
+    save_steps(tmp_path, [5])
+    save(tmp_path / "checkpoint-9", 9, small_state(9))
+    assert safeckpt.latest(tmp_path) == str(tmp_path / "checkpoint-9") and resumed(tmp_path) == (9, 9)
+    with (
+        safeckpt.Checkpointer(tmp_path, small_state() | {"ema": torch.nn.Linear(1, 1)}) as ckpt,
+        pytest.raises(safeckpt.MismatchError, match=r"(?s)checkpoint-9.*ema"),
+    ):
+        ckpt.resume()
+    assert steps_in(tmp_path) == [5, 9]

@@ -7,12 +7,12 @@ from typing import Any
 
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.engine.filling.postcheck import PARTLY_WRITTEN
-from safeckpt.engine.training_folder import current
+from safeckpt.engine.training_folder import current, has_manifest
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, some_of
 from safeckpt.storage import fs
 from safeckpt.training.examining import evident_fault
 from safeckpt.training.folders.numbered import RunFolder
-from safeckpt.training.latest import none_usable, warn_of_fallback
+from safeckpt.training.latest import none_usable, thorough_fault, warn_of_fallback
 from safeckpt.training.loading import CALL, Load
 
 
@@ -67,7 +67,14 @@ class Resume:
     def _attempt(self, step: int, *, must_be_finite: bool) -> str | None:
         """Load one checkpoint, or say why it is unsound. Any other failure is raised on all ranks."""
         path = current(self._paths[step])
-        fault: str | None = self._ranks.on_first(CALL, lambda: evident_fault(path, step, must_be_finite=must_be_finite))
+        fault: str | None = self._ranks.on_first(
+            CALL,
+            lambda: (
+                evident_fault(path, step, must_be_finite=must_be_finite)
+                if has_manifest(path)
+                else thorough_fault(path, step)
+            ),
+        )
         if fault is not None:
             return fault
         load = Load(path, self._state, self._ranks, whole=True, was_touched=self._touched)
