@@ -69,3 +69,10 @@ def test_a_resume_takes_another_layout_as_latest_does(tmp_path, save):
     ):
         ckpt.resume()
     assert steps_in(tmp_path) == [5, 9]
+
+
+def test_a_trainers_checkpoint_may_have_a_state_folder(tmp_path):
+    save_as_a_trainer(folder := tmp_path / "checkpoint-9", 9, small_state(9))
+    (folder / "state").mkdir()
+    (folder / "state/notes.json").write_text("{}")
+    assert safeckpt.verify(folder).ok and safeckpt.latest(tmp_path) == str(folder)

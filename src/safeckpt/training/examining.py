@@ -11,7 +11,6 @@ from safeckpt.engine.foreign.folders import is_ours, training_members, usual_wei
 from safeckpt.engine.opening import open_checkpoint
 from safeckpt.engine.training_folder import (
     ALL,
-    UNFINISHED,
     current,
     damage_in,
     has_manifest,
@@ -19,7 +18,6 @@ from safeckpt.engine.training_folder import (
     wrong_sizes,
 )
 from safeckpt.errors import CorruptCheckpointError, some_of
-from safeckpt.format.manifest import STATE_FOLDER
 from safeckpt.storage import fs
 
 
@@ -51,11 +49,7 @@ class Examination:
     def __init__(self, path: str, step: int | None, *, thorough: bool = True, share: slice = ALL) -> None:
         """Unless `thorough`, no tensor is read. Of our own files, only this `share` is."""
         self._path, self._step, self._thorough, self._share = path, step, thorough, share
-        self.is_ours = (
-            not fs.is_folder(path)
-            or has_manifest(path)
-            or any(fs.exists(fs.join(path, name)) for name in (STATE_FOLDER, UNFINISHED))
-        )
+        self.is_ours = not fs.is_folder(path) or has_manifest(path) or runs.has_lost_its_manifest(path)
         self.remarks: list[Fault] = []
         """What `faults` has come across that does not stop a resume."""
 

@@ -30,7 +30,7 @@ STOCK_VIEW = View(stock=True)
 
 
 def is_stock(folder: str) -> bool:
-    if has_manifest(folder) or any(fs.exists(fs.join(folder, name)) for name in (STATE_FOLDER, UNFINISHED)):
+    if has_manifest(folder) or has_lost_its_manifest(folder):
         return False
     return any(fs.is_file(fs.join(folder, mark)) for mark in _MARKS)
 
