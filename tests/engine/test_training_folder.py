@@ -82,3 +82,10 @@ def test_nothing_overwrites_a_part_of_it(folder, tmp_path):
     safeckpt.convert(folder, f"{tmp_path}/weights/", entry="model")
     assert safeckpt.load(tmp_path / "weights")["bias"][0] == 3
     assert safeckpt.verify(folder).ok
+
+
+def test_without_its_manifest_it_gives_the_weights_and_says_so(folder, caplog):
+    (folder / "safeckpt_manifest.json").unlink()
+    assert list(safeckpt.load(folder)) == ["weight", "bias"]
+    assert "has lost its manifest, so only its weights are read" in caplog.text
+    assert not safeckpt.verify(folder).ok

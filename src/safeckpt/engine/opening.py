@@ -1,5 +1,6 @@
 """From whatever a user points at to an open checkpoint. Formats are told by content."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,7 +8,7 @@ from typing import TypeAlias
 
 from safeckpt.engine import in_flight
 from safeckpt.engine.checkpoint import Checkpoint, SafetensorsPart, stored_tree
-from safeckpt.engine.foreign import folders, hub, plain
+from safeckpt.engine.foreign import folders, hub, plain, runs
 from safeckpt.engine.reading import shards
 from safeckpt.engine.reading.pieces import OUTLINE, refuse_outline
 from safeckpt.engine.training_folder import UNFINISHED, USUAL_VIEW, View, current, has_manifest, open_training_folder
@@ -18,6 +19,8 @@ from safeckpt.format.sniff import SNIFFED_BYTES, FileKind, sniff
 from safeckpt.storage import fs
 from safeckpt.storage.base import Source
 from safeckpt.storage.places import Place, open_source, path_of
+
+logger = logging.getLogger("safeckpt")
 
 Wanted: TypeAlias = Callable[[str], bool]
 """Picks top-level entries. Where each is a file of its own, the others are not even opened."""
@@ -86,6 +89,8 @@ class _Opener:
             return open_training_folder(current(folder), self.file, wanted, view, verify=self._verify)
         if fs.is_file(fs.join(folder, UNFINISHED)):
             raise CorruptCheckpointError(f"{folder}: its save has not finished, or it is being removed. {RESTORE}")
+        if runs.has_lost_its_manifest(folder):
+            logger.warning("%s has lost its manifest, so only its weights are read.", folder)
         members = folders.training_members(folder, need_weights=not view.stock)
         # Beside weights that safeckpt wrote, another tool's state files are from an earlier save.
         if members and (view.stock or not folders.is_ours(members["model"])):
