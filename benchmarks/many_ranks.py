@@ -10,13 +10,13 @@ import torch
 
 from benchmarks.measure import verdict
 from safeckpt.core.flat import Flat
-from safeckpt.core.sharded.tensor import Sharded, flat_pieces
-from safeckpt.distributed.placing import Holdings, places_from
-from safeckpt.engine.reading.resharding import overlaps
+from safeckpt.core.tensors.sharded import Sharded, flat_pieces
+from safeckpt.distributed.planner import Holdings, places_from
 from safeckpt.format.entries import Entry
-from safeckpt.format.layouts import dump_places, parse_places
 from safeckpt.format.manifest import PIECES, RNG, File, Manifest, dump_manifest, parse_manifest
+from safeckpt.format.shard_map import dump_places, parse_places
 from safeckpt.format.tree import flat_tree
+from safeckpt.tensorio.read.resharding import overlaps
 
 COUNTS = (64, 256, 1024)
 WIDTH, INNER, KEYS, VOCABULARY, LAYERS = 8192, 28672, 1024, 128256, 80

@@ -12,10 +12,10 @@ from torch import nn
 import safeckpt
 from benchmarks import workloads
 from benchmarks.measure import extra_memory, in_fresh_process, interleaved, report_ratio, verdict, warm
-from safeckpt.core import casts
-from safeckpt.engine.filling.plan import Plan
-from safeckpt.engine.filling.postcheck import Handover
-from safeckpt.engine.filling.weights_check import WeightsCheck
+from safeckpt.core.tensors import casts
+from safeckpt.restore.plan import Plan
+from safeckpt.restore.postcheck import Handover
+from safeckpt.restore.weights_check import WeightsCheck
 
 CHECKED, UNCHECKED = "load_into", "load_into without its check"
 MEMORY_TARGET_MIB = 64

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.measure import report_ratio, report_times
-from safeckpt.engine import in_flight
+from safeckpt.tensorio import in_flight
 
 MODEL = "distilbert/distilgpt2"
 STOCK, SYNCED = "stock Trainer", "stock Trainer + sync"

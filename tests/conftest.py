@@ -8,8 +8,8 @@ import torch
 from hypothesis import settings
 
 import safeckpt
-from safeckpt.engine.writing import store
-from safeckpt.storage import retrying
+from safeckpt.storage.common import retrying
+from safeckpt.tensorio.write import flat_file
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -61,8 +61,8 @@ def round_trip(path):
 @pytest.fixture
 def gate(monkeypatch):
     """Holds back the writing of tensor files until it is set."""
-    opened, write = threading.Event(), store.write_file
-    monkeypatch.setattr(store, "write_file", lambda *arguments: opened.wait(60) and write(*arguments))
+    opened, write = threading.Event(), flat_file.write_file
+    monkeypatch.setattr(flat_file, "write_file", lambda *arguments: opened.wait(60) and write(*arguments))
     yield opened
     opened.set()
 

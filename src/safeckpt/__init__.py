@@ -20,13 +20,13 @@ if TYPE_CHECKING:
     from safeckpt.api.safetensors_names import load_file, load_model, save_file, save_model
     from safeckpt.api.saving import save, save_async
     from safeckpt.api.verifying import verify
-    from safeckpt.core.devices import local_device
     from safeckpt.core.kinds.registry import register
-    from safeckpt.core.wrappers import unwrap
+    from safeckpt.core.parallel.wrappers import unwrap
+    from safeckpt.core.tensors.devices import local_device
+    from safeckpt.dataloader.loader import ResumableLoader
+    from safeckpt.diagnostics.diagnosing import diagnose
+    from safeckpt.runs.selection import latest
     from safeckpt.training.checkpointer import Checkpointer
-    from safeckpt.training.data.loader import ResumableLoader
-    from safeckpt.training.diagnosis.diagnosing import diagnose
-    from safeckpt.training.latest import latest
 
 __version__ = "0.1.0"
 
@@ -62,17 +62,17 @@ __all__ = [
 # Imported on first use, so that checking a file does not wait for torch.
 _HOMES = {
     "Checkpointer": "training.checkpointer",
-    "ResumableLoader": "training.data.loader",
+    "ResumableLoader": "dataloader.loader",
     "convert": "api.converting",
-    "diagnose": "training.diagnosis.diagnosing",
+    "diagnose": "diagnostics.diagnosing",
     "diff": "api.diffing",
     "inspect": "api.inspecting",
-    "latest": "training.latest",
+    "latest": "runs.selection",
     "load": "api.loading",
     "load_into": "api.loading",
     "load_file": "api.safetensors_names",
     "load_model": "api.safetensors_names",
-    "local_device": "core.devices",
+    "local_device": "core.tensors.devices",
     "make_contiguous": "api.normalizing",
     "normalize": "api.normalizing",
     "register": "core.kinds.registry",
@@ -80,7 +80,7 @@ _HOMES = {
     "save_async": "api.saving",
     "save_file": "api.safetensors_names",
     "save_model": "api.safetensors_names",
-    "unwrap": "core.wrappers",
+    "unwrap": "core.parallel.wrappers",
     "verify": "api.verifying",
 }
 

@@ -94,7 +94,7 @@ def test_prefixes_go_from_every_state_dict_and_its_versions(path, tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"dtype": "float16"}, {"max_shard_size": 200}])
 def test_the_output_is_compared_with_the_source(path, tmp_path, monkeypatch, options):
-    from safeckpt.engine.converting import extract
+    from safeckpt.conversion import extract
 
     safeckpt.save(Tied(), path)
     monkeypatch.setattr(extract._Extraction, "_filler", lambda *_: lambda start, out: None)

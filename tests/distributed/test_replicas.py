@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from safeckpt.core import transfer
 from safeckpt.core.flatten import flatten
+from safeckpt.core.tensors import transfer
 from safeckpt.distributed.replicas import fingerprint
 
 

@@ -13,7 +13,7 @@ import xxhash
 
 import safeckpt
 from safeckpt.core.kinds.tensors import is_plain
-from safeckpt.training.doctor import examine_run
+from safeckpt.runs.doctor import examine_run
 from tests.fixtures import contents
 from tests.fixtures.contents import FORMAT_1
 from tests.support.compare import assert_same, bits

@@ -14,7 +14,7 @@ from torch import nn
 
 import safeckpt
 from safeckpt.distributed.ranks import Ranks
-from safeckpt.engine.writing import snapshot
+from safeckpt.tensorio.write import snapshot
 from safeckpt.training import schedule
 from tests.support.cases import case, count, folder, logged, rank, run_cases
 from tests.support.compare import assert_same

@@ -9,13 +9,13 @@ import pytest
 import torch.distributed as dist
 
 import safeckpt
-from safeckpt.training import committing
+from safeckpt.training import writing
 from tests.support.sharded import save_run, state_under, take_steps
 
 folder, rank = Path(sys.argv[1]), int(sys.argv[2])
 dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
 save_run(folder / "run", state := take_steps(state_under("fsdp2"), 1), 1)
-write = committing.write_values
+write = writing.write_values
 
 
 def die_in_the_pieces(sink, *arguments):
@@ -25,7 +25,7 @@ def die_in_the_pieces(sink, *arguments):
 
 
 if rank == 1:
-    committing.write_values = die_in_the_pieces
+    writing.write_values = die_in_the_pieces
 with pytest.raises(safeckpt.CheckpointError, match="Rank 1 did not join the writing of step 2"):
     save_run(folder / "run", state, 2, keep_last=1)
 print("rank 0 has raised", flush=True)

@@ -107,7 +107,7 @@ def case_strides_ties_and_views_on_a_device(path):
 
 
 def case_copies_go_through_reused_pinned_buffers(path):
-    from safeckpt.core import transfer
+    from safeckpt.core.tensors import transfer
 
     while not transfer._idle_pinned.empty():
         transfer._idle_pinned.get()

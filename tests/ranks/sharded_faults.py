@@ -16,8 +16,8 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 from torch.distributed.tensor.parallel.ddp import _pre_dp_module_transform
 
 import safeckpt
-from safeckpt.core import transfer
-from safeckpt.distributed import meeting
+from safeckpt.core.tensors import transfer
+from safeckpt.distributed import rendezvous
 from tests.support.cases import case, logged, rank, run_cases
 from tests.support.compare import assert_same
 from tests.support.files import flip, full_disk
@@ -114,7 +114,7 @@ def a_call_on_rank_0_alone_is_explained(root):
         started = time.monotonic()
         with (
             pytest.raises(safeckpt.CheckpointError, match=r"Rank 1 did not join .* sharded .*`if rank == 0`"),
-            mock.patch.object(meeting, "_MENTION_AFTER_SECONDS", 0.1),
+            mock.patch.object(rendezvous, "_MENTION_AFTER_SECONDS", 0.1),
         ):
             call()
         assert time.monotonic() - started < 60 and "Rank 1 has yet to join" in logged.pop()

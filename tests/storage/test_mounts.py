@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import safeckpt
-from safeckpt.storage import pending, syscalls
+from safeckpt.storage.common import syscalls
+from safeckpt.storage.local import copy_replace
 from tests.storage.test_power_cuts import NEW, OLD, overwrite, read_named, save_named, save_step_again
 from tests.support.compare import assert_same
 from tests.support.mounts import as_bucket_mount, refusing
@@ -99,10 +100,10 @@ def test_a_kill_at_any_moment_leaves_old_or_new(tmp_path, monkeypatch, name):
             (os, "rmdir"),
             (os, "mkdir"),
             (syscalls, "sync_file"),
-            (pending, "opened_anew"),
+            (copy_replace, "opened_anew"),
         ):
             patch.setattr(module, call, photographing(getattr(module, call)))
-        patch.setattr(pending.io, "FileIO", photographing(pending.io.FileIO))
+        patch.setattr(copy_replace.io, "FileIO", photographing(copy_replace.io.FileIO))
         save(top)
     seen = []
     for image in [*images, content_of(top)]:
@@ -148,7 +149,7 @@ def test_a_handle_that_stays_stale_is_no_empty_run(tmp_path, monkeypatch, no_wai
 def test_a_note_does_not_hide_a_file_that_was_restored_by_hand(tmp_path, monkeypatch):
     safeckpt.save("restored", tmp_path / "copy")
     as_bucket_mount(monkeypatch)
-    monkeypatch.setattr(pending, "_copy", refusing(errno.EIO))
+    monkeypatch.setattr(copy_replace, "_copy", refusing(errno.EIO))
     with pytest.raises(OSError, match="Input/output"):
         safeckpt.save(torch.ones(9000), tmp_path / "file")
     assert len(safeckpt.load(tmp_path / "file")) == 9000

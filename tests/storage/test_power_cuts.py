@@ -10,12 +10,12 @@ import pytest
 import torch
 
 import safeckpt
-from safeckpt.distributed.team import USUAL_TIMEOUT, Team
-from safeckpt.storage import syscalls
-from safeckpt.training.folders.numbered import RunFolder
-from safeckpt.training.folders.single import SingleFolder
-from safeckpt.training.parcel import Parcel
-from safeckpt.training.retention import Retention
+from safeckpt.distributed.rank_groups import USUAL_TIMEOUT, Team
+from safeckpt.runs.named_dir import SingleFolder
+from safeckpt.runs.retention import Retention
+from safeckpt.runs.run_dir import RunFolder
+from safeckpt.storage.common import syscalls
+from safeckpt.training.request import Parcel
 from safeckpt.training.run import Run
 from tests.support.power_cuts import Recording, failing, lay_out
 from tests.support.runs import resumed, save_steps, set_value, small_state, steps_in

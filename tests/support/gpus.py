@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from safeckpt.training.diagnosis import diagnosing, memory
+from safeckpt.diagnostics import diagnosing, memory
 
 GIB = 1 << 30
 

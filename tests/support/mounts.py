@@ -6,7 +6,8 @@ import os
 import stat
 import types
 
-from safeckpt.storage import lease, syscalls
+from safeckpt.storage import lease
+from safeckpt.storage.common import syscalls
 from tests.support.platforms import as_macos
 
 

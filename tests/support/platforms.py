@@ -4,7 +4,7 @@ import errno
 import mmap
 import os
 
-from safeckpt.storage import syscalls
+from safeckpt.storage.common import syscalls
 
 
 def as_macos(monkeypatch):

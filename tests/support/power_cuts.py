@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from safeckpt.storage import syscalls
+from safeckpt.storage.common import syscalls
 
 CALLS = [(os, name) for name in ("pwrite", "fsync", "replace", "rename", "link", "unlink", "mkdir", "rmdir")]
 CALLS.append((syscalls, "exchange"))

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import safeckpt
-from safeckpt.training.committing import Commit
+from safeckpt.training.writing import Commit
 from tests.support.runs import Noisy, resumed, save_steps, seed_all, set_value, small_state, steps_in
 
 

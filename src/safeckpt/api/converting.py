@@ -10,29 +10,30 @@ from typing import Literal
 import torch
 
 from safeckpt.api.saving import folder_of
+from safeckpt.commit.weights_folder import store_folder
+from safeckpt.conversion.differences import check_copy
+from safeckpt.conversion.extract import CASTABLE, extract
+from safeckpt.conversion.stock_layout import write_stock
+from safeckpt.conversion.stripping import stripped
 from safeckpt.core.flat import Flat
 from safeckpt.core.flatten import every_name
 from safeckpt.core.kinds.torch_values import constant, name_of
-from safeckpt.engine import in_flight, round_robin
-from safeckpt.engine.checkpoint import Checkpoint
-from safeckpt.engine.converting.differences import check_copy
-from safeckpt.engine.converting.extract import CASTABLE, extract
-from safeckpt.engine.converting.stock_layout import write_stock
-from safeckpt.engine.converting.stripping import stripped
-from safeckpt.engine.filling.locating import Spot
-from safeckpt.engine.filling.masters import with_masters
-from safeckpt.engine.foreign import hub
-from safeckpt.engine.opening import open_checkpoint, under
-from safeckpt.engine.progress import shown
-from safeckpt.engine.training_folder import current, has_manifest, read_manifest
-from safeckpt.engine.writing.store import store_file
-from safeckpt.engine.writing.store_folder import store_folder
 from safeckpt.errors import CheckpointError
 from safeckpt.format import index
 from safeckpt.format.header import checked_metadata
+from safeckpt.layouts import hub
+from safeckpt.layouts.native import current, has_manifest, read_manifest
+from safeckpt.layouts.opening import open_checkpoint, under
+from safeckpt.restore import round_robin
+from safeckpt.restore.locating import Spot
+from safeckpt.restore.masters import with_masters
+from safeckpt.runtime.progress import shown
 from safeckpt.storage import fs
-from safeckpt.storage.places import Place, StorageOptions, located, on_disk, path_of
+from safeckpt.storage.locations import Place, StorageOptions, located, on_disk, path_of
 from safeckpt.storage.remote.url import Url
+from safeckpt.tensorio import in_flight
+from safeckpt.tensorio.read.checkpoint import Checkpoint
+from safeckpt.tensorio.write.flat_file import store_file
 
 logger = logging.getLogger("safeckpt")
 

@@ -1,10 +1,10 @@
 """`diff`."""
 
-from safeckpt.engine.checkpoint import Checkpoint
-from safeckpt.engine.converting.differences import DiffReport, differences
-from safeckpt.engine.opening import open_checkpoint, under
-from safeckpt.engine.progress import shown
-from safeckpt.storage.places import Place, StorageOptions, located
+from safeckpt.conversion.differences import DiffReport, differences
+from safeckpt.layouts.opening import open_checkpoint, under
+from safeckpt.runtime.progress import shown
+from safeckpt.storage.locations import Place, StorageOptions, located
+from safeckpt.tensorio.read.checkpoint import Checkpoint
 
 
 def diff(

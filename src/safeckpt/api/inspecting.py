@@ -5,14 +5,14 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from safeckpt.engine.checkpoint import Checkpoint
-from safeckpt.engine.foreign.runs import TRAINER_STATE, trainer_metrics, trainer_state
-from safeckpt.engine.opening import open_checkpoint, under
-from safeckpt.engine.training_folder import has_manifest, read_manifest
 from safeckpt.format.dtypes import DTYPES
 from safeckpt.format.tree import Node, plain_value, tag_of
+from safeckpt.layouts.framework import TRAINER_STATE, trainer_metrics, trainer_state
+from safeckpt.layouts.native import has_manifest, read_manifest
+from safeckpt.layouts.opening import open_checkpoint, under
 from safeckpt.storage import fs
-from safeckpt.storage.places import Place, StorageOptions, located
+from safeckpt.storage.locations import Place, StorageOptions, located
+from safeckpt.tensorio.read.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)

@@ -10,22 +10,22 @@ from typing import Any
 from torch import nn
 
 from safeckpt.core import containers
-from safeckpt.core.devices import MapLocation, Placement, rank_and_count
 from safeckpt.core.rebuild import Rebuilder
-from safeckpt.distributed.joining import joined_ranks, on_each, survey_of
-from safeckpt.distributed.team import USUAL_TIMEOUT
-from safeckpt.engine import round_robin
-from safeckpt.engine.checkpoint import Checkpoint
-from safeckpt.engine.filling.locating import Spot
-from safeckpt.engine.filling.modules import fit_of
-from safeckpt.engine.filling.plan import LoadReport, Plan
-from safeckpt.engine.filling.targets import can_be_filled, plan_target
-from safeckpt.engine.opening import Wanted, open_checkpoint, under
-from safeckpt.engine.progress import shown
-from safeckpt.engine.reading.materialize import read_values
-from safeckpt.engine.training_folder import View
+from safeckpt.core.tensors.devices import MapLocation, Placement, rank_and_count
+from safeckpt.distributed.collective import joined_ranks, on_each, survey_of
+from safeckpt.distributed.rank_groups import USUAL_TIMEOUT
 from safeckpt.errors import CorruptCheckpointError, some_of
-from safeckpt.storage.places import Place, StorageOptions, located, persisting
+from safeckpt.layouts.native import View
+from safeckpt.layouts.opening import Wanted, open_checkpoint, under
+from safeckpt.restore import round_robin
+from safeckpt.restore.locating import Spot
+from safeckpt.restore.modules import fit_of
+from safeckpt.restore.plan import LoadReport, Plan
+from safeckpt.restore.targets import can_be_filled, plan_target
+from safeckpt.runtime.progress import shown
+from safeckpt.storage.locations import Place, StorageOptions, located, persisting
+from safeckpt.tensorio.read.checkpoint import Checkpoint
+from safeckpt.tensorio.read.materialize import read_values
 
 logger = logging.getLogger("safeckpt")
 

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from safeckpt.core import hollow, internals
+from safeckpt.core import internals
 from safeckpt.core.capture import state_of, with_stand_ins
 from safeckpt.core.kinds import tensors
 from safeckpt.core.kinds.base import Refusal
+from safeckpt.core.parallel import placeholders
+from safeckpt.core.parallel.wrappers import prefix_stripper, renamed, unwrap
 from safeckpt.core.sharing import overlap, storage_key, view_key
-from safeckpt.core.wrappers import prefix_stripper, renamed, unwrap
+from safeckpt.distributed.collective import joined_ranks, on_each, survey_of
 from safeckpt.distributed.gathering import whole_state
-from safeckpt.distributed.joining import joined_ranks, on_each, survey_of
-from safeckpt.distributed.team import USUAL_TIMEOUT
+from safeckpt.distributed.rank_groups import USUAL_TIMEOUT
 from safeckpt.errors import some_of
 
 
@@ -76,13 +77,15 @@ def _weights(source: Any, timeout: float | timedelta) -> dict[str, tuple[Tensor,
         try:
             if not isinstance(value, Tensor):
                 raise Refusal(f"normalize takes only tensors, and it is a {type(value).__name__}. Use safeckpt.save")
-            hollow.check_whole(value)
+            placeholders.check_whole(value)
             tensor = value.detach()
             weights[name] = tensor, storage_key(tensor) if tensors.is_plain(tensor) else None
         except Refusal as refusal:
             raise refusal.at(name) from None
     if not isinstance(source, nn.Module):
-        hollow.check_placeholders([(name, t) for name, (t, _) in weights.items() if hollow.may_be_placeholder(t)])
+        placeholders.check_placeholders(
+            [(name, t) for name, (t, _) in weights.items() if placeholders.may_be_placeholder(t)]
+        )
     return weights
 
 

@@ -7,25 +7,24 @@ from torch import Tensor, nn
 
 from safeckpt.api.loading import load_into
 from safeckpt.api.writing import Prepared, write_now
-from safeckpt.core import hollow
 from safeckpt.core.capture import state_of
-from safeckpt.core.devices import Device, Placement
 from safeckpt.core.flat import Flat
 from safeckpt.core.flatten import every_name, flatten
 from safeckpt.core.kinds.base import Refusal
 from safeckpt.core.kinds.tensors import holds_values_alone
+from safeckpt.core.parallel import dtensors, placeholders
 from safeckpt.core.rebuild import Rebuilder
-from safeckpt.core.sharded import dtensors
 from safeckpt.core.sharing import homes_by_name
-from safeckpt.distributed.team import USUAL_TIMEOUT
-from safeckpt.engine.opening import open_checkpoint
-from safeckpt.engine.reading.materialize import read_values
-from safeckpt.engine.writing.store import store_file
+from safeckpt.core.tensors.devices import Device, Placement
+from safeckpt.distributed.rank_groups import USUAL_TIMEOUT
 from safeckpt.errors import UnsupportedValueError
 from safeckpt.format.entries import HOST
 from safeckpt.format.header import checked_metadata
 from safeckpt.format.json_text import is_unicode
-from safeckpt.storage.places import Place
+from safeckpt.layouts.opening import open_checkpoint
+from safeckpt.storage.locations import Place
+from safeckpt.tensorio.read.materialize import read_values
+from safeckpt.tensorio.write.flat_file import store_file
 
 
 def save_file(tensors: Mapping[str, Tensor], filename: Place, metadata: Mapping[str, str] | None = None) -> None:
@@ -41,7 +40,7 @@ def _detached(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         try:
             if not isinstance(name, str) or not isinstance(tensor, Tensor):
                 raise Refusal("save_file takes only strings as keys and tensors as values. Use safeckpt.save")
-            hollow.check_whole(tensor)
+            placeholders.check_whole(tensor)
         except Refusal as refusal:
             raise refusal.at(str(name)) from None
         detached[name] = tensor if dtensors.is_distributed(tensor) else tensor.detach()

@@ -13,23 +13,23 @@ from functools import partial
 from typing import Any
 
 from safeckpt.api.writing import Prepared, job_for, write_now
+from safeckpt.commit.weights_folder import is_in_checkpoint, store_folder
 from safeckpt.core.flat import Flat
 from safeckpt.core.flatten import every_name, flatten
-from safeckpt.core.survey import Survey
-from safeckpt.distributed.joining import on_each
+from safeckpt.core.state_index import Survey
+from safeckpt.distributed.collective import on_each
+from safeckpt.distributed.rank_groups import USUAL_TIMEOUT
 from safeckpt.distributed.ranks import Ranks
-from safeckpt.distributed.team import USUAL_TIMEOUT
-from safeckpt.engine.pretrained.export import Export, exports_of
-from safeckpt.engine.progress import shown
-from safeckpt.engine.writing import background
-from safeckpt.engine.writing.store import store_file
-from safeckpt.engine.writing.store_folder import is_in_checkpoint, store_folder
 from safeckpt.format.header import checked_metadata
 from safeckpt.format.index import parse_size, split_into_shards
+from safeckpt.pretrained.export import Export, exports_of
+from safeckpt.runtime.progress import shown
 from safeckpt.storage import fs
-from safeckpt.storage.places import Place, StorageOptions, located, path_of
+from safeckpt.storage.common.streams import stream_name
+from safeckpt.storage.locations import Place, StorageOptions, located, path_of
 from safeckpt.storage.remote.url import Url
-from safeckpt.storage.streams import stream_name
+from safeckpt.tensorio.write import background
+from safeckpt.tensorio.write.flat_file import store_file
 
 logger = logging.getLogger("safeckpt")
 

@@ -1,13 +1,13 @@
 """`verify`."""
 
-from safeckpt.engine import in_flight
-from safeckpt.engine.checking import Checker, VerifyReport
-from safeckpt.engine.foreign import folders, hub, runs
-from safeckpt.engine.progress import shown
-from safeckpt.engine.training_folder import current, damage_in, has_manifest
 from safeckpt.errors import CorruptCheckpointError, some_of
+from safeckpt.layouts import framework, hub, huggingface
+from safeckpt.layouts.files.checks import Checker, VerifyReport
+from safeckpt.layouts.native import current, damage_in, has_manifest
+from safeckpt.runtime.progress import shown
 from safeckpt.storage import fs
-from safeckpt.storage.places import Place, StorageOptions, located, path_of, persisting
+from safeckpt.storage.locations import Place, StorageOptions, located, path_of, persisting
+from safeckpt.tensorio import in_flight
 
 
 def verify(f: Place, *, progress: bool | None = None, storage_options: StorageOptions = None) -> VerifyReport:
@@ -26,25 +26,25 @@ def _verified(f: Place, progress: bool | None) -> VerifyReport:
             checker.check(f)
             return checker.report()
         try:
-            _check_folder(checker, folders.behind_cache_entry(path))
+            _check_folder(checker, huggingface.behind_cache_entry(path))
         except CorruptCheckpointError as error:
             checker.note(error)
     return checker.report()
 
 
 def _check_folder(checker: Checker, folder: str) -> None:
-    if has_manifest(folder) or runs.has_lost_its_manifest(folder):
+    if has_manifest(folder) or framework.has_lost_its_manifest(folder):
         checker.problems += damage_in(current(folder), configs=True)
         return
     names = fs.listdir(folder)
-    is_stock = runs.is_stock(folder) or runs.is_cut_off(folder)
-    members = folders.training_members(folder, need_weights=not is_stock)
-    for file in members.values() or [folders.weights_in(folder)]:
+    is_stock = framework.is_stock(folder) or framework.is_cut_off(folder)
+    members = huggingface.training_members(folder, need_weights=not is_stock)
+    for file in members.values() or [huggingface.weights_in(folder)]:
         checker.check(file)
     checker.check_configs(folder)
-    if is_stock and (members or runs.is_cut_off(folder)):
+    if is_stock and (members or framework.is_cut_off(folder)):
         checker.check_beside(folder)
-        checker.problems += [fault.message for fault in runs.gaps_in(folder, exact=False)]
+        checker.problems += [fault.message for fault in framework.gaps_in(folder, exact=False)]
     if inner := [name for name in names if name.startswith("checkpoint")]:
         checker.unchecked.append(
             f"{folder}: only its own weights were checked, not {some_of(inner, 2)}. For a run, use doctor."

@@ -8,18 +8,18 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, TypeAlias
 
-from safeckpt.core.devices import rank_and_count
 from safeckpt.core.flat import Flat
-from safeckpt.core.sharded.optimizers import flat_shards_among
-from safeckpt.core.survey import Survey
+from safeckpt.core.parallel.optimizers import flat_shards_among
+from safeckpt.core.state_index import Survey
+from safeckpt.core.tensors.devices import rank_and_count
+from safeckpt.distributed.collective import joined_ranks, on_each, survey_of
 from safeckpt.distributed.gathering import Gathering
-from safeckpt.distributed.joining import joined_ranks, on_each, survey_of
-from safeckpt.distributed.placing import compare_optimizers
+from safeckpt.distributed.planner import compare_optimizers
 from safeckpt.distributed.ranks import Ranks
-from safeckpt.engine.progress import shown
-from safeckpt.engine.writing import background
 from safeckpt.errors import CheckpointError, UnsupportedValueError, some_of
-from safeckpt.storage.places import Place, path_of
+from safeckpt.runtime.progress import shown
+from safeckpt.storage.locations import Place, path_of
+from safeckpt.tensorio.write import background
 
 Prepared: TypeAlias = tuple[list[Flat], Callable[[list[Flat]], None]]
 """A flattened state, and what writes it or a copy of it."""

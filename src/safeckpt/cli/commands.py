@@ -18,7 +18,7 @@ from safeckpt.errors import CheckpointError
 from safeckpt.format.index import CONFIGS, WEIGHT_NAMES
 from safeckpt.format.keys import is_secret
 from safeckpt.storage import fs
-from safeckpt.storage.places import located
+from safeckpt.storage.locations import located
 from safeckpt.storage.remote.url import Url
 
 SOUND, DAMAGED, COULD_NOT_RUN = 0, 1, 2
@@ -134,7 +134,7 @@ def doctor(run_dir: str, quick: bool, as_json: bool) -> int:
 
     The run may be safeckpt's, or a stock Trainer's or Accelerate's. Nothing is changed.
     """
-    from safeckpt.training.doctor import examine_run
+    from safeckpt.runs.doctor import examine_run
 
     with working("Checking"):
         report = examine_run(_existing_folder(run_dir), thorough=not quick)
@@ -170,7 +170,7 @@ def latest(run_dir: str, as_json: bool) -> int:
 
     If the folder holds none yet, it prints nothing and the status is 0. If none of them is sound, the status is 1.
     """
-    from safeckpt.training.doctor import refuse_unordered
+    from safeckpt.runs.doctor import refuse_unordered
 
     with working("Checking"):
         path = safeckpt.latest(_existing_folder(run_dir), progress=False)

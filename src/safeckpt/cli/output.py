@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from safeckpt.engine import progress
+from safeckpt.runtime import progress
 
 # Through a pipe, a line is never wrapped or cut, so that grep finds it.
 _ENDLESS = 1 << 20

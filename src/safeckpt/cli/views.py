@@ -10,12 +10,12 @@ from rich.text import Text
 from safeckpt.api.inspecting import Summary, TensorInfo
 from safeckpt.cli import outline
 from safeckpt.cli.output import console, counted, say, show_table, size_of, styled
-from safeckpt.engine.faults import reason_of
+from safeckpt.layouts.faults import reason_of
 
 if TYPE_CHECKING:
-    from safeckpt.engine.checking import VerifyReport
-    from safeckpt.engine.converting.differences import DiffReport
-    from safeckpt.training.doctor import RunReport
+    from safeckpt.conversion.differences import DiffReport
+    from safeckpt.layouts.files.checks import VerifyReport
+    from safeckpt.runs.doctor import RunReport
 
 _ROWS_THROUGH_A_PIPE = 60
 _FEWEST_ROWS = 16

@@ -9,18 +9,18 @@ from typing import Any, TypeAlias
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from safeckpt.core import hollow, kinds
+from safeckpt.core import kinds
 from safeckpt.core.kinds import classes, records, registry, standard, tensors
 from safeckpt.core.kinds.base import Blob, Kind, Refusal
+from safeckpt.core.parallel import dtensors, placeholders
+from safeckpt.core.parallel.modules import for_saving
+from safeckpt.core.parallel.optimizers import is_optimizer
+from safeckpt.core.parallel.wrappers import plain_state_dict
 from safeckpt.core.parameter_names import ParameterNames
 from safeckpt.core.paths import child_path
-from safeckpt.core.sharded import dtensors
-from safeckpt.core.sharded.modules import for_saving
-from safeckpt.core.sharded.optimizers import is_optimizer
-from safeckpt.core.sharded.tensor import Sharded
 from safeckpt.core.sharing import storage_key
-from safeckpt.core.survey import Survey
-from safeckpt.core.wrappers import plain_state_dict
+from safeckpt.core.state_index import Survey
+from safeckpt.core.tensors.sharded import Sharded
 from safeckpt.errors import UnsupportedValueError
 from safeckpt.format.json_text import is_unicode
 from safeckpt.format.limits import MAX_NESTING
@@ -52,7 +52,7 @@ def state_of(value: Any, path: str = "") -> Any:
         module = for_saving(value, gathered_counts=False)
     except Refusal as refusal:
         raise refusal.at(path) from None
-    hollow.check_module(module, path)
+    placeholders.check_module(module, path)
     state = plain_state_dict(module)
     return state if module is value else with_stand_ins(state, path)
 
@@ -101,7 +101,7 @@ class Capture:
         self.root = self._node(state, "")
         self._parameter_names.record(lambda: (leaf.value for leaf in self.leaves), self._node)
         if unpickled is None:
-            hollow.check_placeholders(self._maybe_placeholders)
+            placeholders.check_placeholders(self._maybe_placeholders)
 
     def _node(self, value: Any, path: str) -> Node:
         cls = type(value)
@@ -147,11 +147,11 @@ class Capture:
         return node
 
     def _tensor(self, tensor: Tensor, path: str) -> Leaf:
-        hollow.check_has_values(tensor)
+        placeholders.check_has_values(tensor)
         is_adopted = bool(self._owners) and not isinstance(self._owners[-1], nn.Module)
         leaf = Leaf(path, tensor, storage_key(tensor), is_adopted)
         # A live module has been checked exactly.
-        suspect = leaf.storage is None and type(tensor) is not Sharded and hollow.may_be_placeholder(tensor)
+        suspect = leaf.storage is None and type(tensor) is not Sharded and placeholders.may_be_placeholder(tensor)
         if suspect and not any(isinstance(owner, nn.Module) for owner in self._owners):
             self._maybe_placeholders.append((path, tensor))
         self.leaves.append(leaf)
@@ -178,7 +178,7 @@ class Capture:
         if isinstance(value, Tensor) and not registry.is_registered(value):
             if dtensors.is_distributed(value):
                 return self._tensor(dtensors.stand_in(value), path), False
-            hollow.check_whole(value)
+            placeholders.check_whole(value)
             if (kind := tensors.kind_of(value)) is None:
                 return self._tensor(value, path), False
         elif (kind := self._kind_of(value)) is None:

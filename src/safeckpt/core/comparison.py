@@ -11,12 +11,13 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from safeckpt.core import containers, internals, kinds, transfer
+from safeckpt.core import containers, internals, kinds
 from safeckpt.core.kinds import standard, tensors
 from safeckpt.core.kinds.base import Blob, Refusal
 from safeckpt.core.kinds.classes import is_stateful
-from safeckpt.core.sharded import dtensors
-from safeckpt.core.sharded.tensor import Pieces, Sharded
+from safeckpt.core.parallel import dtensors
+from safeckpt.core.tensors import transfer
+from safeckpt.core.tensors.sharded import Pieces, Sharded
 from safeckpt.format.boxes import whole
 from safeckpt.format.limits import MAX_NESTING
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from safeckpt.core.capture import Leaf
-from safeckpt.core.sharded.tensor import Sharded
-from safeckpt.core.survey import memory_of
+from safeckpt.core.state_index import memory_of
+from safeckpt.core.tensors.sharded import Sharded
 from safeckpt.format.entries import HOST, Entry
 from safeckpt.format.header import METADATA
 from safeckpt.format.json_text import is_unicode

@@ -10,7 +10,7 @@ from safeckpt.core.flat import Finisher, Flat, unique_names
 from safeckpt.core.kinds.base import Blob, Refusal
 from safeckpt.core.kinds.torch_values import name_of
 from safeckpt.core.sharing import Home, find_homes
-from safeckpt.core.survey import Survey
+from safeckpt.core.state_index import Survey
 from safeckpt.format.dtypes import DTYPES
 from safeckpt.format.entries import HOST, Entry
 from safeckpt.format.strides import is_dense, row_major, without_gaps

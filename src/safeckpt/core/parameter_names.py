@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from safeckpt.core.kinds.base import Refusal
-from safeckpt.core.sharded.modules import plain_model
-from safeckpt.core.sharded.optimizers import OptimizerView, parameters_of
-from safeckpt.core.sharded.tensor import identity_of
-from safeckpt.core.survey import Survey
+from safeckpt.core.parallel.modules import plain_model
+from safeckpt.core.parallel.optimizers import OptimizerView, parameters_of
+from safeckpt.core.state_index import Survey
+from safeckpt.core.tensors.sharded import identity_of
 from safeckpt.format.json_text import is_unicode
 from safeckpt.format.structure import joined
 from safeckpt.format.tree import TRAINABLE, UNNAMED, Node, tag_of

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from safeckpt.core.kinds.base import Refusal
-from safeckpt.core.sharded.tensor import Sharded
+from safeckpt.core.tensors.sharded import Sharded
 from safeckpt.format.strides import is_dense, span
 
 

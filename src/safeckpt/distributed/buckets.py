@@ -13,9 +13,9 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from safeckpt.core.devices import rank_and_count
 from safeckpt.core.internals import groups
-from safeckpt.core.wrappers import unwrap
+from safeckpt.core.parallel.wrappers import unwrap
+from safeckpt.core.tensors.devices import rank_and_count
 from safeckpt.format.structure import joined
 
 logger = logging.getLogger("safeckpt")

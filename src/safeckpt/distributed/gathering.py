@@ -10,24 +10,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safeckpt.core import transfer
 from safeckpt.core.flat import Flat
 from safeckpt.core.flatten import flatten
 from safeckpt.core.kinds.torch_values import constant
-from safeckpt.core.sharded.tensor import Sharded
-from safeckpt.core.survey import Survey, memories_of
-from safeckpt.distributed.joining import on_each
-from safeckpt.distributed.placing import Holdings, agree_on_places
+from safeckpt.core.state_index import Survey, memories_of
+from safeckpt.core.tensors import transfer
+from safeckpt.core.tensors.sharded import Sharded
+from safeckpt.distributed.collective import on_each
+from safeckpt.distributed.planner import Holdings, agree_on_places
 from safeckpt.distributed.ranks import Ranks, RanksLostError
 from safeckpt.distributed.replicas import fingerprint
-from safeckpt.engine.blocks import BLOCK
-from safeckpt.engine.reading.regions import Regions
 from safeckpt.errors import some_of
 from safeckpt.format.boxes import Box, boxes_between
 from safeckpt.format.dtypes import DTYPES
 from safeckpt.format.entries import Entry
-from safeckpt.format.layouts import Layout, piece_name
+from safeckpt.format.shard_map import Layout, piece_name
 from safeckpt.format.tree import flat_tree
+from safeckpt.tensorio.blocks import BLOCK
+from safeckpt.tensorio.read.regions import Regions
 
 logger = logging.getLogger("safeckpt")
 
@@ -99,7 +99,7 @@ class Gathering:
         self._ranks.announce(self._call, _DONE)
 
     def _fetch(self, number: int, position: int, start: int, out: memoryview) -> None:
-        from safeckpt.engine.reading import resharding
+        from safeckpt.tensorio.read import resharding
 
         entry, layout = self._tensor(number, position)
         for at in range(0, len(out), BLOCK):
@@ -122,7 +122,7 @@ class Gathering:
             target(first, data.numpy().data)
 
     def _serve(self) -> None:
-        from safeckpt.engine.reading import resharding
+        from safeckpt.tensorio.read import resharding
 
         while (request := self._ranks.announce(self._call, _DONE)) != _DONE:
             number, position, start, size = request

@@ -14,9 +14,9 @@ import xxhash
 from torch import Tensor
 
 from safeckpt import errors
-from safeckpt.core.devices import rank_and_count
 from safeckpt.core.internals import groups
-from safeckpt.distributed.meeting import absent_from, ranks_called
+from safeckpt.core.tensors.devices import rank_and_count
+from safeckpt.distributed.rendezvous import absent_from, ranks_called
 from safeckpt.errors import CheckpointError
 
 T = TypeVar("T")

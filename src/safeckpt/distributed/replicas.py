@@ -5,10 +5,10 @@ from collections.abc import Container
 import xxhash
 from torch import Tensor
 
-from safeckpt.core import transfer
 from safeckpt.core.flat import Flat
-from safeckpt.core.sharded.tensor import Sharded
-from safeckpt.engine.blocks import BLOCK
+from safeckpt.core.tensors import transfer
+from safeckpt.core.tensors.sharded import Sharded
+from safeckpt.tensorio.blocks import BLOCK
 
 
 def fingerprint(flat: Flat, *, skipped: Container[int] = (), weights: bool = False) -> str:

@@ -19,7 +19,7 @@ from safeckpt.format.limits import MAX_HEADER_BYTES
 from safeckpt.runtime import collector
 
 if TYPE_CHECKING:
-    from safeckpt.storage.base import Source
+    from safeckpt.storage.common.interface import Source
 
 VERSION = 1
 METADATA = "__metadata__"

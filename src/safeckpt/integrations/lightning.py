@@ -15,12 +15,12 @@ from safeckpt.api.saving import save, save_async
 from safeckpt.core import internals
 from safeckpt.core.kinds.classes import find_imported
 from safeckpt.core.kinds.registry import is_registered
-from safeckpt.engine import in_flight
 from safeckpt.errors import UnsupportedValueError
 from safeckpt.integrations.callers import callers
 from safeckpt.integrations.needs import framework
 from safeckpt.storage import fs
-from safeckpt.storage.places import Place, StorageOptions, located, path_of
+from safeckpt.storage.locations import Place, StorageOptions, located, path_of
+from safeckpt.tensorio import in_flight
 
 logger = logging.getLogger("safeckpt")
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from safeckpt.runtime.forks import not_inherited
-from safeckpt.storage import syscalls
+from safeckpt.storage.common import syscalls
 from safeckpt.storage.lease import Lease
 from safeckpt.storage.remote.url import Url
 

@@ -17,16 +17,17 @@ from pathlib import Path
 from typing import TypeVar
 
 from safeckpt.runtime.workers import Workers
-from safeckpt.storage import litter, pending, publish, syscalls
-from safeckpt.storage.base import Sink, Source
-from safeckpt.storage.local import LocalSource
+from safeckpt.storage.common import syscalls
+from safeckpt.storage.common.interface import Sink, Source
+from safeckpt.storage.common.retrying import retrying
+from safeckpt.storage.common.streams import SpooledSource
+from safeckpt.storage.local import atomic, copy_replace, temp_files
+from safeckpt.storage.local.files import LocalSource
 from safeckpt.storage.remote.parts import SMALLEST_PART
 from safeckpt.storage.remote.secrets import parts_of
 from safeckpt.storage.remote.source import open_remote
 from safeckpt.storage.remote.store import IN_FLIGHT, Info
 from safeckpt.storage.remote.url import Url
-from safeckpt.storage.retrying import retrying
-from safeckpt.storage.streams import SpooledSource
 
 logger = logging.getLogger("safeckpt")
 
@@ -60,7 +61,7 @@ def info(path: str) -> Info | None:
     # Or it would be taken for a relative path. Every write is preceded by a look.
     assert parts_of(path) is None, f"{path} has lost its store"
     try:
-        status = retrying(lambda: os.stat(pending.to_read(path)))
+        status = retrying(lambda: os.stat(copy_replace.to_read(path)))
     except OSError as error:
         if error.errno in _ABSENT:
             return None
@@ -101,7 +102,7 @@ def for_each(action: Callable[[str], T], paths: Sequence[str]) -> list[T]:
 def listdir(path: str) -> list[str]:
     """Never from a cache. A store has no empty folders, so there one is missing."""
     if not isinstance(path, Url):
-        return pending.with_noted(path, retrying(lambda: os.listdir(path)))
+        return copy_replace.with_noted(path, retrying(lambda: os.listdir(path)))
     if not (names := path.store.names_in(path)) and not is_folder(path):
         code = errno.ENOTDIR if exists(path) else errno.ENOENT
         raise OSError(code, os.strerror(code), str(path))
@@ -131,7 +132,7 @@ def open_file(path: str) -> Iterator[Source]:
         with open_remote(path) as remote:
             yield remote
         return
-    with retrying(lambda: io.FileIO(pending.to_read(path))) as file:
+    with retrying(lambda: io.FileIO(copy_replace.to_read(path))) as file:
         is_regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
         with contextlib.closing(LocalSource(path, file) if is_regular else SpooledSource(file, path)) as source:
             yield source
@@ -163,11 +164,11 @@ def atomic_file(path: str, size: int, *, durable: bool, **local: bool) -> Iterat
     with (
         path.store.upload(path, size)
         if isinstance(path, Url)
-        else publish.atomic_file(path, size, durable=durable, **local) as sink
+        else atomic.atomic_file(path, size, durable=durable, **local) as sink
     ):
         yield sink
     if size > SMALLEST_PART:
-        drop_uploads(path, idle_for=litter.ABANDONED_AFTER_SECONDS)
+        drop_uploads(path, idle_for=temp_files.ABANDONED_AFTER_SECONDS)
 
 
 def new_file(path: str, size: int) -> contextlib.AbstractContextManager[Sink]:
@@ -175,7 +176,7 @@ def new_file(path: str, size: int) -> contextlib.AbstractContextManager[Sink]:
     if isinstance(path, Url):
         return path.store.upload(path, size, only_new=True)
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    return publish.new_file(path, size)
+    return atomic.new_file(path, size)
 
 
 def write_new(path: str, content: bytes) -> None:
@@ -198,7 +199,7 @@ def overwrite(path: str, content: bytes) -> None:
         with path.store.upload(path, len(content)) as sink:
             sink.write(memoryview(content), 0)
         return
-    with pending.opened_anew(path) as file:
+    with copy_replace.opened_anew(path) as file:
         file.write(content)
 
 
@@ -235,7 +236,7 @@ def remove(path: str) -> None:
     if isinstance(path, Url):
         path.store.remove(path)
         return
-    pending.forget(path)
+    copy_replace.forget(path)
     if os.path.lexists(path):
         with contextlib.suppress(FileNotFoundError):
             retrying(lambda: os.unlink(path))
@@ -272,7 +273,7 @@ def as_folder(path: str) -> str:
 
 def make_folder(path: str, *, durable: bool) -> None:
     if not isinstance(path, Url):
-        retrying(lambda: publish.make_folder(path, durable=durable))
+        retrying(lambda: atomic.make_folder(path, durable=durable))
 
 
 def sync_folder(path: str) -> None:
@@ -282,4 +283,4 @@ def sync_folder(path: str) -> None:
 
 def sync_written(path: str) -> None:
     if not isinstance(path, Url):
-        publish.sync_written(path)
+        atomic.sync_written(path)

@@ -1,1 +1,1 @@
-"""Training runs: their folders, retention, random state, data position and signals."""
+"""Saving and resuming a training run: `Run`, and the `Checkpointer` on top of it."""

@@ -8,23 +8,23 @@ from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
-from safeckpt.core.devices import rank_and_count
-from safeckpt.core.sharded import zero
-from safeckpt.core.sharded.modules import engines_in
-from safeckpt.core.survey import Survey
-from safeckpt.distributed.team import USUAL_TIMEOUT, Team, checked_timeout
+from safeckpt.core.parallel import zero
+from safeckpt.core.parallel.modules import engines_in
+from safeckpt.core.state_index import Survey
+from safeckpt.core.tensors.devices import rank_and_count
+from safeckpt.dataloader.worker_signals import STOP_SIGNALS
+from safeckpt.distributed.rank_groups import USUAL_TIMEOUT, Team, checked_timeout
+from safeckpt.runs.retention import Retention, whole_number
+from safeckpt.runs.run_dir import RunFolder
+from safeckpt.runs.selection import root_path
 from safeckpt.storage import fs
-from safeckpt.storage.places import Place, StorageOptions, located
+from safeckpt.storage.locations import Place, StorageOptions, located
 from safeckpt.training import frozen_base
-from safeckpt.training.contents import check_savable
 from safeckpt.training.dry_run import DryRun, refuse_layouts
-from safeckpt.training.folders.numbered import RunFolder
-from safeckpt.training.latest import root_path
-from safeckpt.training.lifeline import STOP_SIGNALS
-from safeckpt.training.parcel import MODEL, Parcel, check_state, refuse_stand_ins
+from safeckpt.training.request import MODEL, Parcel, check_state, refuse_stand_ins
 from safeckpt.training.resuming import Resume
-from safeckpt.training.retention import Retention, whole_number
 from safeckpt.training.run import Run
+from safeckpt.training.save_plan import check_savable
 from safeckpt.training.schedule import Schedule
 from safeckpt.training.signals import SignalWatch
 

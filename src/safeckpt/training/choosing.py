@@ -2,15 +2,15 @@
 
 import math
 
-from safeckpt.distributed.team import Team
-from safeckpt.engine import in_flight
-from safeckpt.engine.foreign.folders import training_members
-from safeckpt.engine.foreign.runs import check_stock, is_stock, refuse_engines_own
-from safeckpt.engine.training_folder import ALL, check_complete, check_side_files, current, has_manifest, read_manifest
+from safeckpt.distributed.rank_groups import Team
 from safeckpt.errors import CheckpointError, CorruptCheckpointError
+from safeckpt.layouts.framework import check_stock, is_stock, refuse_engines_own
+from safeckpt.layouts.huggingface import training_members
+from safeckpt.layouts.native import ALL, check_complete, check_side_files, current, has_manifest, read_manifest
+from safeckpt.runs.run_dir import RunFolder
+from safeckpt.runs.selection import newest_sound
 from safeckpt.storage import fs
-from safeckpt.training.folders.numbered import RunFolder
-from safeckpt.training.latest import newest_sound
+from safeckpt.tensorio import in_flight
 
 _CALL = "the choice of a checkpoint"
 

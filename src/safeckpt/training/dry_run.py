@@ -7,24 +7,24 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from safeckpt.core.devices import Placement
+from safeckpt.core import generators
 from safeckpt.core.flat import Flat
 from safeckpt.core.flatten import flatten
-from safeckpt.core.survey import Survey
-from safeckpt.core.wrappers import unwrap
-from safeckpt.engine.checkpoint import Checkpoint
-from safeckpt.engine.filling.delegating import is_checked
-from safeckpt.engine.filling.locating import Spot
-from safeckpt.engine.filling.plan import Plan
-from safeckpt.engine.filling.rehearsal import small_copy
-from safeckpt.engine.filling.targets import plan_entries, plan_target
-from safeckpt.engine.pretrained.adapters import has_adapters
-from safeckpt.engine.reading.in_memory import MemoryPart
+from safeckpt.core.parallel.wrappers import unwrap
+from safeckpt.core.state_index import Survey
+from safeckpt.core.tensors.devices import Placement
 from safeckpt.errors import CheckpointError, UnsupportedValueError
 from safeckpt.format.tree import Node, tag_of
+from safeckpt.pretrained.adapters import has_adapters
+from safeckpt.restore.locating import Spot
+from safeckpt.restore.plan import Plan
+from safeckpt.restore.stateful_objects import is_checked
+from safeckpt.restore.targets import plan_entries, plan_target
+from safeckpt.restore.trial_load import small_copy
 from safeckpt.runtime.switches import WAY_ON, only_warns
-from safeckpt.training import generators
-from safeckpt.training.parcel import AS_THE_FIRST, MODEL, implied_by_engines
+from safeckpt.tensorio.read.checkpoint import Checkpoint
+from safeckpt.tensorio.read.in_memory import MemoryPart
+from safeckpt.training.request import AS_THE_FIRST, MODEL, implied_by_engines
 
 logger = logging.getLogger("safeckpt")
 

@@ -8,23 +8,23 @@ from torch import Tensor, nn
 
 from safeckpt.core.flat import Flat
 from safeckpt.core.flatten import flatten
-from safeckpt.core.sharded.modules import is_sharded, plain_model
-from safeckpt.core.sharded.optimizers import is_optimizer
-from safeckpt.core.survey import Survey, memories_of
-from safeckpt.core.wrappers import unwrap
+from safeckpt.core.parallel.modules import is_sharded, plain_model
+from safeckpt.core.parallel.optimizers import is_optimizer
+from safeckpt.core.parallel.wrappers import unwrap
+from safeckpt.core.rng import GlobalRandomState
+from safeckpt.core.state_index import Survey, memories_of
 from safeckpt.distributed.buckets import bucket_orders
-from safeckpt.distributed.placing import Holdings
+from safeckpt.distributed.planner import Holdings
 from safeckpt.distributed.replicas import fingerprint
-from safeckpt.engine.pretrained.adapters import has_adapters
-from safeckpt.engine.pretrained.export import Export, exports_of
 from safeckpt.errors import UnsupportedValueError
 from safeckpt.format.entries import HOST
 from safeckpt.format.index import ADAPTER_WEIGHTS
 from safeckpt.format.manifest import BASE, BUCKETS, BUFFERS, CHANGED, RNG, TENSORS
 from safeckpt.format.structure import joined
+from safeckpt.pretrained.adapters import has_adapters
+from safeckpt.pretrained.export import Export, exports_of
 from safeckpt.training import frozen_base
-from safeckpt.training.parcel import AS_THE_FIRST, MODEL, Parcel, check_state, implied_by_engines
-from safeckpt.training.rng import GlobalRandomState
+from safeckpt.training.request import AS_THE_FIRST, MODEL, Parcel, check_state, implied_by_engines
 
 # A smaller tensor stays in the outline, which every rank reads anyway.
 _SMALLEST_PIECE = 4 << 10

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from safeckpt.core import internals
 from safeckpt.core.flatten import flatten
 from safeckpt.core.internals import offloading
-from safeckpt.core.sharded import dtensors
-from safeckpt.core.sharded.modules import plain_model
-from safeckpt.core.survey import Survey, local_parts, memory_of
-from safeckpt.core.wrappers import unwrap
+from safeckpt.core.parallel import dtensors
+from safeckpt.core.parallel.modules import plain_model
+from safeckpt.core.parallel.wrappers import unwrap
+from safeckpt.core.state_index import Survey, local_parts, memory_of
 from safeckpt.distributed.replicas import fingerprint
-from safeckpt.engine.pretrained import adapters
 from safeckpt.errors import some_of
+from safeckpt.pretrained import adapters
 
 _SAMPLED = 64
 

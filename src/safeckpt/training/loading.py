@@ -8,30 +8,30 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from safeckpt.core.devices import Placement, local_device
-from safeckpt.core.sharded.modules import drop_engines_gradients
-from safeckpt.core.sharded.optimizers import is_optimizer
-from safeckpt.core.survey import Survey
+from safeckpt.core.parallel.modules import drop_engines_gradients
+from safeckpt.core.parallel.optimizers import is_optimizer
+from safeckpt.core.rng import GlobalRandomState
+from safeckpt.core.state_index import Survey
+from safeckpt.core.tensors.devices import Placement, local_device
 from safeckpt.distributed.buckets import restore_buckets
 from safeckpt.distributed.ranks import Ranks
-from safeckpt.engine import round_robin
-from safeckpt.engine.checkpoint import Checkpoint
-from safeckpt.engine.faults import reason_of
-from safeckpt.engine.filling.plan import Plan
-from safeckpt.engine.filling.postcheck import PARTLY_WRITTEN
-from safeckpt.engine.filling.targets import is_live, plan_entries
-from safeckpt.engine.foreign import random_states
-from safeckpt.engine.foreign.folders import training_members
-from safeckpt.engine.foreign.runs import STOCK_VIEW, refuse_engines_own
-from safeckpt.engine.opening import open_checkpoint
-from safeckpt.engine.progress import shown
-from safeckpt.engine.reading.materialize import build
-from safeckpt.engine.training_folder import View, check_side_files, has_manifest, read_manifest
 from safeckpt.errors import CorruptCheckpointError, MismatchError, some_of
 from safeckpt.format.manifest import BASE, BUCKETS, BUFFERS, CHANGED, OWN_ENTRIES, RNG, Manifest
+from safeckpt.layouts import random_states
+from safeckpt.layouts.faults import reason_of
+from safeckpt.layouts.framework import STOCK_VIEW, refuse_engines_own
+from safeckpt.layouts.huggingface import training_members
+from safeckpt.layouts.native import View, check_side_files, has_manifest, read_manifest
+from safeckpt.layouts.opening import open_checkpoint
+from safeckpt.restore import round_robin
+from safeckpt.restore.plan import Plan
+from safeckpt.restore.postcheck import PARTLY_WRITTEN
+from safeckpt.restore.targets import is_live, plan_entries
+from safeckpt.runtime.progress import shown
+from safeckpt.tensorio.read.checkpoint import Checkpoint
+from safeckpt.tensorio.read.materialize import build
 from safeckpt.training import frozen_base
-from safeckpt.training.parcel import MODEL, implied_by_engines
-from safeckpt.training.rng import GlobalRandomState
+from safeckpt.training.request import MODEL, implied_by_engines
 
 logger = logging.getLogger("safeckpt")
 

@@ -7,19 +7,20 @@ import threading
 from contextlib import ExitStack
 
 from safeckpt.core.internals import processes
-from safeckpt.engine.faults import reason_of
-from safeckpt.engine.foreign.runs import TRAINER_STATE, is_stock, trainer_state
-from safeckpt.engine.training_folder import check_file, current, damage_in, has_manifest, read_manifest
-from safeckpt.engine.writing import background
 from safeckpt.errors import CheckpointError, CorruptCheckpointError
-from safeckpt.storage import fs, syscalls
-from safeckpt.storage.places import Place, StorageOptions, located
-from safeckpt.training.examining import evident_fault
-from safeckpt.training.folders.base import Folder
-from safeckpt.training.folders.numbered import RunFolder
-from safeckpt.training.folders.single import SingleFolder
-from safeckpt.training.latest import none_usable, root_path, thorough_fault
-from safeckpt.training.retention import Retention
+from safeckpt.layouts.check import evident_fault
+from safeckpt.layouts.faults import reason_of
+from safeckpt.layouts.framework import TRAINER_STATE, is_stock, trainer_state
+from safeckpt.layouts.native import check_file, current, damage_in, has_manifest, read_manifest
+from safeckpt.runs.base import Folder
+from safeckpt.runs.named_dir import SingleFolder
+from safeckpt.runs.retention import Retention
+from safeckpt.runs.run_dir import RunFolder
+from safeckpt.runs.selection import none_usable, root_path, thorough_fault
+from safeckpt.storage import fs
+from safeckpt.storage.common import syscalls
+from safeckpt.storage.locations import Place, StorageOptions, located
+from safeckpt.tensorio.write import background
 
 logger = logging.getLogger("safeckpt")
 

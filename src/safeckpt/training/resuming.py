@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from safeckpt.distributed.ranks import Ranks
-from safeckpt.engine.filling.postcheck import PARTLY_WRITTEN
-from safeckpt.engine.training_folder import current, has_manifest
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, some_of
+from safeckpt.layouts.check import evident_fault
+from safeckpt.layouts.native import current, has_manifest
+from safeckpt.restore.postcheck import PARTLY_WRITTEN
+from safeckpt.runs.run_dir import RunFolder
+from safeckpt.runs.selection import none_usable, thorough_fault, warn_of_fallback
 from safeckpt.storage import fs
-from safeckpt.training.examining import evident_fault
-from safeckpt.training.folders.numbered import RunFolder
-from safeckpt.training.latest import none_usable, thorough_fault, warn_of_fallback
 from safeckpt.training.loading import CALL, Load
 
 

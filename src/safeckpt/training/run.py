@@ -11,21 +11,21 @@ from concurrent import futures
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from safeckpt.distributed.team import Team
-from safeckpt.engine.progress import shown
-from safeckpt.engine.writing import background
-from safeckpt.engine.writing.snapshot import Snapshots
+from safeckpt.distributed.rank_groups import Team
 from safeckpt.errors import CheckpointError
+from safeckpt.runs.base import Folder
+from safeckpt.runs.retention import Retention
+from safeckpt.runtime.progress import shown
 from safeckpt.storage import fs
-from safeckpt.storage.base import naming
+from safeckpt.storage.common.interface import naming
 from safeckpt.storage.remote.url import Url
 from safeckpt.storage.run_lock import holder_of
-from safeckpt.training.committing import Commit, tidy
-from safeckpt.training.contents import Contents, contents_of
-from safeckpt.training.folders.base import Folder
+from safeckpt.tensorio.write import background
+from safeckpt.tensorio.write.snapshot import Snapshots
 from safeckpt.training.mirror import Mirror
-from safeckpt.training.parcel import Parcel
-from safeckpt.training.retention import Retention
+from safeckpt.training.request import Parcel
+from safeckpt.training.save_plan import Contents, contents_of
+from safeckpt.training.writing import Commit, tidy
 
 logger = logging.getLogger("safeckpt")
 

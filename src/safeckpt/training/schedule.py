@@ -3,7 +3,7 @@
 import time
 from datetime import timedelta
 
-from safeckpt.training.retention import whole_number
+from safeckpt.runs.retention import whole_number
 
 
 class Schedule:

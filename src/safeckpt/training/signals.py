@@ -11,9 +11,9 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from safeckpt.core.devices import local_rank
 from safeckpt.core.internals import processes
-from safeckpt.training.lifeline import lifeline, shield
+from safeckpt.core.tensors.devices import local_rank
+from safeckpt.dataloader.worker_signals import lifeline, shield
 
 logger = logging.getLogger("safeckpt")
 

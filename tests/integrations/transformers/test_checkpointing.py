@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import safeckpt
-from safeckpt.training.committing import Commit
+from safeckpt.training.writing import Commit
 from tests.support.compare import assert_same
 from tests.support.files import flip, full_disk
 from tests.support.models import tiny

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from safeckpt.training.diagnosis import memory
+from safeckpt.diagnostics import memory
 from tests.support.trainers import Plain, gpt2, trained, trainer
 
 

@@ -33,7 +33,7 @@ def test_no_module_that_a_client_loads_is_missed(bucket):
         import json, random, sys
         import fsspec.asyn
         from safeckpt.storage import fs
-        from safeckpt.storage.places import located
+        from safeckpt.storage.locations import located
         known = set(sys.modules)
         assert not fs.exists(located(sys.argv[1], json.loads(sys.argv[2])))
         for name in set(sys.modules) - known:

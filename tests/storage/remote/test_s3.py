@@ -12,8 +12,9 @@ import pytest
 import torch
 
 import safeckpt
-from safeckpt.storage import fs, litter
-from safeckpt.storage.places import located
+from safeckpt.storage import fs
+from safeckpt.storage.local import temp_files
+from safeckpt.storage.locations import located
 from safeckpt.storage.remote import s3
 from tests.support.compare import assert_same
 from tests.support.models import Tied, snapshot, tiny
@@ -141,7 +142,7 @@ def test_a_failed_upload_is_aborted_at_once(bucket, proxy, large_state, words):
 
 
 def test_an_interrupted_upload_never_appears(bucket, large_state, monkeypatch):
-    from safeckpt.core import transfer
+    from safeckpt.core.tensors import transfer
 
     def gather(value, start, out, real=transfer.gather):
         if value is large_state["bytes"]:
@@ -170,7 +171,7 @@ def test_a_writer_that_is_killed_in_mid_upload(bucket, proxy, large_state, monke
     assert safeckpt.load(bucket / "state", storage_options=bucket.options) == "old"
     safeckpt.save(large_state, bucket / "state", storage_options=bucket.options)
     assert len(bucket.uploads()) == 1  # for all that shows, its writer is alive
-    monkeypatch.setattr(litter, "ABANDONED_AFTER_SECONDS", 0.001)
+    monkeypatch.setattr(temp_files, "ABANDONED_AFTER_SECONDS", 0.001)
     time.sleep(1)
     safeckpt.save(large_state, bucket / "state", storage_options=bucket.options)
     assert not bucket.uploads()
@@ -179,8 +180,8 @@ def test_a_writer_that_is_killed_in_mid_upload(bucket, proxy, large_state, monke
 def test_a_background_save_outlasts_the_script(bucket):
     code = """
         import json, sys, time, torch, safeckpt
-        from safeckpt.engine.writing import store
-        store.draft_of = lambda *given, real=store.draft_of: time.sleep(1) or real(*given)
+        from safeckpt.tensorio.write import flat_file
+        flat_file.draft_of = lambda *given, real=flat_file.draft_of: time.sleep(1) or real(*given)
         safeckpt.save_async(torch.ones(5_000_000), sys.argv[1], storage_options=json.loads(sys.argv[2]))
     """
     by_name = bucket.options | {"endpoint_url": bucket.options["endpoint_url"].replace("127.0.0.1", "localhost")}

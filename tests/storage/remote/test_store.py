@@ -62,14 +62,14 @@ def test_files_folders_and_runs(top, large_state):
 
 
 def test_a_failed_save_is_not_committed_by_closing_its_file(top, monkeypatch):
-    from safeckpt.engine.writing import store
+    from safeckpt.tensorio.write import flat_file
 
     def write_half(sink, *_):
         sink.write(memoryview(b"half"), 0)
         raise KeyboardInterrupt
 
     safeckpt.save("old", f"{top}/file")
-    monkeypatch.setattr(store, "write_file", write_half)
+    monkeypatch.setattr(flat_file, "write_file", write_half)
     with pytest.raises(KeyboardInterrupt):
         safeckpt.save("new", f"{top}/file")
     gc.collect()

@@ -10,7 +10,7 @@ from safeckpt.core import internals
 from safeckpt.core.kinds.base import Kind, Refusal, qualified_name
 from safeckpt.core.kinds.classes import is_safe_global, safe_class
 from safeckpt.core.kinds.registry import how_to_register
-from safeckpt.core.sharded.tensor import Sharded
+from safeckpt.core.tensors.sharded import Sharded
 from safeckpt.format.strides import checked_sizes, row_major
 
 

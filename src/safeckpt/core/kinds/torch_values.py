@@ -6,8 +6,8 @@ import torch
 from torch.torch_version import TorchVersion
 
 from safeckpt.core import internals
-from safeckpt.core.devices import CPU, local_device
 from safeckpt.core.kinds.base import Kind, Refusal
+from safeckpt.core.tensors.devices import CPU, local_device
 
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.integrations.accelerate import registries
-from safeckpt.training.parcel import AS_THE_FIRST, MODEL
+from safeckpt.training.request import AS_THE_FIRST, MODEL
 
 
 def after_hooks(accelerator: Any, ranks: Ranks, models: Mapping[str, Any], staged: str) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from safeckpt.dataloader.tracker import Follower, length_of
 from safeckpt.integrations.accelerate import registries
-from safeckpt.training.data.follower import Follower, length_of
 
 logger = logging.getLogger("safeckpt")
 

@@ -12,18 +12,18 @@ from torch import nn
 
 from safeckpt.api import saving
 from safeckpt.core.capture import state_of
-from safeckpt.core.sharded.modules import engines_in
-from safeckpt.core.sharded.optimizers import is_optimizer, parameters_of
-from safeckpt.core.wrappers import unwrap
-from safeckpt.distributed.joining import survey_of
-from safeckpt.distributed.team import USUAL_TIMEOUT, Team, checked_timeout
-from safeckpt.engine.pretrained.adapters import has_adapters
+from safeckpt.core.parallel.modules import engines_in
+from safeckpt.core.parallel.optimizers import is_optimizer, parameters_of
+from safeckpt.core.parallel.wrappers import unwrap
+from safeckpt.diagnostics.during_training import Announcer
+from safeckpt.diagnostics.memory import Setup
+from safeckpt.distributed.collective import survey_of
+from safeckpt.distributed.rank_groups import USUAL_TIMEOUT, Team, checked_timeout
 from safeckpt.errors import CheckpointError, some_of
 from safeckpt.integrations.accelerate import registries
 from safeckpt.integrations.accelerate.states import States
-from safeckpt.storage.places import StorageOptions
-from safeckpt.training.diagnosis.memory import Setup
-from safeckpt.training.diagnosis.watching import Announcer
+from safeckpt.pretrained.adapters import has_adapters
+from safeckpt.storage.locations import StorageOptions
 from safeckpt.training.mirror import Mirror
 
 

@@ -8,29 +8,29 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from safeckpt.core.sharded.modules import is_sharded
-from safeckpt.core.survey import Survey
+from safeckpt.core.parallel.modules import is_sharded
+from safeckpt.core.state_index import Survey
 from safeckpt.distributed.buckets import wrapper_of
-from safeckpt.distributed.team import Team
+from safeckpt.distributed.rank_groups import Team
 from safeckpt.errors import MismatchError, some_of
 from safeckpt.format.manifest import SECOND_PLACE
 from safeckpt.integrations.accelerate import registries
-from safeckpt.integrations.accelerate.attendance import Attendance
 from safeckpt.integrations.accelerate.hooks import after_hooks
 from safeckpt.integrations.accelerate.loaders import STEM, Loaders
+from safeckpt.integrations.accelerate.participation import Attendance
+from safeckpt.runs.base import Folder
+from safeckpt.runs.named_dir import SingleFolder
+from safeckpt.runs.retention import Retention
+from safeckpt.runs.run_dir import RunFolder
 from safeckpt.storage import fs
-from safeckpt.storage.places import on_disk
+from safeckpt.storage.locations import on_disk
 from safeckpt.training import choosing
-from safeckpt.training.contents import check_savable
 from safeckpt.training.dry_run import DryRun, refuse_layouts
-from safeckpt.training.folders.base import Folder
-from safeckpt.training.folders.numbered import RunFolder
-from safeckpt.training.folders.single import SingleFolder
 from safeckpt.training.loading import Load
 from safeckpt.training.mirror import USE_A_MIRROR, Mirror
-from safeckpt.training.parcel import MODEL, Parcel, holds_weights, implied_by_engines
-from safeckpt.training.retention import Retention
+from safeckpt.training.request import MODEL, Parcel, holds_weights, implied_by_engines
 from safeckpt.training.run import Run
+from safeckpt.training.save_plan import check_savable
 
 logger = logging.getLogger("safeckpt")
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from safeckpt.distributed.team import USUAL_TIMEOUT, checked_timeout
+from safeckpt.distributed.rank_groups import USUAL_TIMEOUT, checked_timeout
 from safeckpt.errors import CheckpointError
 from safeckpt.integrations.callers import callers
 from safeckpt.integrations.transformers import layer
 from safeckpt.integrations.transformers.checkpointing import Options
-from safeckpt.storage.places import StorageOptions
+from safeckpt.storage.locations import StorageOptions
 from safeckpt.training.mirror import Mirror
 
 

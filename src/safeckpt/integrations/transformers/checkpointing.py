@@ -10,27 +10,27 @@ from functools import partial
 from typing import Any
 
 from safeckpt.api.loading import load_into
-from safeckpt.core.sharded.modules import plain_model
-from safeckpt.core.survey import Survey
-from safeckpt.distributed.team import Team
-from safeckpt.engine.training_folder import current, has_manifest
+from safeckpt.core.parallel.modules import plain_model
+from safeckpt.core.state_index import Survey
+from safeckpt.distributed.rank_groups import Team
 from safeckpt.errors import CheckpointError, MismatchError
 from safeckpt.integrations.transformers import sharding
 from safeckpt.integrations.transformers.diagnosing import Diagnosing
 from safeckpt.integrations.transformers.position import Position
 from safeckpt.integrations.transformers.staging import Staging
 from safeckpt.integrations.transformers.stopping import StopRequests
-from safeckpt.storage.places import on_disk
+from safeckpt.layouts.check import evident_fault
+from safeckpt.layouts.native import current, has_manifest
+from safeckpt.runs.retention import Retention
+from safeckpt.runs.run_dir import RunFolder
+from safeckpt.storage.locations import on_disk
 from safeckpt.training import choosing, frozen_base
-from safeckpt.training.contents import check_savable
 from safeckpt.training.dry_run import DryRun, refuse_layouts
-from safeckpt.training.examining import evident_fault
-from safeckpt.training.folders.numbered import RunFolder
 from safeckpt.training.loading import Load
 from safeckpt.training.mirror import USE_A_MIRROR, Mirror
-from safeckpt.training.parcel import MODEL, Parcel
-from safeckpt.training.retention import Retention
+from safeckpt.training.request import MODEL, Parcel
 from safeckpt.training.run import Run
+from safeckpt.training.save_plan import check_savable
 
 logger = logging.getLogger("safeckpt")
 

@@ -5,9 +5,9 @@ import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from safeckpt.training.diagnosis.measuring import is_out_of_memory, tensors_in
-from safeckpt.training.diagnosis.memory import Setup
-from safeckpt.training.diagnosis.watching import Announcer, add_to, explain
+from safeckpt.diagnostics.activations import is_out_of_memory, tensors_in
+from safeckpt.diagnostics.during_training import Announcer, add_to, explain
+from safeckpt.diagnostics.memory import Setup
 
 _IN_EVALUATION = (
     "safeckpt's diagnosis: this happened in an evaluation. Lower per_device_eval_batch_size. With compute_metrics, "

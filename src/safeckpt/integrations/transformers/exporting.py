@@ -11,14 +11,14 @@ from transformers import PreTrainedModel
 
 from safeckpt.api.converting import convert
 from safeckpt.api.saving import save_exports
-from safeckpt.core.wrappers import unwrap
-from safeckpt.engine.pretrained import adapters
-from safeckpt.engine.pretrained.export import exports_of
-from safeckpt.engine.training_folder import has_manifest, read_manifest
+from safeckpt.core.parallel.wrappers import unwrap
 from safeckpt.format.index import CONFIGS, WEIGHT_NAMES
 from safeckpt.format.keys import SECRET
+from safeckpt.layouts.native import has_manifest, read_manifest
+from safeckpt.pretrained import adapters
+from safeckpt.pretrained.export import exports_of
 from safeckpt.storage import fs
-from safeckpt.training.parcel import MODEL, holds_weights
+from safeckpt.training.request import MODEL, holds_weights
 
 ARGUMENTS = "training_args.json"
 SHARD_SIZE = "50GB"  # as in transformers 5

@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader
 from transformers import Trainer
 from transformers.trainer_utils import has_length
 
-from safeckpt.training.data import prepared
-from safeckpt.training.data.follower import Follower
+from safeckpt.dataloader import prepared
+from safeckpt.dataloader.tracker import Follower
 from safeckpt.training.loading import Load
 
 logger = logging.getLogger("safeckpt")

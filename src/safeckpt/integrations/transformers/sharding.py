@@ -8,9 +8,9 @@ from typing import Any
 import transformers.trainer
 
 from safeckpt.core.capture import state_of
-from safeckpt.core.sharded.modules import is_sharded
+from safeckpt.core.parallel.modules import is_sharded
+from safeckpt.distributed.collective import joined_ranks, on_each, survey_of
 from safeckpt.distributed.gathering import whole_state
-from safeckpt.distributed.joining import joined_ranks, on_each, survey_of
 
 LOADER = "deepspeed_load_checkpoint"
 ALL_RANKS_SAVE = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 23)

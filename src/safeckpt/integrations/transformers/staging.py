@@ -7,12 +7,12 @@ from transformers import TrainerState
 from transformers.trainer_callback import ExportableState
 
 from safeckpt.api.saving import save_exports
-from safeckpt.engine.foreign.runs import STOPPERS, TRAINER_STATE
-from safeckpt.engine.pretrained.export import exports_of
 from safeckpt.format.manifest import SECOND_PLACE
 from safeckpt.integrations.transformers import exporting
+from safeckpt.layouts.framework import STOPPERS, TRAINER_STATE
+from safeckpt.pretrained.export import exports_of
 from safeckpt.storage import fs
-from safeckpt.training.parcel import holds_weights
+from safeckpt.training.request import holds_weights
 
 # A stock Trainer that finds neither file goes on with a fresh optimizer. No pickle starts with "#".
 _STOPPER = """\

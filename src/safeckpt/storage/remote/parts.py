@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from safeckpt.runtime.workers import Workers
-from safeckpt.storage.base import Sink
+from safeckpt.storage.common.interface import Sink
 
 # S3 takes 10,000 parts, of 5 MiB or more. Some stores that speak its protocol want them all of one size.
 MOST_PARTS = 10_000

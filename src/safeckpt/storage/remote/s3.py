@@ -13,7 +13,7 @@ from typing import Any
 from fsspec.asyn import sync
 
 from safeckpt.runtime.workers import Workers
-from safeckpt.storage.base import Sink
+from safeckpt.storage.common.interface import Sink
 from safeckpt.storage.remote.parts import PartsSink, part_size
 from safeckpt.storage.remote.store import DENIED, IN_FLIGHT, Info, Store, replaced
 from safeckpt.storage.remote.url import Url

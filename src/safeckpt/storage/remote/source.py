@@ -8,7 +8,7 @@ from functools import partial
 
 from safeckpt.errors import CorruptCheckpointError
 from safeckpt.runtime.workers import Workers
-from safeckpt.storage.base import Source
+from safeckpt.storage.common.interface import Source
 from safeckpt.storage.remote.store import IN_FLIGHT, Info, replaced
 from safeckpt.storage.remote.url import Url
 

@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from safeckpt.storage import litter
-from safeckpt.storage.base import Sink
+from safeckpt.storage.common.interface import Sink
+from safeckpt.storage.common.retrying import retrying
+from safeckpt.storage.local import temp_files
 from safeckpt.storage.remote.secrets import Secrets
 from safeckpt.storage.remote.url import Url
-from safeckpt.storage.retrying import retrying
 
 T = TypeVar("T")
 
@@ -140,7 +140,7 @@ class Store:
         `only_new` keeps a writer that was taken for dead from replacing its successor's file, where the store can.
         """
         # Some file systems show a file while it is written, so it has another name until it is whole.
-        temporary = url.parent.child(litter.temporary_name())
+        temporary = url.parent.child(temp_files.temporary_name())
         try:
             with self._stream(url, temporary.key) as sink:
                 yield sink
@@ -184,7 +184,7 @@ class Store:
         """Free what killed writers have left of the object, or of those in the folder if `url` ends in a slash."""
         folder = url if url.endswith("/") else url.parent
         for name in self.names_in(folder):
-            if litter.is_temporary(posixpath.basename(name)) and self._idle_seconds(folder.child(name)) >= idle_for:
+            if temp_files.is_temporary(posixpath.basename(name)) and self._idle_seconds(folder.child(name)) >= idle_for:
                 self.remove(folder.child(name))
 
     def _idle_seconds(self, url: Url) -> float:

@@ -1,0 +1,1 @@
+"""Making a folder of files visible at once, and recovering after a crash."""

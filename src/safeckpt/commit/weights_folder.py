@@ -1,0 +1,185 @@
+"""Writing a weights folder in the Hugging Face layout, over any earlier layout.
+
+Readers prefer `model.safetensors` to the index. So the one step that commits is the rename of that
+file; for shards over shards, the rename of the index; and for shards over that file, its removal.
+"""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator, Mapping
+
+from safeckpt.core.flat import Flat
+from safeckpt.errors import CheckpointError, CorruptCheckpointError
+from safeckpt.format import index as layout
+from safeckpt.format.header import SIGNED_BYTES, Draft, is_signed
+from safeckpt.format.index import ADAPTER_WEIGHTS, INDEX_SUFFIX, WEIGHTS
+from safeckpt.format.limits import MAX_HEADER_BYTES
+from safeckpt.format.manifest import MANIFEST
+from safeckpt.layouts.native import check_file, read_manifest
+from safeckpt.runtime import progress
+from safeckpt.storage import fs
+from safeckpt.storage.common.interface import Sink, naming
+from safeckpt.storage.common.retrying import retrying
+from safeckpt.storage.folder_lock import locked
+from safeckpt.storage.locations import open_sink
+from safeckpt.tensorio.write.flat_file import draft_of, write_values
+
+_INDEX = WEIGHTS + INDEX_SUFFIX
+
+
+def store_folder(
+    flat: Flat,
+    folder: str,
+    metadata: Mapping[str, str],
+    *,
+    name: str = WEIGHTS,
+    configs: Mapping[str, bytes],
+    shard_size: int | None,
+    durable: bool,
+) -> None:
+    tree = flat.stored_tree()
+    spans = layout.split_into_shards(flat.entries, shard_size)
+    drafts = []
+    for number, span in enumerate(spans, 1):
+        own = {"tree": tree} if number == 1 else {}
+        if len(spans) > 1:
+            own["shard"] = f"{number}/{len(spans)}"
+        drafts.append(Draft(flat.entries[span], metadata, own))
+    progress.expect(sum(entry.nbytes for entry in flat.entries))
+
+    def attempt() -> None:
+        fs.make_folder(folder, durable=durable)
+        with locked(folder) as alone:
+            writer = _FolderWriter(folder, durable)
+            writer.refuse_other_kind(name)
+            if alone:
+                writer.remove_unfinished_shards()
+            if len(drafts) == 1:
+                writer.write_single(name, drafts[0], flat, configs)
+            else:
+                writer.write_shards(drafts, spans, flat, configs)
+
+    with naming(folder, saving=True):
+        retrying(attempt)
+
+
+def is_in_checkpoint(flat: Flat, folder: str, name: str) -> bool:
+    """Whether `folder` is a training checkpoint with these very weights. Scripts often save both to one place."""
+    if not fs.exists(fs.join(folder, MANIFEST)) or name not in (manifest := read_manifest(folder)).files:
+        return False
+    draft = draft_of(flat, {})
+    with open_sink(os.devnull, draft.file_size, durable=False) as sink:
+        write_values(sink, draft, flat.values)
+    if draft.digest != manifest.files[name].checksum:
+        return False
+    check_file(folder, manifest, name)
+    return True
+
+
+class _FolderWriter:
+    def __init__(self, folder: str, durable: bool) -> None:
+        self._folder = folder
+        self._durable = durable
+
+    def _path(self, name: str) -> str:
+        return fs.join(self._folder, name)
+
+    def _file(self, name: str, size: int) -> contextlib.AbstractContextManager[Sink]:
+        # A link here, as in the Hub cache, leads to a file that other folders share.
+        return fs.atomic_file(self._path(name), size, durable=self._durable, follow_link=False, sync_name=False)
+
+    def _sync(self) -> None:
+        if self._durable:
+            fs.sync_folder(self._folder)
+
+    def refuse_other_kind(self, name: str) -> None:
+        """A folder with both a model and an adapter means different things to different readers."""
+        if fs.exists(self._path(MANIFEST)):
+            raise CheckpointError(
+                f"{self._folder}: it is a training checkpoint, which other weights would damage. Save elsewhere."
+            )
+        for other in (ADAPTER_WEIGHTS,) if name == WEIGHTS else (WEIGHTS, _INDEX, name + INDEX_SUFFIX):
+            if fs.exists(self._path(other)):
+                raise CheckpointError(
+                    f"{self._folder}: it holds {other}, which readers would take along with the new {name}, or "
+                    "in its place. Save to another folder, or remove that file."
+                )
+
+    def write_single(self, name: str, draft: Draft, flat: Flat, configs: Mapping[str, bytes]) -> None:
+        with self._staged(configs), self._file(name, draft.file_size) as sink:
+            write_values(sink, draft, flat.values)
+        self._sync()
+        if name == WEIGHTS:
+            listed = self._listed_shards() or set()
+            self._remove([_INDEX])
+            self._remove_shards(listed, keep=set())
+
+    def write_shards(self, drafts: list[Draft], spans: list[slice], flat: Flat, configs: Mapping[str, bytes]) -> None:
+        listed = self._listed_shards() or set()
+        taken = listed.union(fs.names_in(self._folder))
+        generations = (layout.shard_names(len(drafts), generation) for generation in itertools.count(1))
+        shards = dict(zip(next(names for names in generations if taken.isdisjoint(names)), drafts, strict=True))
+        try:
+            for (name, draft), span in zip(shards.items(), spans, strict=True):
+                with self._file(name, draft.file_size) as sink:
+                    write_values(sink, draft, flat.values[span])
+            over_single = fs.exists(self._path(WEIGHTS))
+            if not over_single:  # which would hide the index until the sync below
+                self._sync()
+            entries = {name: draft.entries for name, draft in shards.items()}
+            index = layout.dump_index(entries, {name: draft.digest for name, draft in shards.items()})
+            with self._staged(configs):
+                with self._file(_INDEX, len(index)) as sink:
+                    sink.write(memoryview(index), 0)
+                if over_single:
+                    self._sync()
+                    self._remove([WEIGHTS])
+            self._sync()
+        except BaseException:
+            with contextlib.suppress(OSError):  # the first failure is the one to report
+                committed = self._listed_shards() or set()
+                self._remove([name for name in shards if name not in committed])
+            raise
+        self._remove_shards(listed, keep=set(shards))
+
+    @contextlib.contextmanager
+    def _staged(self, configs: Mapping[str, bytes]) -> Iterator[None]:
+        """Write the configs that differ, and publish them straight after the block has published the weights."""
+        with contextlib.ExitStack() as staged:
+            for name, content in configs.items():
+                if self._read(name, len(content) + 1) != content:
+                    sink = staged.enter_context(self._file(name, len(content)))
+                    sink.write(memoryview(content), 0)
+                    sink.flush()
+            yield
+
+    def _read(self, name: str, most: int = MAX_HEADER_BYTES) -> bytes | None:
+        try:
+            return fs.read(self._path(name), most)
+        except FileNotFoundError:
+            return None
+
+    def _listed_shards(self) -> set[str] | None:
+        """The shards of the present index. None if that is damaged, so that any file may be one."""
+        content = self._read(_INDEX)
+        try:
+            return set() if content is None else set(layout.parse_index(_INDEX, content).shards)
+        except CorruptCheckpointError:
+            return None
+
+    def remove_unfinished_shards(self) -> None:
+        """Free the space that a killed save took, before taking more."""
+        if (listed := self._listed_shards()) is not None:
+            unlisted = (name for name in self._shard_like() if name not in listed)
+            self._remove([name for name in unlisted if is_signed(self._read(name, SIGNED_BYTES) or b"")])
+
+    def _shard_like(self) -> list[str]:
+        return list(filter(layout.SHARD_NAME.fullmatch, fs.names_in(self._folder)))
+
+    def _remove_shards(self, listed: set[str], keep: set[str]) -> None:
+        old = {name for name in fs.names_in(self._folder) if name in listed and name.endswith(".safetensors")}
+        self._remove(sorted(old.union(self._shard_like()) - keep - {WEIGHTS}))
+
+    def _remove(self, names: list[str]) -> None:
+        fs.for_each(fs.remove, list(map(self._path, names)))

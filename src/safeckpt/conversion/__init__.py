@@ -1,0 +1,1 @@
+"""Converting and comparing checkpoints, without building their state."""

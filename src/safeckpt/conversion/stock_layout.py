@@ -1,0 +1,151 @@
+"""The way back: a Trainer's or an Accelerator's checkpoint as they write it themselves. The only pickles we write."""
+
+import logging
+import os
+import shutil
+import tempfile
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from safeckpt.conversion.differences import differences
+from safeckpt.core.tensors.devices import Placement
+from safeckpt.errors import CheckpointError, CorruptCheckpointError, UnsafePickleError, some_of
+from safeckpt.format.index import WEIGHTS
+from safeckpt.format.manifest import (
+    ATTACHED,
+    BASE,
+    CHANGED,
+    MANIFEST,
+    OWN_ENTRIES,
+    PIECES,
+    PLACES,
+    RNG,
+    SECOND_PLACE,
+    STATE_FOLDER,
+    TENSORS,
+    Manifest,
+)
+from safeckpt.layouts.framework import STOPPERS, TRAINER_STATE
+from safeckpt.layouts.huggingface import training_members
+from safeckpt.layouts.native import View, current, damage_in, has_manifest, read_manifest
+from safeckpt.layouts.opening import open_checkpoint
+from safeckpt.layouts.random_states import to_stock
+from safeckpt.restore.optimizer_records import recorded_parameters
+from safeckpt.storage import fs
+from safeckpt.storage.common import syscalls
+from safeckpt.storage.common.interface import naming
+from safeckpt.tensorio.read.materialize import build
+
+logger = logging.getLogger("safeckpt")
+
+
+def write_stock(source: str, target: str) -> None:
+    manifest = read_manifest(source := current(source)) if has_manifest(source) else None
+    if manifest is None or (TRAINER_STATE not in manifest.files and "accelerator" not in manifest.entries):
+        raise CheckpointError(
+            f"{source}: only a checkpoint from safeckpt's Trainer or Accelerate adapter has a stock layout."
+        )
+    if os.path.lexists(target) and (not os.path.isdir(target) or os.listdir(target)):
+        raise CheckpointError(f"{target}: it exists already. Choose a new folder.")
+    if damage := damage_in(source, configs=False):
+        raise CorruptCheckpointError(damage[0])
+    parent = os.path.dirname(os.path.abspath(target))
+    with naming(target, saving=True):
+        fs.make_folder(parent, durable=True)
+        with tempfile.TemporaryDirectory(prefix=".safeckpt-", dir=parent) as scratch:
+            os.mkdir(staged := os.path.join(scratch, "new"))
+            _copy_other_files(source, manifest, staged)
+            (_for_trainer if TRAINER_STATE in manifest.files else _for_accelerate)(source, manifest, staged)
+            _check_against(source, manifest, staged)
+            names = fs.files_in(staged)
+            for name in names:
+                fs.sync_written(os.path.join(staged, name))
+            for name in {os.path.dirname(name) for name in names}:
+                syscalls.sync_folder(os.path.join(staged, name))
+            os.rename(staged, target)
+        syscalls.sync_folder(parent)
+
+
+def _check_against(source: str, manifest: Manifest, staged: str) -> None:
+    """An entry at a time. Stock files have one name for a tie, and the random state in another form."""
+    for key, file in training_members(staged).items():
+        if key in manifest.entries and not _is_anothers(os.path.basename(file), manifest):
+            try:
+                with open_checkpoint(source, wanted=key.__eq__) as ours, open_checkpoint(file) as theirs:
+                    report = differences(ours, node := ours.structure.subtree(key), theirs, theirs.root)
+                    is_lossy = any(each.values for each in recorded_parameters(ours, node))
+            except UnsafePickleError:  # it holds a type of the user's own, and its CRCs have passed
+                continue
+            if is_lossy:
+                logger.warning(
+                    "%s: %r trains parameters outside the model, which a stock resume will lose.", source, key
+                )
+            if report.changed:
+                raise CorruptCheckpointError(
+                    f"{source}: its {key!r} came out different in {some_of(report.changed)}, so nothing was written."
+                )
+
+
+def _is_anothers(name: str, manifest: Manifest) -> bool:
+    """Whether a subclass or a hook wrote this file, in a form of its own."""
+    return name in manifest.files and manifest.files[name].role == ATTACHED
+
+
+def _copy_other_files(source: str, manifest: Manifest, target: str) -> None:
+    stoppers = {name for name in STOPPERS if name not in manifest.needed}
+    ours = {name for name, file in manifest.files.items() if file.role in (TENSORS, PIECES, PLACES)}
+    for name in set(fs.files_in(source)) - ours - stoppers - {MANIFEST}:
+        os.makedirs(os.path.dirname(os.path.join(target, name)), exist_ok=True)
+        shutil.copyfile(os.path.join(source, name), os.path.join(target, name))
+
+
+def _entry(source: str, key: str, rank: int = 0) -> Any:
+    with open_checkpoint(source, wanted=key.__eq__, view=View(rank, own_entries=True)) as checkpoint:
+        return build(checkpoint, {key: checkpoint.structure.by_label(checkpoint.root)[key]}, Placement("cpu"))[key]
+
+
+def _for_trainer(source: str, manifest: Manifest, target: str) -> None:
+    # Those that have a digest too are as they were built.
+    as_built = _entry(source, BASE).keys() if BASE in manifest.entries else ()
+    if CHANGED in manifest.entries and _entry(source, CHANGED).keys() - as_built:
+        raise CheckpointError(
+            f"{source}: training has changed tensors that PEFT's file does not hold, so a stock Trainer would lose "
+            "them. Resume it with the callback."
+        )
+    for name, file in manifest.files.items():
+        if file.role == TENSORS and not name.startswith((f"{STATE_FOLDER}/", f"{SECOND_PLACE}/")):
+            os.makedirs(os.path.dirname(os.path.join(target, name)), exist_ok=True)
+            tensors = safetensors.torch.load_file(os.path.join(source, name))
+            safetensors.torch.save_file(tensors, os.path.join(target, name), {"format": "pt"})
+            shutil.copymode(os.path.join(target, TRAINER_STATE), os.path.join(target, name))
+    if "model" in manifest.places and not os.path.lexists(path := os.path.join(target, WEIGHTS)):
+        apart = {
+            name: tensor.clone(memory_format=torch.contiguous_format)
+            for name, tensor in _entry(source, "model").items()
+        }
+        safetensors.torch.save_file(apart, path, {"format": "pt"})
+        shutil.copymode(os.path.join(target, TRAINER_STATE), path)
+    for key in manifest.entries.keys() & {"optimizer", "scheduler", "scaler"}:
+        torch.save(_entry(source, key), os.path.join(target, f"{key}.pt"))
+    for rank in manifest.ranks_here:
+        name = "rng_state.pth" if manifest.ranks == 1 else f"rng_state_{rank}.pth"
+        torch.save(
+            to_stock(_entry(source, RNG, rank), for_trainer=True, ranks=manifest.ranks), os.path.join(target, name)
+        )
+
+
+def _for_accelerate(source: str, manifest: Manifest, target: str) -> None:
+    for key in manifest.entries:
+        if key.startswith("dataloader"):
+            if (own := _entry(source, key)["own"]) is not None:
+                torch.save(own, os.path.join(target, key.replace("dataloader", "dl_state_dict") + ".bin"))
+        elif key not in (*OWN_ENTRIES, "accelerator"):
+            # Its safetensors loader refuses a tie that is written under both names.
+            name = f"pytorch_{key}" if key.startswith("model") else key
+            suffix = ".pkl" if key.startswith("custom") else ".pt" if key == "scaler" else ".bin"
+            torch.save(_entry(source, key), os.path.join(target, name + suffix))
+    for rank in manifest.ranks_here:
+        state = to_stock(_entry(source, RNG, rank), for_trainer=False, ranks=manifest.ranks)
+        torch.save(state | _entry(source, "accelerator", rank), os.path.join(target, f"random_states_{rank}.pkl"))

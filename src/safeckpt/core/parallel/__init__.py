@@ -1,0 +1,1 @@
+"""Wrapped and sharded models and optimizers: DDP, FSDP, DTensor and ZeRO."""

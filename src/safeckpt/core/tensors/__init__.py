@@ -1,0 +1,1 @@
+"""Devices, copies, casts, and the stand-in for a sharded tensor."""

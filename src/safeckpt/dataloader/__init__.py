@@ -1,0 +1,1 @@
+"""Resuming a data loader in the middle of an epoch."""

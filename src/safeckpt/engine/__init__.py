@@ -1,1 +1,0 @@
-"""The one writer and the one reader."""

@@ -1,1 +1,0 @@
-"""Loading into live objects: a plan that changes nothing, then its execution."""

@@ -1,1 +1,0 @@
-"""Checkpoints that safeckpt did not write."""

@@ -1,1 +1,0 @@
-"""What transformers, PEFT and PyTorchModelHubMixin expect of a folder. None of them is imported first."""

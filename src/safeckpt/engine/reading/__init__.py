@@ -1,1 +1,0 @@
-"""From files to checked bytes, and from those to tensors."""

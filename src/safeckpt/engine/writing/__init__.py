@@ -1,1 +1,0 @@
-"""From flat records to files, at once or in the background."""

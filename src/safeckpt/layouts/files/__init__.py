@@ -1,0 +1,1 @@
+"""Opening and checking single files, which are told apart by content."""

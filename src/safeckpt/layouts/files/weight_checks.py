@@ -1,0 +1,39 @@
+"""What can be wrong with a stock checkpoint's weights while every byte is as it was written. No torch."""
+
+from safeckpt.format.entries import HOST, Entry
+from safeckpt.format.keys import WEIGHT, WRAPPER_NAMES
+from safeckpt.tensorio.read.checkpoint import Checkpoint, OnDamage
+from safeckpt.tensorio.read.reader import Receiver, Target
+
+
+class _NanWatch(Receiver):
+    def __init__(self, entry: Entry) -> None:
+        self.span = range(entry.nbytes)
+        self._dtype = entry.dtype
+        self.found = False
+
+    def __call__(self, start: int, data: memoryview) -> None:
+        from safeckpt.format.finite import has_nan  # which imports NumPy
+
+        self.found = self.found or has_nan(data, self._dtype)
+
+
+def with_nan(weights: Checkpoint, on_damage: OnDamage) -> list[str]:
+    """This reads and checks every byte. Infinity does not count, since masks and observers hold it on purpose."""
+    watches = {n: _NanWatch(entry) for n, entry in enumerate(weights.entries) if entry.device != HOST and entry.nbytes}
+    targets: dict[int, Target] = {n: watches.get(n) for n in range(len(weights.entries))}
+    weights.read(targets, on_damage=on_damage)
+    return [weights.entries[n].name for n, watch in watches.items() if watch.found]
+
+
+def placeholders(weights: Checkpoint) -> list[str]:
+    return [entry.name for entry in weights.entries if entry.shape == (0,) and WEIGHT.search(entry.name)]
+
+
+def wrapper_prefixes(keys: list[str]) -> list[str]:
+    """`module` counts only if it leads every key."""
+    paths = [key.split(".")[:-1] for key in keys]
+    found = {part for path in paths for part in path} & WRAPPER_NAMES
+    if paths and all([part for part in path if part not in WRAPPER_NAMES][:1] == ["module"] for path in paths):
+        found.add("module")
+    return [f"{name}." for name in sorted(found)]

@@ -1,0 +1,71 @@
+"""`hf://owner/name[@revision][/file]`, through huggingface_hub and its cache."""
+
+import errno
+import glob
+import logging
+import os
+import posixpath
+import re
+from collections.abc import Iterable
+from urllib.parse import unquote
+
+from safeckpt.format.index import CONFIGS, WEIGHT_NAMES, parse_index
+from safeckpt.storage.locations import HUB
+
+logger = logging.getLogger("safeckpt")
+
+_URL = re.compile(r"hf://(?P<repository>[^/@]+/[^/@]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?(/(?P<file>.*))?")
+
+
+def is_named_by(f: object) -> bool:
+    return isinstance(f, str) and f.startswith(HUB)
+
+
+def download(url: str) -> str:
+    """The local path of the checkpoint. Of a repository, only its configs and one set of weights are fetched."""
+    match = _URL.fullmatch(url)
+    if match is None or ".." in url.split("/"):
+        raise ValueError(f"{url!r} is not of the form hf://owner/name[@revision][/file].")
+    repository = _Repository(match["repository"], match["revision"] and unquote(match["revision"]))
+    file = (match["file"] or "").strip("/")
+    for name in repository.likely(([file] if file else []) + [posixpath.join(file, name) for name in WEIGHT_NAMES]):
+        path = repository.fetch([name])
+        if not os.path.isfile(found := os.path.join(path, name)):
+            continue
+        folder = posixpath.dirname(name)
+        further = [] if name == file else list(CONFIGS)
+        if name.endswith(".json"):
+            with open(found, "rb") as index:
+                further += parse_index(found, index.read()).shards
+        if further:
+            repository.fetch(posixpath.join(folder, other) for other in further)
+        return found
+    raise FileNotFoundError(
+        errno.ENOENT, "No such file and no weights under a usual name. Name the file: hf://owner/name/file", url
+    )
+
+
+class _Repository:
+    def __init__(self, name: str, revision: str | None) -> None:
+        self._name = name
+        self._revision = revision
+
+    def likely(self, files: list[str]) -> list[str]:
+        """Those of `files` that the repository has, or all of them if it cannot be asked."""
+        from huggingface_hub import list_repo_files
+
+        try:
+            present = set(list_repo_files(self._name, revision=self._revision))
+        except Exception as error:  # `fetch` then finds them in the cache, or raises the Hub's own error
+            logger.debug("Could not list %s: %s", self._name, error)
+            return files
+        return [file for file in files if file in present]
+
+    def fetch(self, files: Iterable[str]) -> str:
+        """Bring those of `files` that exist into the cache, and return the snapshot's folder."""
+        from huggingface_hub import snapshot_download
+
+        patterns = [glob.escape(file) for file in files]
+        folder = str(snapshot_download(self._name, revision=self._revision, allow_patterns=patterns))
+        self._revision = os.path.basename(folder)  # a branch may move between calls; a commit does not
+        return folder

@@ -1,0 +1,1 @@
+"""The pickles that `torch.save` writes."""

@@ -1,0 +1,66 @@
+"""The zip archive around a `torch.save` file, which can be checked without reading its pickle. No torch."""
+
+import contextlib
+import functools
+import zipfile
+from collections.abc import Iterator
+from typing import IO
+
+from safeckpt.errors import RESTORE, CorruptCheckpointError, UnsafePickleError, some_of
+from safeckpt.runtime import progress
+from safeckpt.runtime.workers import Workers
+from safeckpt.storage.common.interface import Source
+from safeckpt.storage.common.streams import as_file
+
+CUT_OR_DAMAGED = "this torch.save file is cut short or damaged"
+
+_CRC_THREADS = 4
+
+
+@contextlib.contextmanager
+def blaming_the_file(name: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except (UnsafePickleError, CorruptCheckpointError, MemoryError, Warning):
+        raise
+    except Exception as error:  # damage fails in as many ways as the zip and pickle readers have
+        if isinstance(error, OSError) and error.filename is not None:
+            raise
+        raise CorruptCheckpointError(f"{name}: {what} ({error}). {RESTORE}") from error
+
+
+class Archive:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        with blaming_the_file(source.name, CUT_OR_DAMAGED):
+            self.zip = zipfile.ZipFile(as_file(source))
+        self._records = {member.partition("/")[2]: member for member in self.zip.namelist()}
+        if "data.pkl" not in self._records:
+            raise CorruptCheckpointError(
+                f"{source.name}: this zip archive is damaged, or was not written by torch.save: it holds "
+                f"{some_of(self.zip.namelist(), 3)}. If a checkpoint is among those, unpack it."
+            )
+        self.is_torchscript = "constants.pkl" in self._records
+        has_crcs = any(member.CRC for member in self.zip.infolist())
+        self.unchecked = None if has_crcs else "it was saved with its CRCs turned off"
+
+    def pickle(self) -> IO[bytes]:
+        return self.zip.open(self._records["data.pkl"])
+
+    def check(self) -> None:
+        """Check the CRCs, which torch does not."""
+        members = [] if self.unchecked else self.zip.infolist()
+        progress.expect(sum(member.file_size for member in members))
+        with Workers(_CRC_THREADS if self._source.concurrent and not self._source.distant else 0) as workers:
+            for job in [workers.submit(functools.partial(self._check, member)) for member in members]:
+                progress.advance(job.result())
+
+    def _check(self, member: zipfile.ZipInfo) -> int:
+        damaged = f"record {member.filename!r} is damaged"
+        with blaming_the_file(self._source.name, damaged), self.zip.open(member) as record:
+            # torch would take such a record for a folder, and leave its tensor uninitialized.
+            if member.external_attr & 0x10 and member.file_size:
+                raise ValueError("it is marked as a folder")
+            while record.read(1 << 20):
+                pass
+        return member.file_size

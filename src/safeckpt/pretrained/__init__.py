@@ -1,0 +1,1 @@
+"""What transformers and PEFT expect of a folder of weights."""

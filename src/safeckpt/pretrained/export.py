@@ -1,0 +1,140 @@
+"""What to write for a live model so that its library's `from_pretrained` opens the folder."""
+
+import copy
+import dataclasses
+import functools
+import json
+import logging
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from safeckpt.core import internals
+from safeckpt.core.capture import state_of
+from safeckpt.core.flatten import every_name
+from safeckpt.core.internals import libraries
+from safeckpt.core.kinds.base import Refusal
+from safeckpt.core.kinds.tensors import holds_values_alone
+from safeckpt.core.parallel import dtensors
+from safeckpt.core.parallel.modules import plain_model
+from safeckpt.core.sharing import storage_key, view_key
+from safeckpt.core.tensors.sharded import ShardedUseError
+from safeckpt.format.index import ADAPTER_WEIGHTS, WEIGHTS
+from safeckpt.pretrained import adapters, conversion
+
+logger = logging.getLogger("safeckpt")
+
+
+@dataclass
+class Export:
+    state: Any
+    in_full: Callable[[str], bool] = every_name
+    configs: dict[str, bytes] = field(default_factory=dict)
+    name: str = WEIGHTS
+    subfolder: str = ""
+    single_file_for: str | None = None
+    """The library that could not read shards, if there is one."""
+
+
+def exports_of(obj: Any, given: dict[str, Any] | None = None, *, original_format: bool = False) -> list[Export]:
+    """`given` stands in for a module's own state. `original_format` gives the keys of the family's Hub files."""
+    if not isinstance(obj, nn.Module):
+        return [Export(obj)]
+    model: Any = plain_model(obj)
+    if adapters.has_adapters(model):
+        state = state_of(obj) if given is None else given
+        return [_adapter(model, state, name) for name in model.peft_config]
+    if internals.is_instance(model, *internals.PRETRAINED_MODEL):
+        state = state_of(obj) if given is None else given
+        return [_transformers(model, _in_original_format(model, state) if original_format else state)]
+    obj = obj if given is None else given
+    if internals.is_instance(model, *internals.HUB_MIXIN):
+        return [Export(obj, configs=_mixin_configs(model), single_file_for="PyTorchModelHubMixin")]
+    return [Export(obj)]
+
+
+@functools.cache
+def _mention_own_keys(family: str) -> None:
+    logger.warning(
+        "This family's Hub files split weights that are sharded here, so %s is saved under its own keys. "
+        "transformers 5 opens that. For other readers, load it with from_pretrained and call save_pretrained.",
+        family,
+    )
+
+
+def _in_original_format(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return libraries.in_original_format(model, state)
+    except ShardedUseError:
+        _mention_own_keys(type(model).__name__)
+        return state
+
+
+def _files_of(write: Callable[[str], object]) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        write(folder)
+        return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir()) if path.is_file()}
+
+
+def _transformers(model: Any, state: dict[str, Any]) -> Export:
+    for name, value in state.items():
+        if isinstance(value, Tensor) and type(value) is not Tensor and not dtensors.is_distributed(value):
+            raise Refusal(
+                f"from_pretrained would not find a {type(value).__name__} in the parts that safeckpt stores. Save "
+                "to a single file, or use the model's own save_pretrained"
+            ).at(name)
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    config.dtype = str(model.dtype).removeprefix("torch.")
+
+    def write(folder: str) -> None:
+        if libraries.has_remote_code(model):
+            from transformers.dynamic_module_utils import custom_object_save
+
+            custom_object_save(model, folder, config=config)
+        config.save_pretrained(folder)
+        if model.can_generate():
+            model.generation_config.save_pretrained(folder)
+
+    declared = _declared_ties(model, state)
+    return Export(state, lambda name: name not in declared, _files_of(write))
+
+
+def _declared_ties(model: Any, state: dict[str, Any]) -> set[str]:
+    """The names that from_pretrained will tie by itself, to a tensor that they really are tied to."""
+
+    def identity(name: str) -> object:
+        tensor = state.get(name)
+        plain = holds_values_alone(tensor)
+        return (storage_key(tensor), view_key(tensor)) if plain else name  # type: ignore[arg-type]
+
+    ties = conversion.declared_ties(model)
+    return {name for name, source in ties.items() if source not in ties and identity(name) == identity(source)}
+
+
+def _adapter(model: Any, state: dict[str, Any], name: str) -> Export:
+    config = copy.deepcopy(model.peft_config[name])
+    config.inference_mode = True
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    config.base_model_name_or_path = config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
+    # Without a task, this is how AutoPeftModel finds the base model's class.
+    origin = None if config.task_type else {"base_model_class": type(base).__name__, "parent_library": base.__module__}
+    return Export(
+        adapters.adapter_state(model, state, name) | adapters.trained_beside(model, state),
+        configs=_files_of(lambda folder: config.save_pretrained(folder, auto_mapping_dict=origin)),
+        name=ADAPTER_WEIGHTS,
+        subfolder="" if name == "default" else name,
+        single_file_for="PEFT",
+    )
+
+
+def _mixin_configs(model: Any) -> dict[str, bytes]:
+    config = libraries.mixin_config(model)
+    if config is None:
+        return {}
+    values = config if isinstance(config, dict) else dataclasses.asdict(config)
+    return {"config.json": json.dumps(values, indent=2, sort_keys=True).encode()}

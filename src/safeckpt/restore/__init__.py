@@ -1,0 +1,1 @@
+"""Loading into live objects: plan, apply, and check the result."""

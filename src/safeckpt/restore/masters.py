@@ -1,0 +1,42 @@
+"""Weights at full precision, from the fp32 copy that a ZeRO optimizer keeps of 16-bit ones."""
+
+import logging
+from collections.abc import Callable
+
+from safeckpt.core.parallel.zero import MASTERS
+from safeckpt.format.tree import MAPPINGS, Node, tag_of
+from safeckpt.restore.locating import Spot, dicts_from
+from safeckpt.restore.optimizer_records import recorded_parameters
+from safeckpt.tensorio.read.checkpoint import Checkpoint
+
+logger = logging.getLogger("safeckpt")
+
+
+def with_masters(checkpoint: Checkpoint, weights: Spot, wanted: Callable[[str], bool]) -> Spot:
+    """The saved state dict, with masters under those keys that have one and are `wanted`."""
+    structure = checkpoint.structure
+    masters, children = _masters_by_name(checkpoint, weights.path), structure.children(weights.node)
+    # Tied names have one node, and their parameter goes by the first.
+    by_node = {repr(structure.data(c.node)): masters[c.label] for c in children if c.label in masters}
+    if not by_node:
+        return weights
+    mapping = structure.resolve(weights.node)
+    replaced = mapping[: MAPPINGS[mapping[0]]]
+    for child in children:
+        master = by_node.get(repr(structure.data(child.node))) if wanted(child.label) else None
+        replaced += [child.key, master or child.node]
+    return Spot(replaced, weights.path)
+
+
+def _masters_by_name(checkpoint: Checkpoint, owner: str) -> dict[str, Node]:
+    structure, found = checkpoint.structure, {}
+    for spot in dicts_from(structure, Spot(checkpoint.root, "")):
+        node = structure.resolve(spot.node)
+        if tag_of(node) == "optimizer" and (masters := structure.by_label(structure.by_label(node).get(MASTERS))):
+            if not checkpoint.refused.keys().isdisjoint(structure.entries_under(masters.values())):
+                logger.warning("%s: its fp32 masters are not its weights, and are passed over.", checkpoint.name)
+                continue
+            for position, (name, *_) in enumerate(recorded_parameters(checkpoint, node)):
+                if name and name[0] == owner and str(position) in masters:
+                    found[name[1]] = masters[str(position)]
+    return found

@@ -1,0 +1,290 @@
+"""Walking a target, and planning each object in it."""
+
+import random
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from safeckpt.core import containers
+from safeckpt.core.comparison import picture, same
+from safeckpt.core.in_place_update import Refilling, addresses_of
+from safeckpt.core.kinds import classes, registry
+from safeckpt.core.kinds.classes import is_stateful
+from safeckpt.core.parallel.optimizers import is_optimizer
+from safeckpt.core.paths import child_path
+from safeckpt.core.state_index import Survey
+from safeckpt.errors import some_of
+from safeckpt.format.structure import Child, joined
+from safeckpt.format.tree import Node, tag_of
+from safeckpt.restore.locating import Spot, matched
+from safeckpt.restore.modules import plan_module, plan_tensors
+from safeckpt.restore.optimizer_parameters import plan_beside_delegation
+from safeckpt.restore.optimizers import plan_optimizer
+from safeckpt.restore.plan import Plan, called, loading_into
+from safeckpt.restore.postcheck import Findings
+from safeckpt.restore.stateful_objects import Delegation
+from safeckpt.runtime import collector
+from safeckpt.tensorio.read.materialize import build
+
+_GENERATORS: dict[type, Callable[[Any, Any], Any]] = {
+    torch.Generator: lambda target, saved: target.set_state(saved.get_state()),
+    random.Random: lambda target, saved: target.setstate(saved.getstate()),
+    np.random.RandomState: lambda target, saved: target.set_state(saved.get_state(legacy=False)),
+    np.random.Generator: lambda target, saved: setattr(target.bit_generator, "state", saved.bit_generator.state),
+}
+_GENERATORS |= {
+    getattr(np.random, name): lambda target, saved: setattr(target, "state", saved.state)
+    for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+}
+
+_Outcome: TypeAlias = Callable[[], Any]
+"""Fills in what is only data, and gives the value that its container is then to hold."""
+
+
+class _Liveness:
+    """Tells live values, which must fit the checkpoint, from data, which takes whatever form was saved.
+
+    Live are stateful objects, generators, parameters and what holds any of them. So are other tensors, unless they are
+    `among_data`: in a deque or among an object's attributes, where they are a history or a buffer and not weights.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, bool], tuple[object, bool]] = {}
+
+    def __call__(self, value: Any, among_data: bool = False) -> bool:
+        if type(value) in containers.SCALARS:
+            return False
+        if isinstance(value, Tensor):
+            return not among_data or type(value) is not Tensor
+        if type(value) in _GENERATORS or is_stateful(value):
+            return True
+        if (key := (id(value), among_data)) not in self._known:
+            self._known[key] = value, False  # for a cycle
+            if not containers.is_only_scalars(value) and (items := _items_of(value)):
+                below = among_data or _holds_data(value)
+                self._known[key] = value, any(self(item, below) for item in items.values())
+        return self._known[key][1]
+
+
+def _holds_data(container: Any) -> bool:
+    return not isinstance(container, (Mapping, list, tuple))
+
+
+def _is_fixed(value: Any, among_data: bool) -> bool:
+    """Whether it is live through dicts, lists and tuples alone, as a state dict or a dict of modules is."""
+    if among_data or is_stateful(value) or not isinstance(value, (Mapping, list, tuple)):
+        return not among_data and (isinstance(value, Tensor) or type(value) in _GENERATORS or is_stateful(value))
+    return any(_is_fixed(item, False) for item in (containers.items_of(value) or {}).values())
+
+
+def _items_of(value: Any) -> dict[Any, Any] | None:
+    return {"": _Pickled(value).state_dict()} if _Pickled.suits(value) else containers.items_of(value)
+
+
+class _Pickled:
+    """One of torch's safe globals whose state is not simply its attributes."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    @staticmethod
+    def suits(value: Any) -> bool:
+        is_object = not registry.is_registered(value) and classes.kind_of(value) is classes.OBJECT
+        return is_object and classes.has_own_pickling(type(value))
+
+    def state_dict(self) -> Any:
+        return classes.pickled_state(self._value)
+
+    def load_state_dict(self, state: Any) -> None:
+        classes.set_pickled_state(self._value, state)
+
+
+def is_live(value: Any) -> bool:
+    return _Liveness()(value)
+
+
+def can_be_filled(value: Any) -> bool:
+    """Whether a load can do anything for it without replacing it."""
+    if is_live(value) or isinstance(value, np.ndarray):
+        return True
+    return not isinstance(value, tuple) and bool(containers.items_of(value))
+
+
+def plan_target(plan: Plan, target: Any, start: Spot) -> None:
+    with collector.paused(len(plan.checkpoint.entries)):
+        walk = _Walk(plan, Survey({"": target}))
+        walk.finish(target, walk.visit(target, start, ""))
+
+
+def plan_entries(plan: Plan, entries: dict[str, Any], beside: Mapping[str, nn.Module]) -> None:
+    """For a choice among the checkpoint's entries, which is no state dict even if it holds only tensors.
+
+    The modules `beside` them are not loaded, and name the optimizers' parameters.
+    """
+    walk = _Walk(plan, Survey(entries, beside.values()))
+    saved = plan.checkpoint.structure.by_label(plan.checkpoint.root)
+    walk.models = {key: (module, Spot(saved[key], key)) for key, module in beside.items() if key in saved}
+    with collector.paused(len(plan.checkpoint.entries)):
+        walk.finish(entries, walk.container(entries, Spot(plan.checkpoint.root, ""), "", among_data=False))
+
+
+class _Walk:
+    def __init__(self, plan: Plan, survey: Survey) -> None:
+        self._plan = plan
+        self._survey = survey
+        plan.prefers_masters |= bool(survey.optimizers)
+        plan.visit = self.visit
+        self._structure = plan.checkpoint.structure
+        self._is_live = _Liveness()
+        self._refilling = Refilling(self._taken, are_entries_apart=plan.checkpoint.has_entry_files)
+        self._data: dict[str, Node] = {}
+        self._loaded: dict[str, Any] = {}
+        self._visited: dict[tuple[int, int], object] = {}
+        self.models: dict[str, tuple[nn.Module, Spot]] = {}
+        self._optimizers: list[tuple[Any, Spot, str]] = []
+
+    def _taken(self) -> set[int]:
+        return addresses_of(self._survey.held_by_models()).union(*(claim() for claim in self._plan.claims))
+
+    def visit(self, target: Any, spot: Spot, path: str, among_data: bool = False) -> _Outcome:
+        if is_stateful(target):
+            self._stateful(target, spot, path)
+        elif type(target) in _GENERATORS:
+            self._generator(target, spot, path)
+        elif isinstance(target, Tensor):
+            parent, _, name = (path or "tensor").rpartition(".")
+            plan_tensors(self._plan, {name: target}, Spot(["dict", name, spot.node], spot.path), parent)
+        elif _Pickled.suits(target):
+            node = self._structure.resolve(spot.node)
+            self._stateful(_Pickled(target), Spot(node[-1] if tag_of(node) == "object" else node, spot.path), path)
+        elif not among_data and isinstance(target, Mapping) and _is_state_dict(target):
+            plan_tensors(self._plan, target, Spot(self._structure.as_mapping(spot.node), spot.path), path)
+        elif path or self._is_live(target) or not isinstance(target, (list, np.ndarray, deque)):
+            return self.container(target, spot, path, among_data=among_data)
+        else:
+            return self._data_at(target, spot.node, path)
+        return lambda: target
+
+    def _stateful(self, target: Any, spot: Spot, path: str) -> None:
+        node = self._structure.resolve(spot.node)
+        if (key := (id(target), id(node))) in self._visited:
+            return
+        self._visited[key] = target, node  # held, so that their ids are not reused
+        if isinstance(target, nn.Module):
+            self.models[path] = target, plan_module(self._plan, target, spot, path)
+        elif is_optimizer(target):
+            self._optimizers.append((target, spot, path))
+        else:
+            Delegation(self._plan, target, spot, path, is_found=bool(path)).schedule()
+
+    def finish(self, target: Any, outcome: _Outcome) -> None:
+        plan = self._plan
+        # After the modules, which name the parameters and may yet have to give them memory.
+        for optimizer, spot, path in self._optimizers:
+            with loading_into(path):
+                view = self._survey.view_of(optimizer)
+                if not plan_optimizer(plan, view, spot, path, self.models, self._survey):
+                    delegation = Delegation(plan, optimizer, spot, path, is_found=bool(path))
+                    plan_beside_delegation(plan, view, delegation.spot, path, self.models, self._survey)
+                    delegation.schedule()
+        if self._data:
+            self._loaded = build(plan.checkpoint, self._data, plan.placement)
+            results: list[Any] = []
+            plan.completions.append(lambda: results.append(outcome()))
+            plan.checks.append(lambda findings: self._check_data(findings, target, results[0]))
+
+    def _check_data(self, findings: Findings, target: Any, result: Any) -> None:
+        if result is not target and not same(picture(result), picture(target)):
+            findings.problems.append(
+                f"The target is a {type(target).__name__}, which cannot take the saved values. Put it in a dict."
+            )
+        elif self._refilling.replaced:
+            self._plan.warn(
+                f"{some_of(self._refilling.replaced)} could not be filled in place: saved in another shape or dtype, "
+                "or held under another entry too. Whatever else holds the old object does not follow the new one."
+            )
+
+    def _data_at(self, old: Any, node: Node, path: str) -> _Outcome:
+        while path in self._data:  # as for the keys 1 and "1"
+            path += "~"
+        self._data[path] = node
+        return lambda: self._refilling.refill(old, self._loaded[path], path)
+
+    def container(self, target: Any, spot: Spot, path: str, *, among_data: bool) -> _Outcome:
+        plan, items = self._plan, containers.items_of(target) or {}
+        among_data = among_data or _holds_data(target)
+        saved = matched(plan.checkpoint, items, spot.node)
+        live = {key for key, item in items.items() if self._is_live(item, among_data)}
+        # Where only data would have been, as beside a generator in a namespace, items may come and go as data does.
+        is_open = (
+            bool(path)
+            and not isinstance(target, (list, tuple, deque, np.ndarray))
+            and not _is_fixed(target, among_data)
+        )
+        outcomes: dict[Any, _Outcome] = {}
+        for position, (key, item) in enumerate(items.items()):
+            inner = child_path(path, key, position)
+            if key in saved and key in live:
+                place = Spot(saved[key].node, joined(spot.path, saved[key].label))
+                outcomes[key] = self.visit(item, place, inner, among_data)
+            elif key in saved:
+                outcomes[key] = self._data_at(item, saved[key].node, inner)
+            elif key in live or not is_open:
+                plan.report.missing.append(inner)
+        children, taken = self._structure.contents(spot.node), Counter(child.label for child in saved.values())
+        for child in children:
+            if taken[child.label]:
+                taken[child.label] -= 1
+            elif is_open and type(child.key) is not list and not self._is_of_live_object(child.node):
+                outcomes[child.key] = self._data_at(None, child.node, joined(path, child.label))
+            elif path or isinstance(target, (list, tuple)):
+                plan.report.unexpected.append(joined(path, child.label))
+            else:  # the caller chooses among a checkpoint's entries
+                plan.report.ignored.append(child.label)
+        if not path and live and live.isdisjoint(saved):
+            plan.problems.append("Nothing at all would be loaded, other than plain values.")
+        if len(saved) < len(items):
+            held = some_of([child.label for child in children], 10) or "no entries"
+            plan.hints.append(f"{repr(spot.path) if spot.path else 'The checkpoint'} holds {held}.")
+        if keys := {key: child for key, child in saved.items() if isinstance(key, Tensor)}:
+            plan.checks.append(partial(self._check_order, keys, path))
+
+        def fill() -> Any:
+            results = {key: outcome() for key, outcome in outcomes.items()}
+            return containers.with_items(
+                target, {key: new for key, new in results.items() if key not in items or new is not items[key]}
+            )
+
+        return fill
+
+    def _is_of_live_object(self, node: Node) -> bool:
+        return self._structure.versions(node) is not None or self._structure.is_optimizer_state(node)
+
+    def _check_order(self, keys: Mapping[Tensor, Child], path: str, findings: Findings) -> None:
+        """Tensors as keys can be told apart only once they have their values back."""
+        for key, child in keys.items():
+            saved = picture(build(self._plan.checkpoint, {path: child.key})[path])
+            if not same(saved, picture(key)) and any(same(saved, picture(other)) for other in keys):
+                findings.problems.append(
+                    f"The keys of {called(path)} are tensors, in another order than when it was saved. Use their names."
+                )
+                return
+
+    def _generator(self, target: Any, spot: Spot, path: str) -> None:
+        """Others, such as a DataLoader, hold the generator too, so replacing it would not restore them."""
+        saved = build(self._plan.checkpoint, {path: spot.node})[path]
+        if type(saved) is not type(target):
+            self._plan.problems.append(
+                f"{called(path)} is a {type(saved).__name__} in the checkpoint, not a generator."
+            )
+        else:
+            self._plan.completions.append(partial(_GENERATORS[type(target)], target, saved))
+
+
+def _is_state_dict(mapping: Mapping[Any, Any]) -> bool:
+    return all(type(key) is str and isinstance(value, Tensor) for key, value in mapping.items())

@@ -1,0 +1,1 @@
+"""The storage interface, and what every storage shares."""

@@ -1,0 +1,1 @@
+"""From flat records to a file, at once or in the background."""

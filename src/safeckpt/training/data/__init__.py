@@ -1,1 +1,0 @@
-"""A data loader's place in its data."""

@@ -1,1 +1,0 @@
-"""Explaining the failures that get blamed on loading a model. Nothing here cures one."""

@@ -1,1 +1,0 @@
-"""The places that checkpoints are committed to. No torch."""

@@ -1,0 +1,155 @@
+"""Writing a checkpoint's files on every rank, and committing them on rank 0."""
+
+import logging
+import os
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from functools import partial
+from typing import Any
+
+from safeckpt.distributed.ranks import Ranks
+from safeckpt.errors import CheckpointError, some_of
+from safeckpt.format.finite import FiniteWatch
+from safeckpt.format.header import Draft
+from safeckpt.format.manifest import (
+    ATTACHED,
+    CONFIG,
+    MANIFEST,
+    PLACES,
+    File,
+    Manifest,
+    checksum_of,
+)
+from safeckpt.format.shard_map import dump_places
+from safeckpt.layouts.native import UNFINISHED, checksum_of_file
+from safeckpt.runs.base import Folder
+from safeckpt.runs.retention import Retention
+from safeckpt.runtime import progress
+from safeckpt.storage import fs
+from safeckpt.storage.common.interface import naming
+from safeckpt.storage.common.retrying import retrying
+from safeckpt.storage.local import temp_files
+from safeckpt.tensorio.write.flat_file import draft_of, write_values
+from safeckpt.training.entries import TensorFile
+from safeckpt.training.save_plan import Contents
+
+logger = logging.getLogger("safeckpt")
+
+_MOST_NON_FINITE = 10
+
+
+@dataclass
+class Commit:
+    """One save, from its contents on. It touches no live state unless the contents do."""
+
+    run: Folder
+    retention: Retention
+    ranks: Ranks
+    step: int
+    staged: str
+    metrics: Mapping[str, float]
+    then: Callable[[], None]
+    """For the first rank of each site, once all is done."""
+    contents: Contents
+
+    def __call__(self) -> None:
+        call = f"the writing of step {self.step}"
+        try:
+            reports = self.ranks.together(call, self._write)
+            self.ranks.on_first(call, lambda: self._commit(reports))
+        except BaseException:
+            # A rank that is out of reach may still be writing, to a folder that must keep its mark.
+            if self.ranks.leads and (self.run.renames or self.ranks.is_connected):
+                tidy(self.run)
+            raise
+        # Where each node has a copy, none removes the one before until all have this one.
+        self.ranks.on_first(call, self._finish)
+
+    def _finish(self) -> None:
+        tidy(self.run, self.retention)
+        self.then()
+
+    def _path(self, name: str = "") -> str:
+        return fs.join(self.staged, name)
+
+    def _write(self) -> dict[str, Any]:
+        """Returns what the manifest must say of this rank's files."""
+        files: dict[str, tuple[int, str, str]] = {}
+        non_finite: list[str] = []
+        progress.expect(sum(entry.nbytes for file in self.contents.files for entry in file.flat.entries))
+        for file in self.contents.files:
+            draft = draft_of(file.flat, {}, file.marks)
+            watch = FiniteWatch({index: file.flat.entries[index].dtype for index in file.parameters}, file.masks)
+            with self._naming(file.name):
+                retrying(partial(self._write_tensors, file, draft, watch))
+            files[file.name] = draft.file_size, draft.digest, file.role
+            non_finite += dict.fromkeys(file.parameters[index] for index in sorted(watch.failed))
+        for name, content in self.contents.configs.items():
+            if not fs.exists(self._path(name)):  # a user's own stands
+                self._write_bytes(name, content)
+                files[name] = len(content), checksum_of(content), CONFIG
+        for name, places in self.contents.places.values() if self.ranks.leads else ():
+            self._write_bytes(name, content := dump_places(places))
+            files[name] = len(content), checksum_of(content), PLACES
+        return {"files": files, "non_finite": non_finite[:_MOST_NON_FINITE]}
+
+    def _write_tensors(self, file: TensorFile, draft: Draft, watch: FiniteWatch) -> None:
+        with fs.new_file(self._path(file.name), draft.file_size) as sink:
+            write_values(sink, draft, file.flat.values, watch)
+
+    def _naming(self, name: str = "") -> Any:
+        return naming(fs.join(self.run.path(self.step), name).rstrip(os.sep), saving=True)
+
+    def _write_bytes(self, name: str, content: bytes) -> None:
+        with self._naming(name):
+            fs.write_new(self._path(name), content)
+
+    def _attached(self, written: Container[str]) -> Iterator[tuple[str, File]]:
+        """What frameworks and hooks have put in the folder, made as durable as the rest."""
+        for name in fs.files_in(self.staged):
+            if (
+                name not in written
+                and name not in (UNFINISHED, MANIFEST)
+                and not temp_files.is_temporary(os.path.basename(name))
+            ):
+                path, role = self._path(name), CONFIG if name in self.contents.editable else ATTACHED
+                with self._naming(name):
+                    fs.sync_written(path)
+                    yield name, File(fs.size_of(path) or 0, checksum_of_file(path), role)
+
+    def _commit(self, reports: list[dict[str, Any]]) -> None:
+        path, site, earlier = self.run.path(self.step), self.ranks.site, self.run.manifest_of(self.step)
+        files = {name: File(*facts) for rank in site for name, facts in reports[rank]["files"].items()}
+        manifest = Manifest(
+            step=self.step,
+            ranks=self.ranks.count,
+            time=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            metrics={**(earlier.metrics if earlier else {}), **self.metrics},
+            non_finite=list({name: None for report in reports for name in report["non_finite"]})[:_MOST_NON_FINITE],
+            entries=self.contents.entries,
+            files=files | dict(self._attached(files)),
+            site=site if len(site) < self.ranks.count else None,
+            places={entry: name for entry, (name, _) in self.contents.places.items()},
+        )
+        examples = some_of(manifest.non_finite, 3)
+        if manifest.non_finite and earlier and not earlier.non_finite:
+            logger.warning("%s is not replaced: parameters such as %s are now NaN or infinite.", path, examples)
+            return
+        with self._naming():
+            self.run.commit(self.staged, self.step, manifest)
+        logger.info("Saved %s.", path)
+        if manifest.non_finite:
+            logger.warning("%s has NaN or infinite parameters, such as %s. A resume will pass over it.", path, examples)
+
+
+def tidy(run: Folder, retention: Retention | None = None) -> None:
+    """A failure here loses nothing, so it neither stops training nor hides the failure before it."""
+    try:
+        if retention is not None:
+            run.retire(retention)
+        elif fs.is_folder(run.root):  # the old checkpoint goes only once the new one's name is safe
+            fs.sync_folder(run.root)
+        run.sweep()
+    except (OSError, CheckpointError) as error:
+        logger.warning("Could not remove old checkpoints from %s: %s", run.root, error)

@@ -1,0 +1,130 @@
+import errno
+import io
+import os
+import subprocess
+import threading
+from concurrent import futures
+
+import numpy as np
+import pytest
+import torch
+
+import safeckpt
+from safeckpt.tensorio.write import background, snapshot
+from tests.support.compare import assert_same
+from tests.support.models import Tied
+from tests.support.processes import environment, python, run
+
+
+@pytest.fixture(autouse=True)
+def no_snapshot_memory():
+    yield
+    background.release_memory()
+
+
+def test_the_file_is_the_one_that_save_writes(tmp_path, large_state, monkeypatch):
+    monkeypatch.setattr(snapshot, "SLAB", 1 << 20)
+    state = large_state | {"tied": Tied(), "conj": torch.randn(3, dtype=torch.cfloat).conj(), "empty": torch.ones(0)}
+    safeckpt.save(state, tmp_path / "now", metadata={"a": "b"})
+    future = safeckpt.save_async(state, tmp_path / "later", metadata={"a": "b"})
+    assert isinstance(future, futures.Future)
+    assert future.result() is None
+    assert (tmp_path / "later").read_bytes() == (tmp_path / "now").read_bytes()
+
+
+@pytest.mark.parametrize("place", ["file", "folder/"])
+def test_it_holds_the_values_at_the_call(tmp_path, monkeypatch, gate, place):
+    def build():
+        return {"t": torch.zeros(300_000), "a": np.zeros(3), "b": bytearray(5000), "l": [0]}
+
+    monkeypatch.chdir(tmp_path)
+    future = safeckpt.save_async(state := build(), place)
+    monkeypatch.chdir("/")
+    for value in state.values():
+        value[0] = 1
+    assert not future.done()
+    assert not future.cancel()
+    gate.set()
+    future.result()
+    assert_same(safeckpt.load(tmp_path / place), build())
+
+
+@pytest.mark.parametrize("second", [safeckpt.save, safeckpt.save_async])
+def test_the_next_save_waits_for_the_one_in_flight(path, gate, second):
+    first = safeckpt.save_async(torch.zeros(4), path)
+    threading.Timer(0.1, gate.set).start()
+    second(torch.ones(4), path)
+    assert first.done()
+    background.wait_until_idle()
+    assert safeckpt.load(path).sum() == 4
+
+
+def test_memory_is_allocated_once(monkeypatch):
+    sizes, allocate = [], snapshot.host_memory
+    monkeypatch.setattr(snapshot, "host_memory", lambda size: sizes.append(size) or allocate(size))
+    for value in range(3):
+        safeckpt.save_async(torch.full((1000,), value), file := io.BytesIO()).result()
+        assert safeckpt.load(io.BytesIO(file.getvalue()))[0] == value
+    assert len(sizes) == 1
+
+
+def refuse_memory(size):
+    raise OSError(errno.ENOMEM, "no memory")
+
+
+@pytest.mark.parametrize(("name", "stand_in"), [("free_memory", lambda: 1000), ("host_memory", refuse_memory)])
+def test_without_memory_it_saves_in_the_foreground_and_says_so(path, monkeypatch, caplog, name, stand_in):
+    monkeypatch.setattr(snapshot, name, stand_in)
+    assert safeckpt.save_async(torch.ones(1000), path).done()
+    assert safeckpt.load(path).sum() == 1000
+    assert "would not fit in memory" in caplog.text
+
+
+def test_a_refusal_comes_at_the_call(path):
+    with pytest.raises(safeckpt.UnsupportedValueError):
+        safeckpt.save_async({"f": lambda: 0}, path)
+
+
+def test_a_failure_is_raised_by_the_future_or_else_by_the_next_call(tmp_path, path):
+    with pytest.raises(FileNotFoundError):
+        safeckpt.save_async(1, tmp_path / "no" / "folder").result()
+    safeckpt.save_async(1, tmp_path / "no" / "folder")
+    with pytest.raises(FileNotFoundError, match="Create the folder"):
+        safeckpt.save_async(2, path)
+    safeckpt.save_async(3, path).result()
+    assert safeckpt.load(path) == 3
+
+
+def test_a_failure_that_nobody_saw_fails_the_process(tmp_path):
+    code = """
+        import sys, safeckpt
+        log = open(sys.argv[2], "w")
+        log.write("not flushed")
+        safeckpt.save_async(1, sys.argv[1])
+    """
+    command = python(code, tmp_path / "no" / "folder", tmp_path / "log")
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "FileNotFoundError" in done.stderr
+    assert (tmp_path / "log").read_text() == "not flushed"
+
+
+def test_the_process_waits_for_saves_at_its_exit_and_forks_do_not(tmp_path):
+    code = """
+        import atexit, os, sys, time, torch, safeckpt
+        from safeckpt.tensorio.write import flat_file
+        os.chdir(sys.argv[1])
+        write = flat_file.write_file
+        flat_file.write_file = lambda *arguments: time.sleep(0.3) or write(*arguments)
+        atexit.register(safeckpt.save_async, torch.ones(3), "at exit")
+        safeckpt.save_async(torch.ones(3), "parent")
+        if not os.fork():
+            safeckpt.save_async(torch.ones(3), "child").result()
+            os._exit(0)
+        os.wait()
+        safeckpt.save_async(torch.ones(3), "last")
+    """
+    run(python(code, tmp_path))
+    assert {name: safeckpt.load(tmp_path / name).sum() for name in os.listdir(tmp_path)} == dict.fromkeys(
+        ["at exit", "parent", "child", "last"], 3
+    )
