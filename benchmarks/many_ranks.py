@@ -11,10 +11,10 @@ import torch
 from benchmarks.measure import verdict
 from safeckpt.core.flat import Flat
 from safeckpt.core.tensors.sharded import Sharded, flat_pieces
-from safeckpt.distributed.planner import Holdings, places_from
+from safeckpt.distributed.planner import LocalShards, shard_maps_from
 from safeckpt.format.entries import Entry
 from safeckpt.format.manifest import PIECES, RNG, File, Manifest, dump_manifest, parse_manifest
-from safeckpt.format.shard_map import dump_places, parse_places
+from safeckpt.format.shard_map import dump_shard_map, parse_shard_map
 from safeckpt.format.tree import flat_tree
 from safeckpt.tensorio.read.resharding import overlaps
 
@@ -31,7 +31,7 @@ ENTRIES = [
 ]
 
 
-def holdings_of(rank: int, count: int, engine: str) -> Holdings:
+def local_shards_of(rank: int, count: int, engine: str) -> LocalShards:
     """FSDP2 cuts whole rows, and ZeRO-3 anywhere."""
     stand_ins = {}
     for shape in set(WEIGHTS.values()):
@@ -39,13 +39,13 @@ def holdings_of(rank: int, count: int, engine: str) -> Holdings:
         size = -(-shape[0] // count) * (numel // shape[0]) if engine == "FSDP2" else -(-numel // count)
         values = torch.empty(max(0, min(size, numel - rank * size)), device="meta")
         stand_ins[shape] = Sharded(shape, values, flat_pieces(shape, rank * size, values), shape)
-    return Holdings(Flat(ENTRIES, [stand_ins[entry.shape] for entry in ENTRIES], flat_tree(len(ENTRIES)), {}))
+    return LocalShards(Flat(ENTRIES, [stand_ins[entry.shape] for entry in ENTRIES], flat_tree(len(ENTRIES)), {}))
 
 
 def measured(engine: str, count: int, rounds: int) -> tuple[int, float, float, int]:
     """The number of pieces, the seconds to plan a save and a load, and the bytes of the manifest and the list."""
-    told = [json.dumps(holdings_of(rank, count, engine).report()) for rank in range(count)]
-    own, later = holdings_of(0, count, engine), holdings_of(5, count * 3 // 4, engine)
+    told = [json.dumps(local_shards_of(rank, count, engine).report()) for rank in range(count)]
+    own, later = local_shards_of(0, count, engine), local_shards_of(5, count * 3 // 4, engine)
     pieces_file, rng_file = "state/optimizer.pieces-{}.safetensors", "state/safeckpt_rng.rank-{}.safetensors"
     names = [
         name.format(rank)
@@ -59,15 +59,15 @@ def measured(engine: str, count: int, rounds: int) -> tuple[int, float, float, i
         gc.collect()
         started = time.perf_counter()
         own.report()
-        places = places_from(own, list(map(json.loads, told)))
+        places = shard_maps_from(own, list(map(json.loads, told)))
         places.files = {rank: pieces_file.format(rank) for rank in places.holders}
         own.own_pieces(places, 0)
-        listed, manifest = dump_places(places), dump_manifest(Manifest(1, count, "", {}, [], entries, files))
+        listed, manifest = dump_shard_map(places), dump_manifest(Manifest(1, count, "", {}, [], entries, files))
         saving.append(time.perf_counter() - started)
 
         started = time.perf_counter()
         sizes = {name: file.size for name, file in parse_manifest("manifest", manifest).files.items()}
-        read = parse_places("list", listed, sizes)
+        read = parse_shard_map("list", listed, sizes)
         for index, entry in enumerate(ENTRIES):
             overlaps(read.tensors[entry.name].layout, tuple(box for box, _ in later.pieces_of(index)))
         loading.append(time.perf_counter() - started)

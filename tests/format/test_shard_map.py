@@ -3,7 +3,7 @@ import json
 import pytest
 
 import safeckpt
-from safeckpt.format.shard_map import dump_places, parse_places
+from safeckpt.format.shard_map import dump_shard_map, parse_shard_map
 
 SIZES = {"a": 100, "b": 100}
 
@@ -14,7 +14,7 @@ def stored(**changes):
 
 
 def test_a_list_comes_back_as_it_was():
-    assert json.loads(dump_places(parse_places("list", json.dumps(stored()).encode(), SIZES))) == stored()
+    assert json.loads(dump_shard_map(parse_shard_map("list", json.dumps(stored()).encode(), SIZES))) == stored()
 
 
 @pytest.mark.parametrize(
@@ -31,4 +31,4 @@ def test_a_list_comes_back_as_it_was():
 )
 def test_a_list_that_makes_no_sense_is_refused(changes, cause):
     with pytest.raises(safeckpt.CorruptCheckpointError, match=f"list: .*{cause}"):
-        parse_places("list", json.dumps(stored(**changes)).encode(), SIZES)
+        parse_shard_map("list", json.dumps(stored(**changes)).encode(), SIZES)

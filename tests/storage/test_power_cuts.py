@@ -10,12 +10,12 @@ import pytest
 import torch
 
 import safeckpt
-from safeckpt.distributed.rank_groups import USUAL_TIMEOUT, Team
+from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT, RankGroups
 from safeckpt.runs.named_dir import SingleFolder
 from safeckpt.runs.retention import Retention
 from safeckpt.runs.run_dir import RunFolder
 from safeckpt.storage.common import syscalls
-from safeckpt.training.request import Parcel
+from safeckpt.training.request import SaveRequest
 from safeckpt.training.run import Run
 from tests.support.power_cuts import Recording, failing, lay_out
 from tests.support.runs import resumed, save_steps, set_value, small_state, steps_in
@@ -86,11 +86,11 @@ def begin_run(top):
 
 def save_as_adapters_do(folder, value):
     """With a file of a hook's beside the entries."""
-    run = Run(folder, Team(USUAL_TIMEOUT), None)
+    run = Run(folder, RankGroups(DEFAULT_TIMEOUT), None)
     try:
         with run.staged(value) as staged:
             Path(staged, "note").write_text(str(value))
-            run.commit(Parcel({"model": weights(value)}), Retention(keep_last=1), {}, in_background=False)
+            run.commit(SaveRequest({"model": weights(value)}), Retention(keep_last=1), {}, in_background=False)
     finally:
         run.release()
 
@@ -113,7 +113,7 @@ def read_named(top):
         return None
     assert safeckpt.verify(top / "last").ok
     value = safeckpt.load(top / "last")["model"]["a"][0].item()
-    Run(SingleFolder(top / "last"), Team(USUAL_TIMEOUT), None).release()  # which finishes what was begun
+    Run(SingleFolder(top / "last"), RankGroups(DEFAULT_TIMEOUT), None).release()  # which finishes what was begun
     assert safeckpt.verify(top / "last").ok and (top / "last/note").read_text() == str(value)
     return value
 

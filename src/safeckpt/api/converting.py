@@ -25,11 +25,11 @@ from safeckpt.layouts import hub
 from safeckpt.layouts.native import current, has_manifest, read_manifest
 from safeckpt.layouts.opening import open_checkpoint, under
 from safeckpt.restore import round_robin
-from safeckpt.restore.locating import Spot
+from safeckpt.restore.locating import Subtree
 from safeckpt.restore.masters import with_masters
 from safeckpt.runtime.progress import shown
 from safeckpt.storage import fs
-from safeckpt.storage.locations import Place, StorageOptions, located, on_disk, path_of
+from safeckpt.storage.locations import PathOrFile, StorageOptions, on_disk, path_of, resolve
 from safeckpt.storage.remote.url import Url
 from safeckpt.tensorio import in_flight
 from safeckpt.tensorio.read.checkpoint import Checkpoint
@@ -42,8 +42,8 @@ _OTHER_STEMS = ("adapter_model", "diffusion_pytorch_model")
 
 
 def convert(
-    src: Place,
-    dst: Place,
+    src: PathOrFile,
+    dst: PathOrFile,
     *,
     entry: str | None = None,
     dtype: torch.dtype | str | None = None,
@@ -77,7 +77,7 @@ def convert(
     """
     if layout not in ("safeckpt", "stock"):
         raise ValueError(f"layout is {layout!r}. Pass 'safeckpt' or 'stock'.")
-    src, dst = located(src, storage_options), located(dst, storage_options)
+    src, dst = resolve(src, storage_options), resolve(dst, storage_options)
     prefixes = [strip_prefix] if isinstance(strip_prefix, str) else list(strip_prefix)
     if layout == "stock":
         source, target = (on_disk(each, "Stock code reads only those, so copy it first.") for each in (src, dst))
@@ -98,14 +98,14 @@ def convert(
         shown("Converting", src, progress),
         open_checkpoint(src, wanted=wanted, trust_pickle=trust_pickle) as checkpoint,
     ):
-        round_robin.put_right(checkpoint)
+        round_robin.with_true_order(checkpoint)
         _refuse_overwriting(checkpoint, path_of(dst), folder)
         _refuse_shadowing(checkpoint, path_of(dst), folder, is_same=not (entry or cast or prefixes))
         is_run = checkpoint.has_entry_files and "model" in checkpoint.structure.by_label(checkpoint.root)
         if entry is None and folder is not None and is_run:
             logger.info("%s gets the entry 'model' of %s.", folder, checkpoint.name)
             entry = "model"
-        part = Spot(checkpoint.structure.subtree(entry or ""), entry or "")
+        part = Subtree(checkpoint.structure.subtree(entry or ""), entry or "")
         part = with_masters(checkpoint, part, every_name) if is_wide else part
         node = stripped(checkpoint, part.node, prefixes) if prefixes else part.node
         flat = extract(checkpoint, node, every_name=folder is not None, dtype=cast)
@@ -134,7 +134,7 @@ def _write_folder(
     return fs.join(folder, name + index.INDEX_SUFFIX * (len(index.split_into_shards(flat.entries, limit)) > 1))
 
 
-def _is_in_pieces(src: Place) -> bool:
+def _is_in_pieces(src: PathOrFile) -> bool:
     path = None if hub.is_named_by(src) else path_of(src)
     return path is not None and has_manifest(path) and bool(read_manifest(current(path)).places)
 
@@ -162,8 +162,8 @@ def _refuse_shadowing(checkpoint: Checkpoint, path: str | None, folder: str | No
         return
     name = index.WEIGHTS if folder is not None else os.path.basename(path)
     is_of_model = os.path.basename(checkpoint.parts[0].name).startswith("pytorch_model") or folder is not None
-    is_twin = is_same and checkpoint.format == "torch.save" and is_of_model
-    if (name in index.WEIGHT_NAMES and not is_twin) or (folder is None and fs.exists(path)):
+    is_same_weights = is_same and checkpoint.format == "torch.save" and is_of_model
+    if (name in index.WEIGHT_NAMES and not is_same_weights) or (folder is None and fs.exists(path)):
         raise CheckpointError(f"{path}: converting would change the source folder. Choose another destination.")
 
 
@@ -176,7 +176,7 @@ def _configs(folder: str, dtype: torch.dtype | None) -> dict[str, bytes]:
         try:
             config = json.loads(configs["config.json"])
         except ValueError as error:
-            raise CheckpointError(f"{folder}: config.json is not valid JSON ({error}). Mend or remove it.") from error
+            raise CheckpointError(f"{folder}: config.json is not valid JSON ({error}). Fix or remove it.") from error
         config |= {key: name_of(dtype) for key in ("dtype", "torch_dtype") if key in config}
         configs["config.json"] = json.dumps(config, indent=2).encode() + b"\n"
     return configs

@@ -3,13 +3,13 @@
 from safeckpt.conversion.differences import DiffReport, differences
 from safeckpt.layouts.opening import open_checkpoint, under
 from safeckpt.runtime.progress import shown
-from safeckpt.storage.locations import Place, StorageOptions, located
+from safeckpt.storage.locations import PathOrFile, StorageOptions, resolve
 from safeckpt.tensorio.read.checkpoint import Checkpoint
 
 
 def diff(
-    a: Place,
-    b: Place,
+    a: PathOrFile,
+    b: PathOrFile,
     *,
     entry: str | None = None,
     progress: bool | None = None,
@@ -20,7 +20,7 @@ def diff(
     With `entry`, only that part is compared. A checkpoint that lacks it stands for it whole, so `entry="model"`
     compares a training checkpoint with bare weights.
     """
-    a, b = located(a, storage_options), located(b, storage_options)
+    a, b = resolve(a, storage_options), resolve(b, storage_options)
     with (
         shown("Comparing", a, progress),
         open_checkpoint(a, wanted=under(entry)) as left,

@@ -11,7 +11,7 @@ from safeckpt.layouts.framework import TRAINER_STATE, trainer_metrics, trainer_s
 from safeckpt.layouts.native import has_manifest, read_manifest
 from safeckpt.layouts.opening import open_checkpoint, under
 from safeckpt.storage import fs
-from safeckpt.storage.locations import Place, StorageOptions, located
+from safeckpt.storage.locations import PathOrFile, StorageOptions, resolve
 from safeckpt.tensorio.read.checkpoint import Checkpoint
 
 
@@ -48,12 +48,12 @@ class Summary:
     have the step that is under `step` or `global_step`."""
 
 
-def inspect(f: Place, *, entry: str | None = None, storage_options: StorageOptions = None) -> Summary:
+def inspect(f: PathOrFile, *, entry: str | None = None, storage_options: StorageOptions = None) -> Summary:
     """Describe a checkpoint from its headers, without reading its tensors or building any of its values.
 
     With `entry`, only that part is described, under paths that start within it.
     """
-    with open_checkpoint(located(f, storage_options), wanted=under(entry)) as checkpoint:
+    with open_checkpoint(resolve(f, storage_options), wanted=under(entry)) as checkpoint:
         files = {str(name): size for part in checkpoint.parts for name, size in part.files.items()}
         checksummed = not any(part.unchecked for part in checkpoint.parts)
         summary = Summary(checkpoint.format, files, checksummed, dict(checkpoint.metadata), **_progress_of(checkpoint))

@@ -12,18 +12,18 @@ from torch import nn
 from safeckpt.core import containers
 from safeckpt.core.rebuild import Rebuilder
 from safeckpt.core.tensors.devices import MapLocation, Placement, rank_and_count
-from safeckpt.distributed.collective import joined_ranks, on_each, survey_of
-from safeckpt.distributed.rank_groups import USUAL_TIMEOUT
+from safeckpt.distributed.collective import index_if_distributed, joined_ranks, on_each
+from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT
 from safeckpt.errors import CorruptCheckpointError, some_of
 from safeckpt.layouts.native import View
 from safeckpt.layouts.opening import Wanted, open_checkpoint, under
 from safeckpt.restore import round_robin
-from safeckpt.restore.locating import Spot
+from safeckpt.restore.locating import Subtree
 from safeckpt.restore.modules import fit_of
 from safeckpt.restore.plan import LoadReport, Plan
 from safeckpt.restore.targets import can_be_filled, plan_target
 from safeckpt.runtime.progress import shown
-from safeckpt.storage.locations import Place, StorageOptions, located, persisting
+from safeckpt.storage.locations import PathOrFile, StorageOptions, resolve, retrying_paths
 from safeckpt.tensorio.read.checkpoint import Checkpoint
 from safeckpt.tensorio.read.materialize import read_values
 
@@ -33,7 +33,7 @@ _UNPICKLER_ARGUMENTS = ("encoding", "errors", "fix_imports", "buffers")
 
 
 def load(
-    f: Place,
+    f: PathOrFile,
     map_location: MapLocation = None,
     pickle_module: Any = None,
     *,
@@ -74,20 +74,20 @@ def load(
     if chosen is not None and not all(isinstance(key, str) for key in chosen):
         raise TypeError("keys takes strings: dotted names such as 'optimizer.state.0', or glob patterns.")
     encoding = pickle_load_args.get("encoding", "utf-8")
-    f = located(f, storage_options)
+    f = resolve(f, storage_options)
 
     def attempt() -> Any:
         with open_checkpoint(
             f, verify=verify, wanted=_reached_by(chosen), encoding=encoding, view=_own_view()
         ) as checkpoint:
-            structure = round_robin.put_right(checkpoint).structure
+            structure = round_robin.with_true_order(checkpoint).structure
             root = checkpoint.root if chosen is None else structure.selected(chosen)
             wanted = range(len(checkpoint.entries)) if chosen is None else sorted(structure.entries_under([root]))
             with shown("Loading", f, progress):
                 values = read_values(checkpoint, wanted, Placement(map_location), mmap=bool(mmap), verify=verify)
         return Rebuilder(checkpoint.name, structure.tree, checkpoint.entries, values).build(root)
 
-    return persisting(attempt, f)
+    return retrying_paths(attempt, f)
 
 
 def _own_view() -> View:
@@ -104,7 +104,7 @@ def _reached_by(keys: list[str] | None) -> Wanted | None:
 
 def load_into(
     target: Any,
-    f: Place,
+    f: PathOrFile,
     *,
     entry: str | None = None,
     strict: bool = True,
@@ -112,7 +112,7 @@ def load_into(
     map_location: MapLocation = None,
     progress: bool | None = None,
     storage_options: StorageOptions = None,
-    timeout: float | timedelta = USUAL_TIMEOUT,
+    timeout: float | timedelta = DEFAULT_TIMEOUT,
 ) -> LoadReport:
     """Load a checkpoint into objects that already exist, streaming into their own tensors.
 
@@ -141,8 +141,8 @@ def load_into(
         )
     if callable(map_location):
         raise TypeError("load_into takes a device or a dict as map_location, not a function.")
-    call, is_collective = "the load into sharded state", survey_of(target).is_partitioned(as_target=True)
-    f = located(f, storage_options)
+    call, is_collective = "the load into sharded state", index_if_distributed(target).is_partitioned(as_target=True)
+    f = resolve(f, storage_options)
     with joined_ranks(is_collective, timeout, call) as ranks, ExitStack() as files:
 
         def open_with(wanted: Wanted) -> AbstractContextManager[Checkpoint]:
@@ -153,21 +153,21 @@ def load_into(
             rivals: list[str] = []
             if isinstance(target, nn.Module) and not entry:
                 checkpoint, rivals = _best_entries(target, checkpoint, open_with, files)
-            plan = Plan(round_robin.put_right(checkpoint), Placement(map_location), files, strict=strict)
+            plan = Plan(round_robin.with_true_order(checkpoint), Placement(map_location), files, strict=strict)
             if rivals:
                 plan.warn(
                     f"the model's weights were loaded, though {some_of(rivals)} would fit as well. For those, pass "
                     f"entry={rivals[0]!r}."
                 )
-            plan_target(plan, target, Spot(checkpoint.structure.subtree(entry or ""), entry or ""))
+            plan_target(plan, target, Subtree(checkpoint.structure.subtree(entry or ""), entry or ""))
             plan.check()
             return plan
 
         plan = on_each(ranks, call, checked_plan)
         with shown("Loading", f, progress):
-            ranks.together(call, plan.read)
-        ranks.together(call, plan.complete)
-        ranks.together(call, plan.confirm)
+            ranks.run_on_all(call, plan.read)
+        ranks.run_on_all(call, plan.complete)
+        ranks.run_on_all(call, plan.confirm)
     if plan.report.ignored:
         logger.info("%s: the target has no use for %s.", plan.checkpoint.name, some_of(plan.report.ignored))
     return plan.report

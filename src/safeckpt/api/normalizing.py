@@ -1,4 +1,4 @@
-"""`normalize` and `make_contiguous`: mending layout and sharing for other tools."""
+"""`normalize` and `make_contiguous`: fixing layout and sharing for other tools."""
 
 import warnings
 from collections import defaultdict
@@ -17,9 +17,9 @@ from safeckpt.core.kinds.base import Refusal
 from safeckpt.core.parallel import placeholders
 from safeckpt.core.parallel.wrappers import prefix_stripper, renamed, unwrap
 from safeckpt.core.sharing import overlap, storage_key, view_key
-from safeckpt.distributed.collective import joined_ranks, on_each, survey_of
+from safeckpt.distributed.collective import index_if_distributed, joined_ranks, on_each
 from safeckpt.distributed.gathering import whole_state
-from safeckpt.distributed.rank_groups import USUAL_TIMEOUT
+from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT
 from safeckpt.errors import some_of
 
 
@@ -35,7 +35,7 @@ def normalize(
     model_or_state_dict: nn.Module | Mapping[str, Tensor],
     *,
     dedupe: bool = True,
-    timeout: float | timedelta = USUAL_TIMEOUT,
+    timeout: float | timedelta = DEFAULT_TIMEOUT,
 ) -> Normalized:
     """Weights that any tool can take: no wrapper prefixes, no shared memory, nothing non-contiguous.
 
@@ -67,11 +67,11 @@ def _state(source: Any) -> dict[str, Any]:
 
 def _weights(source: Any, timeout: float | timedelta) -> dict[str, tuple[Tensor, Hashable]]:
     """Each tensor, detached, and its storage if it is a plain tensor."""
-    survey, call = survey_of(source), "normalize() of sharded weights"
-    with joined_ranks(is_collective := survey.is_partitioned(), timeout, call) as ranks:
+    state_index, call = index_if_distributed(source), "normalize() of sharded weights"
+    with joined_ranks(is_collective := state_index.is_partitioned(), timeout, call) as ranks:
         state = on_each(ranks, call, lambda: _state(source))
         if is_collective:
-            state = whole_state(state, survey, ranks, call, everywhere=True)
+            state = whole_state(state, state_index, ranks, call, everywhere=True)
     weights = {}
     for name, value in state.items():
         try:

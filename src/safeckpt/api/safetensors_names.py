@@ -16,18 +16,18 @@ from safeckpt.core.parallel import dtensors, placeholders
 from safeckpt.core.rebuild import Rebuilder
 from safeckpt.core.sharing import homes_by_name
 from safeckpt.core.tensors.devices import Device, Placement
-from safeckpt.distributed.rank_groups import USUAL_TIMEOUT
+from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT
 from safeckpt.errors import UnsupportedValueError
 from safeckpt.format.entries import HOST
 from safeckpt.format.header import checked_metadata
 from safeckpt.format.json_text import is_unicode
 from safeckpt.layouts.opening import open_checkpoint
-from safeckpt.storage.locations import Place
+from safeckpt.storage.locations import PathOrFile
 from safeckpt.tensorio.read.materialize import read_values
 from safeckpt.tensorio.write.flat_file import store_file
 
 
-def save_file(tensors: Mapping[str, Tensor], filename: Place, metadata: Mapping[str, str] | None = None) -> None:
+def save_file(tensors: Mapping[str, Tensor], filename: PathOrFile, metadata: Mapping[str, str] | None = None) -> None:
     """Save a dict of tensors, which may be tied or non-contiguous. Every name is written in full."""
     if not isinstance(tensors, Mapping):
         raise UnsupportedValueError(f"save_file takes a dict of tensors, not a {type(tensors).__name__}. Use save.")
@@ -47,16 +47,18 @@ def _detached(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return detached
 
 
-def _save_flat(source: object, filename: Place, flat_and_metadata: Callable[[], tuple[Flat, dict[str, str]]]) -> None:
+def _save_flat(
+    source: object, filename: PathOrFile, flat_and_metadata: Callable[[], tuple[Flat, dict[str, str]]]
+) -> None:
     def prepare(*_: object) -> Prepared:
         flat, metadata = flat_and_metadata()
         return [flat], lambda flats: store_file(flats[0], filename, metadata, durable=True)
 
-    write_now(source, filename, USUAL_TIMEOUT, False, prepare)
+    write_now(source, filename, DEFAULT_TIMEOUT, False, prepare)
 
 
 def save_model(
-    model: nn.Module, filename: Place, metadata: Mapping[str, str] | None = None, force_contiguous: bool = True
+    model: nn.Module, filename: PathOrFile, metadata: Mapping[str, str] | None = None, force_contiguous: bool = True
 ) -> None:
     """Save a model's weights, unwrapped, with each tied tensor once. Any layout saves, forced or not."""
     _save_flat(model, filename, lambda: _without_ties(state_of(model), metadata))
@@ -72,7 +74,7 @@ def _without_ties(state: Mapping[str, Any], metadata: Mapping[str, str] | None) 
     return flat, ties | checked_metadata(metadata)
 
 
-def load_file(filename: Place, device: Device = "cpu", *, backend: str = "mmap") -> dict[str, Tensor]:
+def load_file(filename: PathOrFile, device: Device = "cpu", *, backend: str = "mmap") -> dict[str, Tensor]:
     """Load a flat dict of tensors onto `device`. Whatever the `backend`, they own their memory.
 
     Of a nested state it returns what a stock reader sees: the stored tensors, under their dotted names.
@@ -90,7 +92,7 @@ def load_file(filename: Place, device: Device = "cpu", *, backend: str = "mmap")
 
 
 def load_model(
-    model: nn.Module, filename: Place, strict: bool = True, device: Device = "cpu", *, backend: str = "mmap"
+    model: nn.Module, filename: PathOrFile, strict: bool = True, device: Device = "cpu", *, backend: str = "mmap"
 ) -> tuple[set[str], list[str]]:
     """`load_into`, returning the missing and the unexpected names. `device` is for tensors on the meta device."""
     report = load_into(model, filename, strict=strict, map_location=device)

@@ -16,9 +16,9 @@ from safeckpt.api.writing import Prepared, job_for, write_now
 from safeckpt.commit.weights_folder import is_in_checkpoint, store_folder
 from safeckpt.core.flat import Flat
 from safeckpt.core.flatten import every_name, flatten
-from safeckpt.core.state_index import Survey
+from safeckpt.core.state_index import StateIndex
 from safeckpt.distributed.collective import on_each
-from safeckpt.distributed.rank_groups import USUAL_TIMEOUT
+from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.format.header import checked_metadata
 from safeckpt.format.index import parse_size, split_into_shards
@@ -26,7 +26,7 @@ from safeckpt.pretrained.export import Export, exports_of
 from safeckpt.runtime.progress import shown
 from safeckpt.storage import fs
 from safeckpt.storage.common.streams import stream_name
-from safeckpt.storage.locations import Place, StorageOptions, located, path_of
+from safeckpt.storage.locations import PathOrFile, StorageOptions, path_of, resolve
 from safeckpt.storage.remote.url import Url
 from safeckpt.tensorio.write import background
 from safeckpt.tensorio.write.flat_file import store_file
@@ -39,7 +39,7 @@ _previous: background.Saving | None = None
 
 def save(
     obj: Any,
-    f: Place,
+    f: PathOrFile,
     pickle_module: Any = None,
     pickle_protocol: int | None = None,
     _use_new_zipfile_serialization: bool = True,
@@ -51,7 +51,7 @@ def save(
     durable: bool = True,
     progress: bool | None = None,
     storage_options: StorageOptions = None,
-    timeout: float | timedelta = USUAL_TIMEOUT,
+    timeout: float | timedelta = DEFAULT_TIMEOUT,
 ) -> None:
     """Save `obj` as safetensors, in place of `torch.save`. A path is replaced atomically.
 
@@ -77,13 +77,13 @@ def save(
     Raises:
         UnsupportedValueError: Something in `obj` could not be loaded again. Nothing has been written.
     """
-    f = located(f, storage_options)
+    f = resolve(f, storage_options)
     write_now(obj, f, timeout, progress, partial(_prepared, obj, f, metadata, max_shard_size, dedupe, durable))
 
 
 def save_async(
     obj: Any,
-    f: Place,
+    f: PathOrFile,
     *,
     metadata: Mapping[str, str] | None = None,
     max_shard_size: int | str | None = None,
@@ -91,7 +91,7 @@ def save_async(
     durable: bool = True,
     progress: bool | None = None,
     storage_options: StorageOptions = None,
-    timeout: float | timedelta = USUAL_TIMEOUT,
+    timeout: float | timedelta = DEFAULT_TIMEOUT,
 ) -> Future[None]:
     """As `save`, but return as soon as `obj` is copied to host memory, and write in the background.
 
@@ -103,7 +103,7 @@ def save_async(
     saves nothing; if there is none, the process ends with status 1.
     """
     global _previous
-    path = path_of(f := located(f, storage_options))
+    path = path_of(f := resolve(f, storage_options))
     name = stream_name(f) if path is None else path
     with background.turn() as snapshots:
         if _previous is not None and _previous.has_failed():
@@ -129,27 +129,29 @@ def _write_and_close(write: Callable[[list[Flat]], None], flats: list[Flat], hel
 
 def _prepared(
     obj: Any,
-    f: Place,
+    f: PathOrFile,
     metadata: Mapping[str, str] | None,
     max_shard_size: int | str | None,
     dedupe: bool | None,
     durable: bool,
-    survey: Survey,
+    state_index: StateIndex,
     ranks: Ranks,
 ) -> Prepared:
     # Only rank 0's disk counts.
-    folder = ranks.together("save()", lambda: None if ranks.rank else folder_of(f, max_shard_size))[0]
+    folder = ranks.run_on_all("save()", lambda: None if ranks.rank else folder_of(f, max_shard_size))[0]
     folder = folder and (path_of(f) or folder)  # a URL has come back as mere text
     checked = checked_metadata(metadata)
     if folder is None:
-        flat = flatten(obj, in_full=every_name if dedupe is False else None, survey=survey)
+        flat = flatten(obj, in_full=every_name if dedupe is False else None, state_index=state_index)
         if (path_of(f) or "").endswith((".pt", ".pth", ".bin")):
             _mention_torch_load()
         return [flat], lambda flats: store_file(flats[0], f, checked, durable=durable)
     shard_size = None if max_shard_size is None else parse_size(max_shard_size)
     exports = exports_of(obj)
     flats = [
-        flatten(e.state, in_full=None if dedupe else e.in_full if dedupe is None else every_name, survey=survey)
+        flatten(
+            e.state, in_full=None if dedupe else e.in_full if dedupe is None else every_name, state_index=state_index
+        )
         for e in exports
     ]
     return flats, partial(_write_folder, exports, folder, checked, shard_size, durable)
@@ -162,19 +164,19 @@ def save_exports(
     max_shard_size: int | str,
     *,
     durable: bool = True,
-    timeout: float | timedelta = USUAL_TIMEOUT,
+    timeout: float | timedelta = DEFAULT_TIMEOUT,
 ) -> None:
     """`save` to a folder, for a caller that chooses what to export from `source`."""
 
-    def prepare(survey: Survey, _: Ranks) -> Prepared:
+    def prepare(state_index: StateIndex, _: Ranks) -> Prepared:
         exports = make_exports()
-        flats = [flatten(export.state, in_full=export.in_full, survey=survey) for export in exports]
+        flats = [flatten(export.state, in_full=export.in_full, state_index=state_index) for export in exports]
         return flats, partial(_write_folder, exports, folder, {}, parse_size(max_shard_size), durable)
 
     write_now(source, folder, timeout, None, prepare)
 
 
-def folder_of(f: Place, max_shard_size: object) -> str | None:
+def folder_of(f: PathOrFile, max_shard_size: object) -> str | None:
     """The folder that `f` stands for. None if it stands for one file."""
     path = path_of(f)
     if path is None and max_shard_size is not None:

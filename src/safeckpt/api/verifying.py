@@ -6,17 +6,17 @@ from safeckpt.layouts.files.checks import Checker, VerifyReport
 from safeckpt.layouts.native import current, damage_in, has_manifest
 from safeckpt.runtime.progress import shown
 from safeckpt.storage import fs
-from safeckpt.storage.locations import Place, StorageOptions, located, path_of, persisting
+from safeckpt.storage.locations import PathOrFile, StorageOptions, path_of, resolve, retrying_paths
 from safeckpt.tensorio import in_flight
 
 
-def verify(f: Place, *, progress: bool | None = None, storage_options: StorageOptions = None) -> VerifyReport:
+def verify(f: PathOrFile, *, progress: bool | None = None, storage_options: StorageOptions = None) -> VerifyReport:
     """Read and check every byte of a checkpoint. Damage is reported, not raised."""
-    f = located(f, storage_options)
-    return persisting(lambda: _verified(f, progress), f)
+    f = resolve(f, storage_options)
+    return retrying_paths(lambda: _verified(f, progress), f)
 
 
-def _verified(f: Place, progress: bool | None) -> VerifyReport:
+def _verified(f: PathOrFile, progress: bool | None) -> VerifyReport:
     checker = Checker()
     path = None if hub.is_named_by(f) else path_of(f)
     if path is not None:

@@ -10,15 +10,15 @@ from typing import Any, TypeAlias
 
 from safeckpt.core.flat import Flat
 from safeckpt.core.parallel.optimizers import flat_shards_among
-from safeckpt.core.state_index import Survey
+from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.devices import rank_and_count
-from safeckpt.distributed.collective import joined_ranks, on_each, survey_of
+from safeckpt.distributed.collective import index_if_distributed, joined_ranks, on_each
 from safeckpt.distributed.gathering import Gathering
 from safeckpt.distributed.planner import compare_optimizers
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.errors import CheckpointError, UnsupportedValueError, some_of
 from safeckpt.runtime.progress import shown
-from safeckpt.storage.locations import Place, path_of
+from safeckpt.storage.locations import PathOrFile, path_of
 from safeckpt.tensorio.write import background
 
 Prepared: TypeAlias = tuple[list[Flat], Callable[[list[Flat]], None]]
@@ -36,23 +36,23 @@ class Job:
 
 @contextmanager
 def job_for(
-    obj: Any, f: Place, timeout: float | timedelta, prepare: Callable[[Survey, Ranks], Prepared]
+    obj: Any, f: PathOrFile, timeout: float | timedelta, prepare: Callable[[StateIndex, Ranks], Prepared]
 ) -> Iterator[Job]:
     """Every refusal comes before the first write."""
-    survey, call = survey_of(obj), "the save of sharded state"
+    state_index, call = index_if_distributed(obj), "the save of sharded state"
     with ExitStack() as held:
-        is_collective = survey.is_partitioned()
+        is_collective = state_index.is_partitioned()
         ranks = held.enter_context(joined_ranks(is_collective, timeout, call))
         if is_collective:
             _check_one_place(f, ranks, call)
-            compare_optimizers(survey, ranks, call)
-        flats, write = on_each(ranks, call, partial(prepare, survey, ranks))
+            compare_optimizers(state_index, ranks, call)
+        flats, write = on_each(ranks, call, partial(prepare, state_index, ranks))
         if not is_collective and any(flat.sharded for flat in flats):  # deep within, or in an object's own state
             is_collective, ranks = True, held.enter_context(joined_ranks(True, timeout, call))
             _check_one_place(f, ranks, call)
         on_each(ranks, call, lambda: _check_flat_shards(flats, is_collective))
         if is_collective:
-            gathering = Gathering(flats, survey, ranks, call)
+            gathering = Gathering(flats, state_index, ranks, call)
             flats, write = gathering.held, partial(gathering.run, use=write)
         yield Job(flats, write, ranks, held)
 
@@ -68,8 +68,8 @@ def _check_flat_shards(flats: list[Flat], is_collective: bool) -> None:
     warnings.warn(f"{fact}. Unless each rank saves to a path of its own, the other parts are lost. {fix}", stacklevel=2)
 
 
-def _check_one_place(f: Place, ranks: Ranks, call: str) -> None:
-    paths = ranks.together(call, lambda: path_of(f))
+def _check_one_place(f: PathOrFile, ranks: Ranks, call: str) -> None:
+    paths = ranks.run_on_all(call, lambda: path_of(f))
     if stray := next((rank for rank, path in enumerate(paths) if None not in (path, paths[0]) and path != paths[0]), 0):
         raise CheckpointError(
             f"Rank 0 saves to {paths[0]}, and rank {stray} to {paths[stray]}. Sharded state becomes one checkpoint, "
@@ -78,7 +78,11 @@ def _check_one_place(f: Place, ranks: Ranks, call: str) -> None:
 
 
 def write_now(
-    obj: Any, f: Place, timeout: float | timedelta, progress: bool | None, prepare: Callable[[Survey, Ranks], Prepared]
+    obj: Any,
+    f: PathOrFile,
+    timeout: float | timedelta,
+    progress: bool | None,
+    prepare: Callable[[StateIndex, Ranks], Prepared],
 ) -> None:
     background.wait_until_idle()  # or an earlier save_async could land on top of this one
     with job_for(obj, f, timeout, prepare) as job, shown("Saving", f, progress):

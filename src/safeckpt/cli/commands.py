@@ -18,10 +18,10 @@ from safeckpt.errors import CheckpointError
 from safeckpt.format.index import CONFIGS, WEIGHT_NAMES
 from safeckpt.format.keys import is_secret
 from safeckpt.storage import fs
-from safeckpt.storage.locations import located
+from safeckpt.storage.locations import resolve
 from safeckpt.storage.remote.url import Url
 
-SOUND, DAMAGED, COULD_NOT_RUN = 0, 1, 2
+OK, DAMAGED, COULD_NOT_RUN = 0, 1, 2
 
 _HIDDEN = "<hidden>"
 _PLACES = ("path", "paths", "run_dir", "a", "b", "src", "dst")
@@ -56,7 +56,7 @@ def _parsed(option: str) -> tuple[str, Any]:
 
 
 def _bound(place: str, options: dict[str, Any]) -> str:
-    return place if isinstance(place := located(place, options), Url) else os.path.expanduser(place)
+    return place if isinstance(place := resolve(place, options), Url) else os.path.expanduser(place)
 
 
 def message_of(error: BaseException) -> str:
@@ -97,7 +97,7 @@ def inspect(path: str, entry: str | None, everything: bool, as_json: bool) -> in
         show_json({"path": path, **vars(summary), "tensors": {k: vars(info) for k, info in summary.tensors.items()}})
     else:
         views.show_summary(path, summary, everything=everything)
-    return SOUND
+    return OK
 
 
 @commands.command(epilog=_examples("safeckpt verify runs/a/checkpoint-*"))
@@ -106,7 +106,7 @@ def inspect(path: str, entry: str | None, everything: bool, as_json: bool) -> in
 def verify(paths: list[str], as_json: bool) -> int:
     """Check every byte, and name each damaged file and tensor."""
     results: list[dict[str, Any]] = []
-    status = SOUND
+    status = OK
     for path in paths:
         try:
             with working("Checking"):
@@ -116,12 +116,12 @@ def verify(paths: list[str], as_json: bool) -> int:
             results.append({"path": path, "ok": False, "error": message_of(error)})
             status = COULD_NOT_RUN
             continue
-        status = max(status, SOUND if report.ok else DAMAGED)
+        status = max(status, OK if report.ok else DAMAGED)
         results.append({"path": path, "ok": report.ok, **vars(report)})
         if not as_json:
             views.show_verified(path, report)
     if as_json:
-        show_json({"ok": status == SOUND, "results": results})
+        show_json({"ok": status == OK, "results": results})
     return status
 
 
@@ -159,7 +159,7 @@ def doctor(run_dir: str, quick: bool, as_json: bool) -> int:
         )
     else:
         views.show_run(run_dir, report, thorough=not quick)
-    return DAMAGED if any(verdict.faults for verdict in report.checkpoints) else SOUND
+    return DAMAGED if any(verdict.faults for verdict in report.checkpoints) else OK
 
 
 @commands.command(epilog=_examples('last=$(safeckpt latest runs/a) && python train.py --resume "$last"'))
@@ -184,7 +184,7 @@ def latest(run_dir: str, as_json: bool) -> int:
         say(path)
     else:
         write_raw(os.fsencode(path) + b"\n")
-    return SOUND
+    return OK
 
 
 def _existing_folder(path: str) -> str:
@@ -215,7 +215,7 @@ def diff(a: str, b: str, entry: str | None, everything: bool, as_json: bool) -> 
         show_json({"equal": report.equal, **dataclasses.asdict(report)})
     else:
         views.show_differences(a, b, report, everything=everything)
-    return SOUND if report.equal else DAMAGED
+    return OK if report.equal else DAMAGED
 
 
 @commands.command(
@@ -252,7 +252,7 @@ def convert(src: str, dst: str, stock_layout: bool, overwrite: bool, as_json: bo
     else:
         amount = f"{counted(len(files), 'file')}, {size_of(sum(files.values()))}"
         say(f"Wrote {dst} ({amount}), and checked it against {src}.")
-    return SOUND
+    return OK
 
 
 def _is_taken(dst: str, src: str) -> bool:

@@ -27,7 +27,7 @@ from safeckpt.format.manifest import (
     TENSORS,
     Manifest,
 )
-from safeckpt.layouts.framework import STOPPERS, TRAINER_STATE
+from safeckpt.layouts.framework import GUARD_FILES, TRAINER_STATE
 from safeckpt.layouts.huggingface import training_members
 from safeckpt.layouts.native import View, current, damage_in, has_manifest, read_manifest
 from safeckpt.layouts.opening import open_checkpoint
@@ -94,9 +94,9 @@ def _is_anothers(name: str, manifest: Manifest) -> bool:
 
 
 def _copy_other_files(source: str, manifest: Manifest, target: str) -> None:
-    stoppers = {name for name in STOPPERS if name not in manifest.needed}
+    guards = {name for name in GUARD_FILES if name not in manifest.needed}
     ours = {name for name, file in manifest.files.items() if file.role in (TENSORS, PIECES, PLACES)}
-    for name in set(fs.files_in(source)) - ours - stoppers - {MANIFEST}:
+    for name in set(fs.files_in(source)) - ours - guards - {MANIFEST}:
         os.makedirs(os.path.dirname(os.path.join(target, name)), exist_ok=True)
         shutil.copyfile(os.path.join(source, name), os.path.join(target, name))
 

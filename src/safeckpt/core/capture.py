@@ -19,7 +19,7 @@ from safeckpt.core.parallel.wrappers import plain_state_dict
 from safeckpt.core.parameter_names import ParameterNames
 from safeckpt.core.paths import child_path
 from safeckpt.core.sharing import storage_key
-from safeckpt.core.state_index import Survey
+from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.sharded import Sharded
 from safeckpt.errors import UnsupportedValueError
 from safeckpt.format.json_text import is_unicode
@@ -74,7 +74,7 @@ class Capture:
         *,
         every_name: bool,
         unpickled: Mapping[int, Callable[[], Any]] | None,
-        survey: Survey | None = None,
+        state_index: StateIndex | None = None,
         as_plain: AsPlain | None = None,
     ) -> None:
         """`every_name` gives a Parameter that is held twice a leaf under each name, as a tensor has.
@@ -82,12 +82,12 @@ class Capture:
         `unpickled` is given for a state that is being read, not saved. By the id of each stand-in in
         it, it has a function that returns the real value.
 
-        `survey` covers the state, and any modules that are saved elsewhere and name the optimizers' parameters.
+        `state_index` covers the state, and any modules that are saved elsewhere and name the optimizers' parameters.
         """
         self._as_plain = as_plain
         self._stand_ins = unpickled or {}
-        self._survey = survey or Survey({})
-        self._parameter_names = ParameterNames(self._survey)
+        self._state_index = state_index or StateIndex({})
+        self._parameter_names = ParameterNames(self._state_index)
         self.leaves: list[Leaf] = []
         self.repeated: set[int] = set()
         """The ids of the nodes that stand in more than one place."""
@@ -238,7 +238,7 @@ class Capture:
             raise Refusal(_unsupported(value))
         self._live[id(value)] = value
         self._owners.append(value)
-        value = self._survey.view_of(value) if is_optimizer(value) else value
+        value = self._state_index.view_of(value) if is_optimizer(value) else value
         node = self._node(state_of(value, path), path)
         self._owners.pop()
         self._parameter_names.notice(value, path, node)

@@ -10,7 +10,7 @@ from safeckpt.core.flat import Finisher, Flat, unique_names
 from safeckpt.core.kinds.base import Blob, Refusal
 from safeckpt.core.kinds.torch_values import name_of
 from safeckpt.core.sharing import Home, find_homes
-from safeckpt.core.state_index import Survey
+from safeckpt.core.state_index import StateIndex
 from safeckpt.format.dtypes import DTYPES
 from safeckpt.format.entries import HOST, Entry
 from safeckpt.format.strides import is_dense, row_major, without_gaps
@@ -27,7 +27,7 @@ def flatten(
     *,
     in_full: Callable[[str], bool] | None = None,
     unpickled: Mapping[int, Callable[[], Any]] | None = None,
-    survey: Survey | None = None,
+    state_index: StateIndex | None = None,
     as_plain: AsPlain | None = None,
 ) -> Flat:
     """Take `state` apart without copying its tensors. Whatever cannot be saved is refused here.
@@ -37,7 +37,9 @@ def flatten(
     """
     with collector.paused(_rows_in(state)):
         return _flattened(
-            Capture(state, every_name=in_full is not None, unpickled=unpickled, survey=survey, as_plain=as_plain),
+            Capture(
+                state, every_name=in_full is not None, unpickled=unpickled, state_index=state_index, as_plain=as_plain
+            ),
             state,
             in_full,
         )

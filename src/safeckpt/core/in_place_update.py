@@ -44,7 +44,7 @@ def _is_whole(value: Any) -> bool:
     return bool(value.flags.writeable and value.flags.forc and value.nbytes == base.nbytes and not is_of_tensor)
 
 
-class Refilling:
+class InPlaceUpdate:
     """One for a whole load, since a target may have one list or one memory where the checkpoint has two."""
 
     def __init__(self, taken: Callable[[], set[int]], *, are_entries_apart: bool) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from safeckpt.core.kinds.base import Refusal
 from safeckpt.core.parallel.modules import plain_model
 from safeckpt.core.parallel.optimizers import OptimizerView, parameters_of
-from safeckpt.core.state_index import Survey
+from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.sharded import identity_of
 from safeckpt.format.json_text import is_unicode
 from safeckpt.format.structure import joined
@@ -27,9 +27,9 @@ def names_by_parameter(modules: Iterable[tuple[str, nn.Module]]) -> dict[Hashabl
 class ParameterNames:
     """Collects the modules and optimizers of a state, which may come in any order."""
 
-    def __init__(self, survey: Survey) -> None:
-        self._survey = survey
-        self._modules = list(survey.modules)
+    def __init__(self, state_index: StateIndex) -> None:
+        self._state_index = state_index
+        self._modules = list(state_index.modules)
         self._optimizers: list[tuple[OptimizerView, str, Node]] = []
 
     def notice(self, value: Any, path: str, node: Node) -> None:
@@ -48,9 +48,9 @@ class ParameterNames:
             parameters = parameters_of(optimizer)
             listed = [_name_node(names.get(identity_of(parameter)), parameter) for parameter in parameters]
             nameless = [n for n, parameter in enumerate(parameters) if identity_of(parameter) not in names]
-            outside = self._survey.unsaved(optimizer, nameless, saved)
+            outside = self._state_index.unsaved(optimizer, nameless, saved)
             # An optimizer that is saved by itself has its model in another file.
-            if not self._modules and not self._survey.is_whole_run and len(outside) == len(parameters):
+            if not self._modules and not self._state_index.is_whole_run and len(outside) == len(parameters):
                 continue
             if tag_of(node) == "dict":  # not yet "optimizer": two wrappers may hand out one state
                 for n in outside:

@@ -25,7 +25,7 @@ from safeckpt.format.structure import joined
 _LONGEST = 10_000
 
 
-class Survey:
+class StateIndex:
     def __init__(
         self,
         state: Mapping[str, Any],
@@ -147,8 +147,8 @@ class Survey:
 
     def weights(self) -> list[Tensor]:
         """The parameters whose elements are numbers, and the stand-ins that a save has for those that are sharded."""
-        twins = (plain_model(module, path) for path, module in self.modules if is_sharded(module))
-        found = [*self.parameters, *(parameter for twin in twins for parameter in twin.parameters())]
+        shadows = (plain_model(module, path) for path, module in self.modules if is_sharded(module))
+        found = [*self.parameters, *(parameter for shadow in shadows for parameter in shadow.parameters())]
         return [each for each in found if not quantized.is_packed(each)]
 
     def buffers(self) -> dict[str, Tensor]:

@@ -17,7 +17,7 @@ from safeckpt.core import generators
 from safeckpt.core.generators import GLOBALS, Private, derived
 from safeckpt.dataloader.owned_generators import generators_in
 from safeckpt.dataloader.reading import Reading, WorkerStart, drained
-from safeckpt.dataloader.worker_signals import lifeline
+from safeckpt.dataloader.worker_signals import parent_pipe
 
 _in_this_worker: list[Any] = []
 
@@ -80,7 +80,7 @@ class ByIndex(Reading):
         # Its own generator, since with persistent workers torch draws from it in the first epoch only.
         self._inner.generator = torch.Generator()
         if loader.num_workers:
-            self._inner.worker_init_fn = _SeededStart(WorkerStart(lifeline(), loader.worker_init_fn), self._sources)
+            self._inner.worker_init_fn = _SeededStart(WorkerStart(parent_pipe(), loader.worker_init_fn), self._sources)
         vars(self._inner)["sampler" if loader.batch_sampler is None else "batch_sampler"] = self._feed
 
     def batches(self, seeds: Sequence[int], start: int) -> Iterator[Any]:

@@ -12,10 +12,10 @@ import torch
 
 from safeckpt.dataloader import prepared
 from safeckpt.dataloader.batch_digest import digest_of
-from safeckpt.dataloader.position import FETCHED_AGAIN, Place, Workers
+from safeckpt.dataloader.position import FETCHED_AGAIN, LoaderPosition, Workers
 from safeckpt.dataloader.reading import WorkerStart
 from safeckpt.dataloader.worker_rng import WorkerSide
-from safeckpt.dataloader.worker_signals import lifeline
+from safeckpt.dataloader.worker_signals import parent_pipe
 
 
 @dataclass
@@ -29,7 +29,7 @@ class _Skipping:
         return islice(self.sampler, self.count, None)
 
 
-class Twin:
+class LoaderClone:
     def __init__(self, loader: Any) -> None:
         self._loader = loader
         self._class = type(loader)
@@ -43,33 +43,33 @@ class Twin:
         self._kept.clear()
         self.lasting_workers = lasting_workers
 
-    def batches(self, place: Place, skipped: int) -> Iterator[Any]:
-        many, workers = self._loader.num_workers, dict(place.workers[-1][1])
-        twin = self._kept[0] if self._kept else self._copy(workers, place.had_workers)
+    def batches(self, position: LoaderPosition, skipped: int) -> Iterator[Any]:
+        many, workers = self._loader.num_workers, dict(position.workers[-1][1])
+        clone = self._kept[0] if self._kept else self._copy(workers, position.had_workers)
         if self._loader.persistent_workers:
-            self._kept[:], self.lasting_workers = [twin], workers
-        twin.skipping.count = skipped
-        rounds = deque(place.workers[1:], FETCHED_AGAIN + 2)
-        for number, batch in enumerate(twin, skipped + 1):
+            self._kept[:], self.lasting_workers = [clone], workers
+        clone.skipping.count = skipped
+        rounds = deque(position.workers[1:], FETCHED_AGAIN + 2)
+        for number, batch in enumerate(clone, skipped + 1):
             if many:
                 batch, report = batch
                 if report.states is not None:
                     workers[report.worker] = report.states
                 if number % many == 0:
                     rounds.append((number, dict(workers)))
-                    place.workers = [place.workers[0], *rounds]
-            place.digest = digest_of(batch)
+                    position.workers = [position.workers[0], *rounds]
+            position.digest = digest_of(batch)
             yield batch
 
     def _copy(self, workers: Workers, has_drawn_its_seed: bool) -> Any:
-        loader, twin = self._loader, copy.copy(self._loader)
-        prepared.set_class(twin, self._class)
+        loader, clone = self._loader, copy.copy(self._loader)
+        prepared.set_class(clone, self._class)
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        vars(twin)[name] = twin.skipping = _Skipping(getattr(loader, name))
+        vars(clone)[name] = clone.skipping = _Skipping(getattr(loader, name))
         if loader.num_workers:
-            start = WorkerStart(lifeline(), loader.worker_init_fn)
+            start = WorkerStart(parent_pipe(), loader.worker_init_fn)
             side = WorkerSide(loader.collate_fn, start, always=loader.persistent_workers)
-            side.carried, twin.collate_fn, twin.worker_init_fn = dict(workers), side, side.start
+            side.carried, clone.collate_fn, clone.worker_init_fn = dict(workers), side, side.start
         if has_drawn_its_seed:
-            twin.generator = torch.Generator()
-        return twin
+            clone.generator = torch.Generator()
+        return clone

@@ -17,10 +17,10 @@ _PLAIN = (str, int, float, type(None))
 
 def generators_in(*roots: Any) -> list[Any]:
     """In an order that depends only on how the objects were built."""
-    return list(generators_by_place(*roots).values())
+    return list(generators_by_path(*roots).values())
 
 
-def generators_by_place(*roots: Any) -> dict[str, Any]:
+def generators_by_path(*roots: Any) -> dict[str, Any]:
     """Each under a name that stays the same when another generator is made later."""
     found, queue = {}, deque((str(number), root) for number, root in enumerate(roots))
     seen: set[int] = set()

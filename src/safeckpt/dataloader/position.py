@@ -11,7 +11,7 @@ Workers = dict[int, list[Any]]
 
 
 @dataclass
-class Place:
+class LoaderPosition:
     """Where one pass over the loader stands."""
 
     taken: int = 0

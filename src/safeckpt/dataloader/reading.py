@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from safeckpt.core.generators import GLOBALS, Private
-from safeckpt.dataloader.worker_signals import lifeline, shield
+from safeckpt.dataloader.worker_signals import parent_pipe, shield
 
 logger = logging.getLogger("safeckpt")
 
@@ -58,10 +58,10 @@ def is_exactly(loader: Any, cls: Any) -> bool:
 
 
 def with_shielded_workers(loader: DataLoader[Any]) -> DataLoader[Any]:
-    twin = copy.copy(loader)
-    if twin.num_workers:
-        twin.worker_init_fn = WorkerStart(lifeline(), loader.worker_init_fn)
-    return twin
+    clone = copy.copy(loader)
+    if clone.num_workers:
+        clone.worker_init_fn = WorkerStart(parent_pipe(), loader.worker_init_fn)
+    return clone
 
 
 def drained(batches: Iterator[Any], stream: Private) -> Iterator[Any]:

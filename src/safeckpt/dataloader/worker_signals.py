@@ -22,7 +22,7 @@ _POSTPONED_SECONDS = 600.0
 _ends: tuple[Any, Any] | None = None
 
 
-def lifeline() -> Any:
+def parent_pipe() -> Any:
     """The end that this process's workers hold. The other closes when this process exits or dies."""
     global _ends
     if _ends is None:
@@ -32,7 +32,7 @@ def lifeline() -> Any:
 
 
 def shield(line: Any, signals: tuple[int, ...] = STOP_SIGNALS) -> None:
-    """Call this in a worker, with its parent's lifeline."""
+    """Call this in a worker, with the pipe from its parent."""
     if os.name == "nt":  # where nothing signals a group
         return
 
@@ -47,7 +47,7 @@ def shield(line: Any, signals: tuple[int, ...] = STOP_SIGNALS) -> None:
             timer.daemon = True
             timer.start()
 
-    threading.Thread(target=end_with_parent, name="safeckpt-lifeline", daemon=True).start()
+    threading.Thread(target=end_with_parent, name="safeckpt-parent-watch", daemon=True).start()
     for number in signals:
         # Not SIG_IGN, which the programs that a dataset runs would inherit.
         signal.signal(number, postpone)

@@ -85,10 +85,10 @@ def _stand_in(value: Any, copies: dict[int, Any]) -> Any:
         is_state = not isinstance(value, nn.Parameter) and not value.requires_grad
         copies[id(value)] = value.clone() if is_state else value
     elif isinstance(value, (dict, list)) and type(value).__module__ in ("builtins", "collections"):
-        twin = copies[id(value)] = copy.copy(value)
+        duplicate = copies[id(value)] = copy.copy(value)
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             if (new := _stand_in(item, copies)) is not item:
-                twin[key] = new
+                duplicate[key] = new
     elif type(value) is tuple:
         copies[id(value)] = tuple(_stand_in(item, copies) for item in value)
     elif isinstance(value, generators.TYPES):

@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from safeckpt.core.state_index import Survey
+from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.devices import has_process_group
 from safeckpt.distributed.rank_groups import checked_timeout
 from safeckpt.distributed.ranks import Ranks
@@ -13,9 +13,9 @@ from safeckpt.distributed.ranks import Ranks
 T = TypeVar("T")
 
 
-def survey_of(state: Any) -> Survey:
+def index_if_distributed(state: Any) -> StateIndex:
     """Without a process group nothing can be partitioned, and the walk is spared."""
-    return Survey({"": state} if has_process_group() else {}, may_be_alone=True)
+    return StateIndex({"": state} if has_process_group() else {}, may_be_alone=True)
 
 
 @contextmanager
@@ -28,5 +28,5 @@ def joined_ranks(needed: bool, timeout: float | timedelta, call: str) -> Iterato
 def on_each(ranks: Ranks, call: str, action: Callable[[], T]) -> T:
     """This rank's result, which need not be JSON. If `action` raises on one rank, all raise."""
     results: list[T] = []
-    ranks.together(call, lambda: results.append(action()))
+    ranks.run_on_all(call, lambda: results.append(action()))
     return results[0]

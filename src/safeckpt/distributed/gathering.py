@@ -13,11 +13,11 @@ from torch import Tensor
 from safeckpt.core.flat import Flat
 from safeckpt.core.flatten import flatten
 from safeckpt.core.kinds.torch_values import constant
-from safeckpt.core.state_index import Survey, memories_of
+from safeckpt.core.state_index import StateIndex, memories_of
 from safeckpt.core.tensors import transfer
 from safeckpt.core.tensors.sharded import Sharded
 from safeckpt.distributed.collective import on_each
-from safeckpt.distributed.planner import Holdings, agree_on_places
+from safeckpt.distributed.planner import LocalShards, agree_on_shard_maps
 from safeckpt.distributed.ranks import Ranks, RanksLostError
 from safeckpt.distributed.replicas import fingerprint
 from safeckpt.errors import some_of
@@ -37,33 +37,33 @@ _DONE = [-1, 0, 0, 0]
 class Gathering:
     """Making one is collective, and so is `run`. What is not sharded is taken from rank 0."""
 
-    def __init__(self, flats: Sequence[Flat], survey: Survey, ranks: Ranks, call: str) -> None:
+    def __init__(self, flats: Sequence[Flat], state_index: StateIndex, ranks: Ranks, call: str) -> None:
         self._ranks, self._call = ranks, call
-        parameters = memories_of(survey.parameters)
-        holdings = [Holdings(flat, doubtful=flat.entries_in(parameters) - set(flat.sharded)) for flat in flats]
-        places = agree_on_places(holdings, ranks, call)
+        parameters = memories_of(state_index.parameters)
+        local_shards = [LocalShards(flat, doubtful=flat.entries_in(parameters) - set(flat.sharded)) for flat in flats]
+        places = agree_on_shard_maps(local_shards, ranks, call)
         self._entries = [list(flat.entries) for flat in flats]
-        self._placed = [each.placed for each in holdings]
+        self._placed = [each.placed for each in local_shards]
         self._layouts = [[placed.layout for placed in each.tensors.values()] for each in places]
-        self.held = [each.own_pieces(where, ranks.rank)[0] for each, where in zip(holdings, places, strict=True)]
+        self.held = [each.own_pieces(where, ranks.rank)[0] for each, where in zip(local_shards, places, strict=True)]
         """All that this rank contributes. `run` takes these, or a snapshot of them."""
-        self.held += [each.outline() for each in holdings if ranks.rank == 0]
-        self._mention_differences(holdings, survey)
+        self.held += [each.outline() for each in local_shards if ranks.rank == 0]
+        self._mention_differences(local_shards, state_index)
 
-    def _mention_differences(self, holdings: Sequence[Holdings], survey: Survey) -> None:
+    def _mention_differences(self, local_shards: Sequence[LocalShards], state_index: StateIndex) -> None:
         """In a bare state dict, nothing tells a rank's own statistics from its own experts."""
-        buffers = memories_of(survey.buffers().values())
+        buffers = memories_of(state_index.buffers().values())
 
         def digests() -> dict[str, str]:
             found = {}
-            for each in holdings:
+            for each in local_shards:
                 known = each.flat.entries_in(buffers).union(each.compared)
                 for index, (entry, value) in enumerate(zip(each.flat.entries, each.flat.values, strict=True)):
                     if index not in known and isinstance(value, Tensor) and value.is_floating_point() and value.dim():
                         found[entry.name] = fingerprint(Flat([entry], [value], flat_tree(1), {}))[:12]
             return found
 
-        first, *others = self._ranks.together(self._call, digests)
+        first, *others = self._ranks.run_on_all(self._call, digests)
         differing = sorted({name for theirs in others for name, _ in first.items() ^ theirs.items()})
         if differing and self._ranks.rank == 0:
             logger.warning("%s: the ranks differ in %s, and only rank 0's are kept.", self._call, some_of(differing))
@@ -76,7 +76,7 @@ class Gathering:
         ]
         self._buffer = torch.empty(BLOCK, dtype=torch.uint8, device="cpu")
         try:
-            self._ranks.together(self._call, self._serve if self._ranks.rank else partial(self._lead, held, use))
+            self._ranks.run_on_all(self._call, self._serve if self._ranks.rank else partial(self._lead, held, use))
         finally:
             del self._pieces, self._buffer
 
@@ -168,12 +168,12 @@ class Gathering:
 
 
 def whole_state(
-    state: Mapping[str, Any], survey: Survey, ranks: Ranks, call: str, *, everywhere: bool
+    state: Mapping[str, Any], state_index: StateIndex, ranks: Ranks, call: str, *, everywhere: bool
 ) -> dict[str, Any]:
     """A state dict with its sharded tensors whole, on the CPU and still tied. Unless `everywhere`, on rank 0 only."""
     tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
     flat = on_each(ranks, call, lambda: flatten(tensors))
-    wholes = Gathering([flat], survey, ranks, call).in_memory()
+    wholes = Gathering([flat], state_index, ranks, call).in_memory()
     if not wholes and not everywhere:
         return {}
     gathered = {}

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from safeckpt.core.flat import Flat
 from safeckpt.core.flatten import flatten
-from safeckpt.core.state_index import Survey
+from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.sharded import Pieces, Sharded, pieces_to_fill
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.distributed.replicas import fingerprint
 from safeckpt.errors import UnsupportedValueError, some_of
 from safeckpt.format.boxes import Box, is_tiling
 from safeckpt.format.entries import Entry
-from safeckpt.format.shard_map import Layout, Placed, Places, piece_name
+from safeckpt.format.shard_map import Layout, Placed, ShardMap, piece_name
 from safeckpt.format.tree import flat_tree
 
 Report: TypeAlias = dict[str, Any]
@@ -26,15 +26,15 @@ Report: TypeAlias = dict[str, Any]
 OWN_WAY = "Use torch.distributed.checkpoint or the framework's own checkpoint for this layout."
 
 
-def compare_optimizers(survey: Survey, ranks: Ranks, call: str) -> None:
+def compare_optimizers(state_index: StateIndex, ranks: Ranks, call: str) -> None:
     """Before flattening: a rank may know nothing of the state of a parameter that it does not step."""
-    heard = ranks.together(call, lambda: [flat.news() for flat in survey.uneven_optimizers()])
-    for number, flat in enumerate(survey.uneven_optimizers()):
+    heard = ranks.run_on_all(call, lambda: [flat.news() for flat in state_index.uneven_optimizers()])
+    for number, flat in enumerate(state_index.uneven_optimizers()):
         flat.hear([theirs[number] for theirs in heard if len(theirs) > number])
 
 
 @dataclasses.dataclass
-class Holdings:
+class LocalShards:
     """What this rank holds of one flattened state."""
 
     flat: Flat
@@ -77,7 +77,7 @@ class Holdings:
         pieces = [piece.detach() for _, piece in self.pieces_of(index)]
         return seat, fingerprint(flatten(pieces, unpickled={}), weights=True)[:12]
 
-    def own_pieces(self, places: Places, rank: int) -> tuple[Flat, list[int]]:
+    def own_pieces(self, places: ShardMap, rank: int) -> tuple[Flat, list[int]]:
         """The pieces that this rank is to give, and the entry of each."""
         mine = {layout: {box for holder, box in layout.pieces if holder == rank} for layout in places.layouts}
         entries: list[Entry] = []
@@ -101,15 +101,15 @@ class Holdings:
         return dataclasses.replace(self.flat, entries=entries, values=values)
 
 
-def agree_on_places(holdings: Sequence[Holdings], ranks: Ranks, call: str) -> list[Places]:
+def agree_on_shard_maps(local_shards: Sequence[LocalShards], ranks: Ranks, call: str) -> list[ShardMap]:
     """Collective. What it refuses, it refuses on every rank."""
-    reports = ranks.together(call, lambda: [each.report() for each in holdings])
+    reports = ranks.run_on_all(call, lambda: [each.report() for each in local_shards])
     listings = [[report["listing"] for report in theirs] for theirs in reports]
     if stray := next((rank for rank, theirs in enumerate(listings) if theirs != listings[0]), None):
-        own = [name for each in holdings for name in each.listing()] if ranks.rank in (0, stray) else None
+        own = [name for each in local_shards for name in each.listing()] if ranks.rank in (0, stray) else None
         names = ranks.exchange(call, own)
         raise different_models(stray, sorted(set(names[0]) ^ set(names[stray])))
-    return [places_from(each, [theirs[number] for theirs in reports]) for number, each in enumerate(holdings)]
+    return [shard_maps_from(each, [theirs[number] for theirs in reports]) for number, each in enumerate(local_shards)]
 
 
 def different_models(rank: int, names: Collection[str], fix: str = OWN_WAY) -> UnsupportedValueError:
@@ -119,10 +119,10 @@ def different_models(rank: int, names: Collection[str], fix: str = OWN_WAY) -> U
     )
 
 
-def places_from(holdings: Holdings, reports: Sequence[Report]) -> Places:
+def shard_maps_from(local_shards: LocalShards, reports: Sequence[Report]) -> ShardMap:
     """From every rank's report, in order."""
-    _check_proofs(holdings, reports)
-    entries = [holdings.flat.entries[index] for index in holdings.placed]
+    _check_proofs(local_shards, reports)
+    entries = [local_shards.flat.entries[index] for index in local_shards.placed]
     cuttings: dict[object, _Cutting] = {}
     loads: dict[int, list[int]] = {}
     layouts = {}
@@ -135,16 +135,16 @@ def places_from(holdings: Holdings, reports: Sequence[Report]) -> Places:
         load = loads.setdefault(cutting.replicas, [0] * cutting.replicas)
         load[turn := load.index(min(load))] += entry.nbytes
         layouts[entry.name] = cutting.layout(turn)
-    return Places({entry.name: Placed(layouts[entry.name], entry.strides) for entry in entries})
+    return ShardMap({entry.name: Placed(layouts[entry.name], entry.strides) for entry in entries})
 
 
-def _check_proofs(holdings: Holdings, reports: Sequence[Report]) -> None:
+def _check_proofs(local_shards: LocalShards, reports: Sequence[Report]) -> None:
     first: dict[tuple[str, str], tuple[int, str]] = {}
     for rank, report in enumerate(reports):
         for number, (seat, digest) in report["proofs"].items():
             other, expected = first.setdefault((number, seat), (rank, digest))
             if digest != expected:
-                name = holdings.flat.entries[holdings.compared[int(number)]].name
+                name = local_shards.flat.entries[local_shards.compared[int(number)]].name
                 raise UnsupportedValueError(
                     f"Cannot save {name!r}: ranks {other} and {rank} have different values for the same part of it. "
                     "Under expert parallelism, or tensor parallelism without DTensors, it is another weight on each "

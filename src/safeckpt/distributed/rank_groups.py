@@ -8,7 +8,7 @@ from safeckpt.core.tensors.devices import local_rank
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.tensorio.write import background
 
-USUAL_TIMEOUT = timedelta(minutes=30)
+DEFAULT_TIMEOUT = timedelta(minutes=30)
 
 
 def checked_timeout(timeout: float | timedelta) -> timedelta:
@@ -18,7 +18,7 @@ def checked_timeout(timeout: float | timedelta) -> timedelta:
     return checked
 
 
-class Team:
+class RankGroups:
     def __init__(self, timeout: timedelta, *, alone: bool = False, each_node: bool = False) -> None:
         """`each_node` allows nodes that do not share a file system, and gives each a whole copy."""
         self.timeout = timeout
@@ -31,11 +31,11 @@ class Team:
             held.callback(background.release_memory)
             self.close = held.pop_all().close
 
-    def of_this_rank(self) -> "Team":
+    def of_this_rank(self) -> "RankGroups":
         """One that needs no closing."""
-        team = copy.copy(self)
-        team.ranks = team.writers = Ranks(self.timeout, alone=True)
-        return team
+        groups = copy.copy(self)
+        groups.ranks = groups.writers = Ranks(self.timeout, alone=True)
+        return groups
 
     @property
     def checks_files(self) -> bool:

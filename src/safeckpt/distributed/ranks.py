@@ -34,7 +34,7 @@ class Ranks:
 
     def __init__(self, timeout: timedelta, *, alone: bool = False, call: str = "the start of the run") -> None:
         self.rank, self.count = (0, 1) if alone else rank_and_count()
-        self.site = list(range(self.count))
+        self.node_ranks = list(range(self.count))
         """The ranks that see the same folder as this one: all, unless each node saves to its own disk."""
         self._timeout = timeout
         self._group: Any = None
@@ -104,7 +104,7 @@ class Ranks:
         raised = filter(None, self.exchange(call, flags if any(flags) else None))
         return list(map(max, zip(flags, *raised, strict=True)))
 
-    def together(self, call: str, action: Callable[[], Any]) -> list[Any]:
+    def run_on_all(self, call: str, action: Callable[[], Any]) -> list[Any]:
         """What `action` returns on each rank. If it raises on one, all raise, and the others name that rank."""
         try:
             result = action()
@@ -126,11 +126,11 @@ class Ranks:
 
     @property
     def leads(self) -> bool:
-        return self.rank == self.site[0]
+        return self.rank == self.node_ranks[0]
 
-    def on_first(self, call: str, action: Callable[[], Any]) -> Any:
-        """Run `action` on the first rank of each site. Its result goes to that site, and its failure to all."""
-        return self.together(call, action if self.leads else lambda: None)[self.site[0]]
+    def run_on_first(self, call: str, action: Callable[[], Any]) -> Any:
+        """Run `action` on the first rank of each node. Its result goes to that node, and its failure to all."""
+        return self.run_on_all(call, action if self.leads else lambda: None)[self.node_ranks[0]]
 
     def others_come(self, call: str, patience: float) -> bool:
         """Whether other ranks make this call too, or rank 0 alone. All that make it get the same answer.

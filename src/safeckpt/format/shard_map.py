@@ -26,7 +26,7 @@ class Placed(NamedTuple):
 
 
 @dataclass
-class Places:
+class ShardMap:
     tensors: dict[str, Placed] = field(default_factory=dict)
     """By the name that each has in the outline."""
     files: dict[int, str] = field(default_factory=dict)
@@ -45,7 +45,7 @@ def piece_name(tensor: str, box: Box) -> str:
     return f"{tensor}[{','.join(f'{part.start}:{part.stop}' for part in box.slices)}]"
 
 
-def dump_places(places: Places) -> bytes:
+def dump_shard_map(places: ShardMap) -> bytes:
     numbers = {layout: number for number, layout in enumerate(places.layouts)}
     stored = {
         "files": {str(rank): name for rank, name in places.files.items()},
@@ -56,13 +56,15 @@ def dump_places(places: Places) -> bytes:
     return json_text.dumps(stored).encode()
 
 
-def parse_places(name: str, content: bytes, sizes: Mapping[str, int]) -> Places:
+def parse_shard_map(name: str, content: bytes, sizes: Mapping[str, int]) -> ShardMap:
     """`sizes` are those of the files that may hold pieces."""
     try:
         stored = json_text.loads_file(content)
         files = {int(rank): file for rank, file in stored["files"].items()}
         layouts = dict(enumerate(map(_layout, stored["layouts"])))
-        places = Places({key: _placed(layouts[n], stored["strides"].get(key)) for key, n in stored["tensors"].items()})
+        places = ShardMap(
+            {key: _placed(layouts[n], stored["strides"].get(key)) for key, n in stored["tensors"].items()}
+        )
         places.files = {rank: files[rank] for rank in places.holders}
         elements = sum(math.prod(placed.layout.shape) for placed in places.tensors.values())
         if elements > sum(sizes[file] for file in set(places.files.values())):

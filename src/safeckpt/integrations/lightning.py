@@ -19,7 +19,7 @@ from safeckpt.errors import UnsupportedValueError
 from safeckpt.integrations.callers import callers
 from safeckpt.integrations.needs import framework
 from safeckpt.storage import fs
-from safeckpt.storage.locations import Place, StorageOptions, located, path_of
+from safeckpt.storage.locations import PathOrFile, StorageOptions, path_of, resolve
 from safeckpt.tensorio import in_flight
 
 logger = logging.getLogger("safeckpt")
@@ -57,8 +57,8 @@ class SafeCheckpointIO(_CheckpointIO):  # type: ignore[misc]
         self._told: list[Any] = []
         self._mentioned: set[str] = set()
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Place, storage_options: Any = None) -> None:
-        path = located(path, {**self._storage_options, **(storage_options or {})})
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: PathOrFile, storage_options: Any = None) -> None:
+        path = resolve(path, {**self._storage_options, **(storage_options or {})})
         self._settle()
         state = {key: self._storable(key, value) for key, value in checkpoint.items()}
         if (name := path_of(path)) is not None:
@@ -73,11 +73,11 @@ class SafeCheckpointIO(_CheckpointIO):  # type: ignore[misc]
                 raise UnsupportedValueError(f"{error} Or use save_hyperparameters(ignore=[...]).") from None
             raise
 
-    def load_checkpoint(self, path: Place, map_location: Any = None, weights_only: bool | None = None) -> Any:
+    def load_checkpoint(self, path: PathOrFile, map_location: Any = None, weights_only: bool | None = None) -> Any:
         """Also reads the files that Lightning wrote without safeckpt. Tensors go to the CPU, as Lightning expects."""
         self._settle()
         checkpoint = load(
-            located(path, self._storage_options),
+            resolve(path, self._storage_options),
             "cpu" if map_location is None else map_location,
             progress=self._progress,
         )
@@ -87,9 +87,9 @@ class SafeCheckpointIO(_CheckpointIO):  # type: ignore[misc]
             checkpoint[key] = internals.imported("omegaconf", checkpoint[key])
         return checkpoint
 
-    def remove_checkpoint(self, path: Place) -> None:
+    def remove_checkpoint(self, path: PathOrFile) -> None:
         """Lightning asks straight after a save, so with one in flight this waits for the next call."""
-        self._to_remove.append(path_of(located(path, self._storage_options)) or "")
+        self._to_remove.append(path_of(resolve(path, self._storage_options)) or "")
         if self._saving is None or self._saving.done():
             self._settle()
 

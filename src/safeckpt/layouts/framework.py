@@ -15,7 +15,7 @@ from safeckpt.layouts.native import UNFINISHED, View, has_manifest
 from safeckpt.storage import fs
 
 TRAINER_STATE = "trainer_state.json"
-STOPPERS = ("optimizer.pt", "scheduler.pt")
+GUARD_FILES = ("optimizer.pt", "scheduler.pt")
 """In our checkpoints, these hold a note that no loader accepts."""
 # Each tool writes this file last, or as good as last.
 _MARKS = (TRAINER_STATE, "random_states_0.pkl")

@@ -18,14 +18,14 @@ from safeckpt.format.manifest import (
     checksum_of,
     parse_manifest,
 )
-from safeckpt.format.shard_map import Places, parse_places
+from safeckpt.format.shard_map import ShardMap, parse_shard_map
 from safeckpt.format.structure import Structure
 from safeckpt.format.tree import Node, flat_tree
 from safeckpt.runtime import progress
 from safeckpt.storage import fs
 from safeckpt.storage.locations import open_source
 from safeckpt.tensorio.read.checkpoint import Checkpoint, SafetensorsPart, combined, stored_tree
-from safeckpt.tensorio.read.rank_shards import OUTLINE, PiecedPart, missing_file, other_file
+from safeckpt.tensorio.read.rank_shards import OUTLINE, ShardedPart, missing_file, other_file
 
 logger = logging.getLogger("safeckpt")
 
@@ -54,7 +54,7 @@ class View:
         return slice(self.rank % self.checkers, None, self.checkers)
 
 
-USUAL_VIEW = View()
+DEFAULT_VIEW = View()
 
 
 def read_manifest(folder: str) -> Manifest:
@@ -125,20 +125,22 @@ def _check_belongs(checkpoint: Checkpoint, manifest: Manifest, name: str) -> Non
         raise other_file(part.name)
 
 
-def _read_places(folder: str, manifest: Manifest, entry: str) -> Places:
+def _read_places(folder: str, manifest: Manifest, entry: str) -> ShardMap:
     name = manifest.places[entry]
     check_size(folder, manifest, name)
     content = fs.read(path := fs.join(folder, name))
     if checksum_of(content) != manifest.files[name].checksum:
         raise other_file(path)
-    return parse_places(path, content, {key: file.size for key, file in manifest.files.items() if file.role == PIECES})
+    return parse_shard_map(
+        path, content, {key: file.size for key, file in manifest.files.items() if file.role == PIECES}
+    )
 
 
 def _with_pieces(outline: Checkpoint, folder: str, manifest: Manifest, entry: str, view: View) -> Checkpoint:
     part = outline.parts[0]
     if not isinstance(part, SafetensorsPart) or OUTLINE not in part.header.own:
         raise other_file(part.name)
-    pieced = PiecedPart(part, _read_places(folder, manifest, entry), folder, manifest.files, view.share)
+    pieced = ShardedPart(part, _read_places(folder, manifest, entry), folder, manifest.files, view.share)
     return Checkpoint(outline.name, outline.format, [pieced], stored_tree)
 
 

@@ -12,10 +12,10 @@ from safeckpt.format.limits import MAX_HEADER_BYTES
 from safeckpt.format.sniff import SNIFFED_BYTES, FileKind, sniff
 from safeckpt.layouts import framework, hub, huggingface
 from safeckpt.layouts.files import safetensors_file, weights_index
-from safeckpt.layouts.native import UNFINISHED, USUAL_VIEW, View, current, has_manifest, open_training_folder
+from safeckpt.layouts.native import DEFAULT_VIEW, UNFINISHED, View, current, has_manifest, open_training_folder
 from safeckpt.storage import fs
 from safeckpt.storage.common.interface import Source
-from safeckpt.storage.locations import Place, open_source, path_of
+from safeckpt.storage.locations import PathOrFile, open_source, path_of
 from safeckpt.tensorio import in_flight
 from safeckpt.tensorio.read.checkpoint import Checkpoint, SafetensorsPart, stored_tree
 from safeckpt.tensorio.read.rank_shards import OUTLINE, refuse_outline
@@ -38,12 +38,12 @@ def under(entry: str | None) -> Wanted | None:
 
 @contextmanager
 def open_checkpoint(
-    f: Place,
+    f: PathOrFile,
     *,
     verify: bool = True,
     wanted: Wanted | None = None,
     encoding: str = "utf-8",
-    view: View = USUAL_VIEW,
+    view: View = DEFAULT_VIEW,
     trust_pickle: bool = False,
 ) -> Iterator[Checkpoint]:
     """`encoding` is that of the strings in a pickle from Python 2. `view` applies to a training checkpoint."""
@@ -101,7 +101,7 @@ class _Opener:
         checkpoint.folder = folder
         return checkpoint
 
-    def file(self, f: Place, wanted: Wanted | None = None, *, as_shard: bool = False) -> Checkpoint:
+    def file(self, f: PathOrFile, wanted: Wanted | None = None, *, as_shard: bool = False) -> Checkpoint:
         source = self._files.enter_context(open_source(f))
         try:
             return self._by_content(f, source, as_shard)
@@ -112,7 +112,7 @@ class _Opener:
 
         return open_trusted(source, wanted, self._encoding)
 
-    def _by_content(self, f: Place, source: Source, as_shard: bool) -> Checkpoint:
+    def _by_content(self, f: PathOrFile, source: Source, as_shard: bool) -> Checkpoint:
         kind = kind_of(source)
         if kind == "index":
             return self._index(source, path_of(f), as_shard)

@@ -85,20 +85,20 @@ def converted(model: Any, saved: Mapping[str, Any]) -> tuple[dict[str, Any], dic
     transformers renames and fuses keys only while it builds a model, so this builds a second one.
     """
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), _quiet():
-        twin, report = type(model).from_pretrained(
+        shadow, report = type(model).from_pretrained(
             None,
             config=copy.deepcopy(model.config),
             state_dict=dict(saved),
             dtype=model.dtype,
             output_loading_info=True,
         )
-    state = twin.state_dict()
+    state = shadow.state_dict()
     missing = set(report["missing_keys"])
     loaded = {key: value for key, value in state.items() if key not in missing and not may_lack(model, key)}
     loaded |= {key: value for key, value in saved.items() if key in state and key not in loaded}
     # transformers reports these under their new names, and only the names matter to the error.
     loaded |= {key: saved.get(key) for key in report["unexpected_keys"]}
-    return loaded, {name: buffer for name, buffer in twin.named_buffers(remove_duplicate=False) if name not in loaded}
+    return loaded, {name: buffer for name, buffer in shadow.named_buffers(remove_duplicate=False) if name not in loaded}
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from safeckpt.layouts.native import View, read_manifest
 from safeckpt.layouts.opening import open_checkpoint
 from safeckpt.pretrained import adapter_settings, adapters
 from safeckpt.restore.fit import misfit
-from safeckpt.restore.locating import Spot
+from safeckpt.restore.locating import Subtree
 from safeckpt.restore.plan import Plan, blaming_the_target
 from safeckpt.restore.postcheck import Handover
 from safeckpt.restore.weights import Weights
@@ -28,10 +28,10 @@ from safeckpt.tensorio.read.checkpoint import Checkpoint
 from safeckpt.tensorio.read.materialize import build
 
 
-def changed_beside(plan: Plan, spot: Spot) -> tuple[Checkpoint, Node]:
-    """The entry of a training checkpoint that goes with the adapter at `spot`. The node is None if there is none."""
+def changed_beside(plan: Plan, subtree: Subtree) -> tuple[Checkpoint, Node]:
+    """The entry of a training checkpoint that goes with the adapter at `subtree`. The node is None if there is none."""
     checkpoint = plan.checkpoint
-    if spot.path != "model" or not checkpoint.has_entry_files or checkpoint.format != "safeckpt":
+    if subtree.path != "model" or not checkpoint.has_entry_files or checkpoint.format != "safeckpt":
         return checkpoint, None
     is_open = checkpoint.structure.by_label(checkpoint.root).get(CHANGED) is not None
     if not is_open and CHANGED in read_manifest(checkpoint.name).entries:
@@ -40,25 +40,25 @@ def changed_beside(plan: Plan, spot: Spot) -> tuple[Checkpoint, Node]:
     return checkpoint, checkpoint.structure.by_label(checkpoint.root).get(CHANGED)
 
 
-def plan_adapters(plan: Plan, weights: Weights, spot: Spot, path: str, changed: Collection[str]) -> bool:
+def plan_adapters(plan: Plan, weights: Weights, subtree: Subtree, path: str, changed: Collection[str]) -> bool:
     """False if the saved dict is not in the form of an adapter file. The tensors `changed` come from elsewhere."""
     model: Any = weights.model
     checkpoint, names = plan.checkpoint, list(model.peft_config)
     # PEFT keeps `default` at the top of a folder, and each other adapter in a subfolder of its name.
     subfolder = os.path.basename(fs.absolute(checkpoint.folder or fs.parent(checkpoint.name)).rstrip("/"))
     name = subfolder if subfolder in names else "default" if "default" in names else names[0]
-    saved = checkpoint.structure.by_label(spot.node)
+    saved = checkpoint.structure.by_label(subtree.node)
     live = {adapters.file_key(model, key) for key in weights.expected}
     expected = _expected(weights, name)
     # Some methods' files have the model's own keys, and only fewer of them.
-    is_named = spot.path in ("", "model") and any(
+    is_named = subtree.path in ("", "model") and any(
         os.path.basename(part.name).startswith("adapter_model") for part in checkpoint.parts
     )
     if not (is_named or saved.keys() == expected.keys() or any(key in saved and key not in live for key in expected)):
         return False
     if len(names) > 1 and name not in (subfolder, "default"):
         plan.problems.append(f"The adapter fits any of {some_of(names)}. Put it in a folder named after one.")
-    _plan_one(plan, weights, checkpoint, spot.node, name, path, changed)
+    _plan_one(plan, weights, checkpoint, subtree.node, name, path, changed)
     for other in () if name == subfolder else (other for other in names if other != name):
         if checkpoint.folder and fs.is_folder(inner := fs.join(checkpoint.folder, other)):
             with open_checkpoint(inner) as further:
@@ -126,4 +126,4 @@ def _saved_config(checkpoint: Checkpoint) -> dict[str, Any]:
     try:
         return dict(json.loads(fs.read(path)))
     except (ValueError, TypeError) as error:
-        raise CorruptCheckpointError(f"{path}: this is not a valid config ({error}). Mend or remove it.") from error
+        raise CorruptCheckpointError(f"{path}: this is not a valid config ({error}). Fix or remove it.") from error

@@ -18,7 +18,7 @@ _DEEPEST = 3
 _MOST_ENTRIES = 64
 
 
-class Spot(NamedTuple):
+class Subtree(NamedTuple):
     """A node, and its path within the checkpoint."""
 
     node: Node
@@ -26,20 +26,24 @@ class Spot(NamedTuple):
 
 
 def locate(
-    checkpoint: Checkpoint, start: Spot, fit: Callable[[Node], tuple[int, ...]], rivals: Sequence[Spot] = ()
-) -> Spot | None:
+    checkpoint: Checkpoint, start: Subtree, fit: Callable[[Node], tuple[int, ...]], rivals: Sequence[Subtree] = ()
+) -> Subtree | None:
     """The dict at or below `start` that fits best. None if none fits at all; an error if two fit alike.
 
     `rivals` are never chosen, but one that fits as well elsewhere makes the choice ambiguous.
     """
     structure = checkpoint.structure
-    fits = [(fit(spot.node), spot) for spot in dicts_from(structure, start)]
+    fits = [(fit(subtree.node), subtree) for subtree in dicts_from(structure, start)]
     best = max((score for score, _ in fits), default=())
     if not any(best):
         return None
-    winners = {id(structure.resolve(spot.node)): spot for score, spot in reversed(fits) if score == best}
-    paths = [spot.path for spot in reversed(winners.values())]
-    paths += [spot.path for spot in rivals if not spot.path.startswith(joined(paths[0], "")) and fit(spot.node) >= best]
+    winners = {id(structure.resolve(subtree.node)): subtree for score, subtree in reversed(fits) if score == best}
+    paths = [subtree.path for subtree in reversed(winners.values())]
+    paths += [
+        subtree.path
+        for subtree in rivals
+        if not subtree.path.startswith(joined(paths[0], "")) and fit(subtree.node) >= best
+    ]
     if len(paths) > 1:
         raise MismatchError(
             f"{checkpoint.name}: {some_of(paths)} all fit the target. Choose one, as in entry={paths[0] or paths[1]!r}."
@@ -67,14 +71,14 @@ def matched(checkpoint: Checkpoint, items: Mapping[Any, Any], node: Node) -> dic
     return found
 
 
-def dicts_from(structure: Structure, start: Spot, depth: int = 0) -> Iterator[Spot]:
+def dicts_from(structure: Structure, start: Subtree, depth: int = 0) -> Iterator[Subtree]:
     if structure.is_mapping(start.node):
         yield start
     if depth < _DEEPEST:
         inner = [
-            Spot(child.node, joined(start.path, child.label))
+            Subtree(child.node, joined(start.path, child.label))
             for child in structure.contents(start.node)
             if structure.is_container(child.node)
         ]
-        for spot in inner if len(inner) <= _MOST_ENTRIES else ():
-            yield from dicts_from(structure, spot, depth + 1)
+        for subtree in inner if len(inner) <= _MOST_ENTRIES else ():
+            yield from dicts_from(structure, subtree, depth + 1)

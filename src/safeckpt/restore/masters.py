@@ -5,14 +5,14 @@ from collections.abc import Callable
 
 from safeckpt.core.parallel.zero import MASTERS
 from safeckpt.format.tree import MAPPINGS, Node, tag_of
-from safeckpt.restore.locating import Spot, dicts_from
+from safeckpt.restore.locating import Subtree, dicts_from
 from safeckpt.restore.optimizer_records import recorded_parameters
 from safeckpt.tensorio.read.checkpoint import Checkpoint
 
 logger = logging.getLogger("safeckpt")
 
 
-def with_masters(checkpoint: Checkpoint, weights: Spot, wanted: Callable[[str], bool]) -> Spot:
+def with_masters(checkpoint: Checkpoint, weights: Subtree, wanted: Callable[[str], bool]) -> Subtree:
     """The saved state dict, with masters under those keys that have one and are `wanted`."""
     structure = checkpoint.structure
     masters, children = _masters_by_name(checkpoint, weights.path), structure.children(weights.node)
@@ -25,13 +25,13 @@ def with_masters(checkpoint: Checkpoint, weights: Spot, wanted: Callable[[str], 
     for child in children:
         master = by_node.get(repr(structure.data(child.node))) if wanted(child.label) else None
         replaced += [child.key, master or child.node]
-    return Spot(replaced, weights.path)
+    return Subtree(replaced, weights.path)
 
 
 def _masters_by_name(checkpoint: Checkpoint, owner: str) -> dict[str, Node]:
     structure, found = checkpoint.structure, {}
-    for spot in dicts_from(structure, Spot(checkpoint.root, "")):
-        node = structure.resolve(spot.node)
+    for subtree in dicts_from(structure, Subtree(checkpoint.root, "")):
+        node = structure.resolve(subtree.node)
         if tag_of(node) == "optimizer" and (masters := structure.by_label(structure.by_label(node).get(MASTERS))):
             if not checkpoint.refused.keys().isdisjoint(structure.entries_under(masters.values())):
                 logger.warning("%s: its fp32 masters are not its weights, and are passed over.", checkpoint.name)

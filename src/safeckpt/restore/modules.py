@@ -14,10 +14,10 @@ from safeckpt.format.tree import Node
 from safeckpt.pretrained import adapters, conversion
 from safeckpt.restore.adapters import changed_beside, plan_adapters
 from safeckpt.restore.keys import common_prefix
-from safeckpt.restore.locating import Spot, dicts_from, locate
+from safeckpt.restore.locating import Subtree, dicts_from, locate
 from safeckpt.restore.masters import with_masters
 from safeckpt.restore.plan import Plan, loading_into
-from safeckpt.restore.weights import Filling, Weights
+from safeckpt.restore.weights import Weights, WeightsLoad
 from safeckpt.tensorio.read.checkpoint import Checkpoint
 from safeckpt.tensorio.read.in_memory import MemoryPart
 from safeckpt.tensorio.read.materialize import build
@@ -25,9 +25,9 @@ from safeckpt.tensorio.read.materialize import build
 logger = logging.getLogger("safeckpt")
 
 
-def plan_tensors(plan: Plan, tensors: Mapping[str, Tensor], start: Spot, path: str) -> None:
+def plan_tensors(plan: Plan, tensors: Mapping[str, Tensor], start: Subtree, path: str) -> None:
     weights = _bare_weights(plan, tensors, path)
-    Filling(weights, plan.checkpoint, _spot(plan.checkpoint, weights, start)).add_to(plan, path)
+    WeightsLoad(weights, plan.checkpoint, _subtree(plan.checkpoint, weights, start)).add_to(plan, path)
 
 
 def _bare_weights(plan: Plan, tensors: Mapping[str, Tensor], path: str) -> Weights:
@@ -38,37 +38,39 @@ def _bare_weights(plan: Plan, tensors: Mapping[str, Tensor], path: str) -> Weigh
     return Weights(None, targets, lambda: targets)
 
 
-def plan_module(plan: Plan, module: nn.Module, start: Spot, path: str) -> Spot:
+def plan_module(plan: Plan, module: nn.Module, start: Subtree, path: str) -> Subtree:
     """Returns where its state was found."""
     with loading_into(path):
         checkpoint, model = plan.checkpoint, for_loading(module, plan.stand_ins)
     weights = Weights(
         model, model.state_dict(), lambda: (module if model is module else plain_model(module)).state_dict()
     )
-    spot = _spot(checkpoint, weights, start)
+    subtree = _subtree(checkpoint, weights, start)
     if plan.prefers_masters:
-        spot = with_masters(checkpoint, spot, lambda key: key in weights.live and weights.live[key].element_size() > 2)
-    if adapters.has_adapters(model) and _plan_with_adapters(plan, weights, spot, path):
-        return spot
-    filling = Filling(weights, checkpoint, spot)
+        subtree = with_masters(
+            checkpoint, subtree, lambda key: key in weights.live and weights.live[key].element_size() > 2
+        )
+    if adapters.has_adapters(model) and _plan_with_adapters(plan, weights, subtree, path):
+        return subtree
+    load = WeightsLoad(weights, checkpoint, subtree)
     if weights.is_pretrained and vars(model).get("hf_quantizer") is None:
-        filling = _best_reading(plan, weights, filling, spot)
-    if filling.other_heads:
-        unused = some_of(filling.other_heads)
+        load = _best_reading(plan, weights, load, subtree)
+    if load.other_heads:
+        unused = some_of(load.other_heads)
         logger.warning("%s: %s has no place for %s.", checkpoint.name, type(model).__name__, unused)
-    filling.add_to(plan, path)
-    return spot
+    load.add_to(plan, path)
+    return subtree
 
 
-def _plan_with_adapters(plan: Plan, weights: Weights, spot: Spot, path: str) -> bool:
+def _plan_with_adapters(plan: Plan, weights: Weights, subtree: Subtree, path: str) -> bool:
     """An adapter's file is for inference. A training checkpoint has the live tensors that it lacks or alters, too."""
-    source, node = changed_beside(plan, spot)
+    source, node = changed_beside(plan, subtree)
     changed = source.structure.by_label(node)
-    if not plan_adapters(plan, weights, spot, path, changed):
+    if not plan_adapters(plan, weights, subtree, path, changed):
         return False
     if changed:
         tensors = {name: tensor for name, tensor in weights.live.items() if name in changed}
-        Filling(_bare_weights(plan, tensors, path), source, Spot(node, spot.path)).add_to(plan, path)
+        WeightsLoad(_bare_weights(plan, tensors, path), source, Subtree(node, subtree.path)).add_to(plan, path)
     return True
 
 
@@ -79,49 +81,49 @@ def fit_of(module: nn.Module) -> Callable[[Checkpoint], tuple[int, int]]:
     weights = Weights(model, model.state_dict(), model.state_dict)
 
     def best(checkpoint: Checkpoint) -> tuple[int, int]:
-        spots = dicts_from(checkpoint.structure, Spot(checkpoint.root, ""))
-        return max((weights.fit(checkpoint, spot.node) for spot in spots), default=(0, 0))
+        subtrees = dicts_from(checkpoint.structure, Subtree(checkpoint.root, ""))
+        return max((weights.fit(checkpoint, subtree.node) for subtree in subtrees), default=(0, 0))
 
     return best
 
 
-def _spot(checkpoint: Checkpoint, weights: Weights, start: Spot) -> Spot:
+def _subtree(checkpoint: Checkpoint, weights: Weights, start: Subtree) -> Subtree:
     structure = checkpoint.structure
 
-    def tensor_count(spot: Spot) -> int:
-        return sum(structure.is_tensor(child.node) for child in structure.children(spot.node))
+    def tensor_count(subtree: Subtree) -> int:
+        return sum(structure.is_tensor(child.node) for child in structure.children(subtree.node))
 
     candidates = list(dicts_from(structure, start))
     found = None
     if len(candidates) > 1:
         # Lightning keeps the weights under a prefix, and an average of them may lie beside without one.
         prefixed = [
-            Spot(structure.within(spot.node, prefix), joined(spot.path, prefix))
-            for spot in candidates
-            if (prefix := common_prefix(list(structure.by_label(spot.node)), list(weights.expected)))
+            Subtree(structure.within(subtree.node, prefix), joined(subtree.path, prefix))
+            for subtree in candidates
+            if (prefix := common_prefix(list(structure.by_label(subtree.node)), list(weights.expected)))
         ]
         found = locate(checkpoint, start, partial(weights.fit, checkpoint), rivals=prefixed)
     # Where no key matches, the likeliest weights still serve to explain why.
     return found or max(candidates, key=tensor_count, default=start)
 
 
-def _best_reading(plan: Plan, weights: Weights, direct: Filling, spot: Spot) -> Filling:
+def _best_reading(plan: Plan, weights: Weights, direct: WeightsLoad, subtree: Subtree) -> WeightsLoad:
     """transformers may know how the file's keys became the model's. If it does no better, `direct` stands."""
 
-    def gaps(filling: Filling) -> int:
-        return len(filling.missing) + len(filling.unfilled_meta)
+    def gaps(load: WeightsLoad) -> int:
+        return len(load.missing) + len(load.unfilled_meta)
 
     best = direct
     if (direct.missing and direct.unexpected) or direct.unfilled_meta:
-        best = min(best, _through_transformers(plan, weights, direct, spot, {}), key=gaps)
+        best = min(best, _through_transformers(plan, weights, direct, subtree, {}), key=gaps)
     if best.missing and direct.other_heads:  # one of them may be this model's own, under an older name
-        best = min(best, _through_transformers(plan, weights, direct, spot, direct.other_heads), key=gaps)
+        best = min(best, _through_transformers(plan, weights, direct, subtree, direct.other_heads), key=gaps)
     return best
 
 
 def _through_transformers(
-    plan: Plan, weights: Weights, direct: Filling, spot: Spot, heads: Mapping[str, Node]
-) -> Filling:
+    plan: Plan, weights: Weights, direct: WeightsLoad, subtree: Subtree, heads: Mapping[str, Node]
+) -> WeightsLoad:
     checkpoint, nodes = plan.checkpoint, {**direct.saved, **heads}
     saved = build(checkpoint, {name: node for name, node in nodes.items() if checkpoint.structure.is_tensor(node)})
     try:
@@ -133,7 +135,7 @@ def _through_transformers(
         return direct
     flat = flatten(state, unpickled={})
     converted = Checkpoint(checkpoint.name, checkpoint.format, [MemoryPart(checkpoint.name, flat)], lambda _: flat.tree)
-    filling = Filling(weights, converted, Spot(converted.root, spot.path), computed)
-    filling.ignored += [name for name in direct.ignored if name not in heads]
-    filling.other_heads |= {name: node for name, node in direct.other_heads.items() if name not in heads}
-    return filling
+    load = WeightsLoad(weights, converted, Subtree(converted.root, subtree.path), computed)
+    load.ignored += [name for name in direct.ignored if name not in heads]
+    load.other_heads |= {name: node for name, node in direct.other_heads.items() if name not in heads}
+    return load

@@ -14,11 +14,11 @@ from safeckpt.errors import some_of
 from safeckpt.format.structure import joined
 from safeckpt.format.tree import Node
 from safeckpt.restore.keys import KeyMatch
-from safeckpt.restore.locating import Spot
+from safeckpt.restore.locating import Subtree
 from safeckpt.restore.optimizer_records import own_names, recorded_parameters
 from safeckpt.restore.plan import Plan
 
-Models: TypeAlias = Mapping[str, tuple[nn.Module, Spot]]
+Models: TypeAlias = Mapping[str, tuple[nn.Module, Subtree]]
 """The target's modules by path, each with the place where its state was found."""
 
 _Identities: TypeAlias = tuple[list[str | None], list[str | None]]
@@ -37,7 +37,7 @@ class Pairing:
         self,
         plan: Plan,
         optimizer: OptimizerView,
-        spot: Spot,
+        subtree: Subtree,
         saved_groups: list[dict[str, Any]],
         path: str,
         models: Models,
@@ -46,13 +46,13 @@ class Pairing:
         self._checkpoint = plan.checkpoint
         self._structure = plan.checkpoint.structure
         self.optimizer = optimizer
-        self.spot = spot
+        self.subtree = subtree
         self._groups = saved_groups
         self.path = path
         self._models = models
         self._names = names_by_parameter((owner, module) for owner, (module, _) in models.items())
         self._parameters = list(map(identity_of, parameters_of(optimizer)))
-        recorded = recorded_parameters(plan.checkpoint, spot.node)
+        recorded = recorded_parameters(plan.checkpoint, subtree.node)
         self.recorded = recorded if len(recorded) == sum(len(group["params"]) for group in saved_groups) else []
 
     def has_name(self, position: int) -> bool:
@@ -67,7 +67,7 @@ class Pairing:
 
     @cached_property
     def _saved_weights(self) -> dict[str, dict[str, Node]]:
-        return {owner: self._structure.by_label(spot.node) for owner, (_, spot) in self._models.items()}
+        return {owner: self._structure.by_label(subtree.node) for owner, (_, subtree) in self._models.items()}
 
     def moved(self) -> list[int]:
         """The positions of the parameters that are known to have stood elsewhere."""
@@ -138,7 +138,7 @@ class Pairing:
         """From the names that `save` records when it is given the live model too."""
         if not self.recorded or not self._models:
             return None
-        owners = {spot.path: owner for owner, (_, spot) in self._models.items()}
+        owners = {subtree.path: owner for owner, (_, subtree) in self._models.items()}
         first_names = {name: joined(*names[0]) for names in self._names.values() for name in names}
         by_name_alone: dict[str, set[str]] = {}
         for (_, name), first in first_names.items():
@@ -195,10 +195,10 @@ class Pairing:
         Keys get renamed, moved and sorted. A state dict's record of module versions keeps the true order.
         """
         ranks: dict[Hashable, tuple[int, int, int]] = {}
-        for number, (owner, (_, spot)) in enumerate(self._models.items()):
-            modules = {key: n for n, key in enumerate(self._structure.by_label(self._structure.versions(spot.node)))}
+        for number, (owner, (_, subtree)) in enumerate(self._models.items()):
+            modules = {key: n for n, key in enumerate(self._structure.by_label(self._structure.versions(subtree.node)))}
             parameters = {name: p for p, names in self._names.items() for path, name in names if path == owner}
-            matched = KeyMatch(self._structure.by_label(spot.node), parameters, str).names
+            matched = KeyMatch(self._structure.by_label(subtree.node), parameters, str).names
             for position, (key, name) in enumerate(matched.items()):
                 if name in parameters and (module := key.rpartition(".")[0]) in modules:
                     rank = (number, modules[module], position)

@@ -3,10 +3,10 @@
 from collections.abc import Container, Mapping
 
 from safeckpt.core.parallel.optimizers import OptimizerView, parameters_of
-from safeckpt.core.state_index import Survey
+from safeckpt.core.state_index import StateIndex
 from safeckpt.errors import some_of
 from safeckpt.format.structure import joined
-from safeckpt.restore.locating import Spot
+from safeckpt.restore.locating import Subtree
 from safeckpt.restore.modules import plan_tensors
 from safeckpt.restore.optimizer_pairing import Models, Pairing
 from safeckpt.restore.optimizer_records import recorded_parameters
@@ -14,7 +14,7 @@ from safeckpt.restore.plan import Plan
 
 
 def plan_trained(
-    plan: Plan, pairing: Pairing, survey: Survey, sources: Mapping[int, int], stepped: Container[int] = ()
+    plan: Plan, pairing: Pairing, state_index: StateIndex, sources: Mapping[int, int], stepped: Container[int] = ()
 ) -> None:
     """Load those that are outside the model, and speak of those that are frozen in another way than they were.
 
@@ -25,10 +25,10 @@ def plan_trained(
     nameless = [position for position in sources if not pairing.has_name(position)]
     supplied = [position for position in nameless if position in known and known[position].values is not None]
     for position in supplied:
-        saved = Spot(["dict", str(position), known[position].values], pairing.spot.path)
+        saved = Subtree(["dict", str(position), known[position].values], pairing.subtree.path)
         plan_tensors(plan, {str(position): parameters[position]}, saved, joined(pairing.path, "params"))
     if plan.is_resume:
-        unsaved = survey.unsaved(pairing.optimizer, sorted(set(nameless) - set(supplied)), tuple)
+        unsaved = state_index.unsaved(pairing.optimizer, sorted(set(nameless) - set(supplied)), tuple)
         if lacking := [pairing.label(position) for position in unsaved]:
             plan.warn(
                 f"{pairing.path!r} trains {some_of(lacking)}, outside the model. The checkpoint does not hold their "
@@ -51,15 +51,15 @@ def plan_trained(
 
 
 def plan_beside_delegation(
-    plan: Plan, optimizer: OptimizerView, spot: Spot, path: str, models: Models, survey: Survey
+    plan: Plan, optimizer: OptimizerView, subtree: Subtree, path: str, models: Models, state_index: StateIndex
 ) -> None:
     """For an optimizer whose state has a form of its own, which goes by position."""
-    pairing = Pairing(plan, optimizer, spot, optimizer.param_groups, path or "optimizer", models)
-    count, recorded = len(parameters_of(optimizer)), recorded_parameters(plan.checkpoint, spot.node)
+    pairing = Pairing(plan, optimizer, subtree, optimizer.param_groups, path or "optimizer", models)
+    count, recorded = len(parameters_of(optimizer)), recorded_parameters(plan.checkpoint, subtree.node)
     if recorded and len(recorded) != count:
         if any(each.values is not None for each in recorded):
             pairing.problem(f"has {len(recorded)} parameters in the checkpoint and {count} in the target.")
     elif moved := pairing.moved():
         pairing.refuse_order(moved)
     else:
-        plan_trained(plan, pairing, survey, {position: position for position in range(count)})
+        plan_trained(plan, pairing, state_index, {position: position for position in range(count)})

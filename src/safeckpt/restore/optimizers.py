@@ -12,13 +12,13 @@ from safeckpt.core.parallel import dtensors, zero
 from safeckpt.core.parallel.masters import SAMPLED, likeness
 from safeckpt.core.parallel.optimizers import OptimizerView, parameters_of
 from safeckpt.core.parallel.slots import FlatOptimizer
-from safeckpt.core.state_index import Survey
+from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.sharded import Sharded, identity_of
 from safeckpt.errors import some_of
 from safeckpt.format.structure import joined
 from safeckpt.format.tree import Node, tag_of
 from safeckpt.restore import optimizer_fit, round_robin
-from safeckpt.restore.locating import Spot, locate
+from safeckpt.restore.locating import Subtree, locate
 from safeckpt.restore.optimizer_buffers import Receivers
 from safeckpt.restore.optimizer_dtypes import Dtypes
 from safeckpt.restore.optimizer_pairing import Models, Pairing, spans
@@ -31,19 +31,19 @@ from safeckpt.tensorio.read.materialize import rebuilder_for
 
 
 def plan_optimizer(
-    plan: Plan, optimizer: OptimizerView, start: Spot, path: str, models: Models, survey: Survey
+    plan: Plan, optimizer: OptimizerView, start: Subtree, path: str, models: Models, state_index: StateIndex
 ) -> bool:
     """False, with nothing planned, for an optimizer whose state is not in torch's form."""
     structure = plan.checkpoint.structure
     own = None if optimizer.flat else optimizer.optimizer.state_dict()
     if own is not None and not _is_in_torchs_form(own, optimizer):
         return False
-    spot = start if structure.is_optimizer_state(start.node) else None
-    spot = spot or locate(plan.checkpoint, start, lambda node: (structure.is_optimizer_state(node),))
-    if spot is not None and (reason := _refusal_of_masters(plan.checkpoint, optimizer, spot)):
+    subtree = start if structure.is_optimizer_state(start.node) else None
+    subtree = subtree or locate(plan.checkpoint, start, lambda node: (structure.is_optimizer_state(node),))
+    if subtree is not None and (reason := _refusal_of_masters(plan.checkpoint, optimizer, subtree)):
         plan.problems.append(reason)
-    elif spot is not None:
-        _OptimizerFilling(plan, optimizer, own, spot, path, models).schedule(survey)
+    elif subtree is not None:
+        _OptimizerLoad(plan, optimizer, own, subtree, path, models).schedule(state_index)
     elif own is not None and optimizer.has_own("state_dict", "load_state_dict"):
         return False
     else:
@@ -51,17 +51,19 @@ def plan_optimizer(
     return True
 
 
-def _refusal_of_masters(checkpoint: Checkpoint, optimizer: OptimizerView, spot: Spot) -> str | None:
+def _refusal_of_masters(checkpoint: Checkpoint, optimizer: OptimizerView, subtree: Subtree) -> str | None:
     is_round_robin = isinstance(optimizer.flat, zero.ZeroOptimizer) and optimizer.flat.is_round_robin
     # One that was saved without its model can be held only against the live weights.
     if (
         is_round_robin
-        and round_robin.is_unchecked(checkpoint, spot.node)
-        and not recorded_parameters(checkpoint, spot.node)
+        and round_robin.is_unchecked(checkpoint, subtree.node)
+        and not recorded_parameters(checkpoint, subtree.node)
     ):
         weights = dict(enumerate(each.detach().view(-1)[:SAMPLED] for each in parameters_of(optimizer)))
-        round_robin.reorder(checkpoint, spot, weights.get)
-    refused = checkpoint.refused.keys() & checkpoint.structure.entries_under([spot.node]) if checkpoint.refused else ()
+        round_robin.reorder(checkpoint, subtree, weights.get)
+    refused = (
+        checkpoint.refused.keys() & checkpoint.structure.entries_under([subtree.node]) if checkpoint.refused else ()
+    )
     return next((checkpoint.refused[index] for index in refused), None)
 
 
@@ -76,8 +78,10 @@ def _is_in_torchs_form(own: Any, optimizer: OptimizerView) -> bool:
     return fits and not any(each is LIVE for each in leaves_of(picture(own)))
 
 
-class _OptimizerFilling:
-    def __init__(self, plan: Plan, optimizer: OptimizerView, own: Any, spot: Spot, path: str, models: Models) -> None:
+class _OptimizerLoad:
+    def __init__(
+        self, plan: Plan, optimizer: OptimizerView, own: Any, subtree: Subtree, path: str, models: Models
+    ) -> None:
         """`own` is its present state. None for one that is in flat shards."""
         self._plan = plan
         self._checkpoint = plan.checkpoint
@@ -89,7 +93,7 @@ class _OptimizerFilling:
         self._own_groups = optimizer.param_groups if own is None else own["param_groups"]
         capture, old = (optimizer.flat or optimizer.optimizer).state_dict, [] if self._is_plain else [own]
         self._handover = Handover(optimizer.optimizer, capture, path or "optimizer", *old)
-        nodes = self._structure.by_label(spot.node)
+        nodes = self._structure.by_label(subtree.node)
         states = self._structure.children(nodes.pop("state"))
         self._changes_engine = (zero.MASTERS in nodes) != optimizer.is_zero
         """Between ZeRO and anything else, which differ in precision and in which parameters they list."""
@@ -97,9 +101,9 @@ class _OptimizerFilling:
         nodes.pop(zero.CHECKED, None)
         extras = [node for key, node in nodes.items() if key != "param_groups"]
         rebuilder = rebuilder_for(self._checkpoint, nodes.values(), plan.placement)
-        self._rest = {key: rebuilder.build(node, joined(spot.path, key)) for key, node in nodes.items()}
+        self._rest = {key: rebuilder.build(node, joined(subtree.path, key)) for key, node in nodes.items()}
         self._were_live = dict(rebuilder.were_live)
-        check_groups(self._checkpoint, self._rest["param_groups"], spot.path)
+        check_groups(self._checkpoint, self._rest["param_groups"], subtree.path)
         self._groups: list[dict[str, Any]] = self._rest["param_groups"]
         self._keys = [key for group in self._groups for key in group["params"]]
         numbers = set(self._keys)
@@ -113,10 +117,10 @@ class _OptimizerFilling:
                 self._ownerless[f"state.{child.label}#{position}"] = ["dict", child.key, child.node]
         self._has_other_tensors = bool(self._structure.entries_under([*extras, *self._ownerless.values()]))
         self._path = path or "optimizer"
-        self._pairing = Pairing(plan, optimizer, spot, self._groups, self._path, models)
+        self._pairing = Pairing(plan, optimizer, subtree, self._groups, self._path, models)
         self._dtypes = Dtypes(self._pairing)
 
-    def schedule(self, survey: Survey) -> None:
+    def schedule(self, state_index: StateIndex) -> None:
         groups = self._optimizer.param_groups
         if len(groups) != len(self._groups):
             self._pairing.problem(
@@ -133,7 +137,7 @@ class _OptimizerFilling:
         self._schedule_masters(sources)
         # Adagrad makes its state for every parameter at once, frozen or not.
         stepped = {sources[n] for n in nodes if (keys := self._structure.by_label(nodes[n])) and "sum" not in keys}
-        plan_trained(self._plan, self._pairing, survey, sources, stepped)
+        plan_trained(self._plan, self._pairing, state_index, sources, stepped)
         state, ownerless = self._schedule_state(nodes)
         is_in_order = len(self._keys) == len(self._parameters) and sources == {n: n for n in range(len(self._keys))}
         self._plan.completions.append(partial(self._complete, state, ownerless, is_in_order))

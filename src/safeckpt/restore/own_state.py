@@ -16,7 +16,7 @@ from safeckpt.core.parallel import dtensors
 from safeckpt.format.structure import joined
 from safeckpt.format.tree import Node, tag_of
 from safeckpt.restore.fit import misfit
-from safeckpt.restore.locating import Spot, matched
+from safeckpt.restore.locating import Subtree, matched
 from safeckpt.restore.optimizer_buffers import room_for_state
 from safeckpt.restore.plan import Plan, loading_into
 from safeckpt.tensorio.read.materialize import build, rebuilder_for
@@ -25,23 +25,23 @@ T = TypeVar("T")
 
 
 class OwnState:
-    def __init__(self, plan: Plan, own: Any, spot: Spot, path: str, optimizers: list[Any]) -> None:
+    def __init__(self, plan: Plan, own: Any, subtree: Subtree, path: str, optimizers: list[Any]) -> None:
         """The stateful objects and the DTensors of the `own` state are planned, to be loaded in place.
 
         `optimizers` are those of the object that gave it.
         """
-        self._plan, self._spot, self._structure = plan, spot, plan.checkpoint.structure
+        self._plan, self._subtree, self._structure = plan, subtree, plan.checkpoint.structure
         self._objects: dict[int, Any] = {}
         self._sharded: dict[int, Tensor] = {}
-        for value, inner, inner_path in self._live_within(own, spot, path, optimizers, set()):
+        for value, inner, inner_path in self._live_within(own, subtree, path, optimizers, set()):
             if isinstance(value, Tensor):
                 self._sharded |= self._stream(value, inner.node, inner_path)
             else:
                 self._objects[id(inner.node)] = value
                 plan.visit(value, inner, inner_path)
-        rebuilder = rebuilder_for(plan.checkpoint, [spot.node], plan.placement, self._sharded, self._objects)
+        rebuilder = rebuilder_for(plan.checkpoint, [subtree.node], plan.placement, self._sharded, self._objects)
         plan.claims.append(addresses_of(containers.nearest_to(own)).copy)
-        self.value = rebuilder.build(spot.node, spot.path)
+        self.value = rebuilder.build(subtree.node, subtree.path)
         self.were_live = rebuilder.were_live
 
     def give_to(self, owner: object, load: Callable[[Any], T]) -> T:
@@ -56,29 +56,29 @@ class OwnState:
             for log, before in logs:
                 containers.with_only(log, before, containers.items_of(before) or {})
         # It expects the states of its live objects, as `load` gives them.
-        nodes = {self._spot.path: self._spot.node}
-        return load(build(self._plan.checkpoint, nodes, self._plan.placement, self._sharded)[self._spot.path])
+        nodes = {self._subtree.path: self._subtree.node}
+        return load(build(self._plan.checkpoint, nodes, self._plan.placement, self._sharded)[self._subtree.path])
 
     def _live_within(
-        self, own: Any, spot: Spot, path: str, optimizers: list[Any], seen: set[int]
-    ) -> Iterator[tuple[Any, Spot, str]]:
+        self, own: Any, subtree: Subtree, path: str, optimizers: list[Any], seen: set[int]
+    ) -> Iterator[tuple[Any, Subtree, str]]:
         """The stateful objects and the DTensors of a state."""
-        is_saved_whole = tag_of(self._structure.resolve(spot.node)) in (None, "object", "registered")
+        is_saved_whole = tag_of(self._structure.resolve(subtree.node)) in (None, "object", "registered")
         if dtensors.is_distributed(own) or (is_stateful(own) and not is_saved_whole):
-            yield own, spot, path
+            yield own, subtree, path
             return
         if id(own) in seen or containers.is_only_scalars(own) or not (items := containers.items_of(own)):
             return
         if (
             internals.imported(*internals.DTENSOR)
             and isinstance(own, Mapping)
-            and self._structure.is_optimizer_state(spot.node)
+            and self._structure.is_optimizer_state(subtree.node)
         ):
-            saved_state = self._structure.by_label(spot.node)["state"]
+            saved_state = self._structure.by_label(subtree.node)["state"]
             items = {"state": room_for_state(self._plan.checkpoint, saved_state, own, optimizers)}
         wanted = {key: item for key, item in items.items() if type(item) not in (*containers.SCALARS, Tensor)}
-        for key, child in matched(self._plan.checkpoint, wanted, spot.node).items() if wanted else ():
-            inner = Spot(child.node, joined(spot.path, child.label))
+        for key, child in matched(self._plan.checkpoint, wanted, subtree.node).items() if wanted else ():
+            inner = Subtree(child.node, joined(subtree.path, child.label))
             yield from self._live_within(items[key], inner, joined(path, child.label), optimizers, seen | {id(own)})
 
     def _stream(self, dtensor: Tensor, node: Node, path: str) -> dict[int, Tensor]:

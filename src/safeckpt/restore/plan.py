@@ -19,7 +19,7 @@ from safeckpt.core.tensors.devices import Placement
 from safeckpt.core.tensors.sharded import Sharded, pieces_to_fill
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, MismatchError, UnsupportedValueError, some_of
 from safeckpt.format.entries import Entry
-from safeckpt.restore.locating import Spot
+from safeckpt.restore.locating import Subtree
 from safeckpt.restore.postcheck import MOST_LISTED, PARTLY_WRITTEN, Findings
 from safeckpt.runtime import collector
 from safeckpt.tensorio.read.checkpoint import Checkpoint
@@ -75,7 +75,7 @@ class Plan:
         self.is_resume = False
         self.claims: list[Callable[[], set[int]]] = []
         """Each gives the addresses of memory that a live object loads into."""
-        self.visit: Callable[[Any, Spot, str], object]
+        self.visit: Callable[[Any, Subtree, str], object]
         """Plans a live object that turns up within another's state."""
         self._warnings: list[str] = []
         self._findings = Findings()

@@ -27,7 +27,7 @@ from safeckpt.errors import MismatchError
 from safeckpt.format.dtypes import DTYPES
 from safeckpt.format.tree import Node, tag_of
 from safeckpt.layouts.opening import open_checkpoint, under
-from safeckpt.restore.locating import Spot, dicts_from
+from safeckpt.restore.locating import Subtree, dicts_from
 from safeckpt.restore.optimizer_records import recorded_parameters
 from safeckpt.runtime import progress
 from safeckpt.runtime.switches import WAY_ON, only_warns
@@ -47,18 +47,18 @@ def is_unchecked(checkpoint: Checkpoint, optimizer: Node) -> bool:
     return MASTERS in parts and CHECKED not in parts and checkpoint.structure.is_optimizer_state(optimizer)
 
 
-def put_right(checkpoint: Checkpoint) -> Checkpoint:
+def with_true_order(checkpoint: Checkpoint) -> Checkpoint:
     """Have it give such state under its true names, or refuse to give it."""
     if not any(f"{MASTERS}." in entry.name for entry in checkpoint.entries):
         return checkpoint
-    for spot in dicts_from(checkpoint.structure, Spot(checkpoint.root, "")):
-        if is_unchecked(checkpoint, spot.node):
+    for subtree in dicts_from(checkpoint.structure, Subtree(checkpoint.root, "")):
+        if is_unchecked(checkpoint, subtree.node):
             with ExitStack() as files:
-                reorder(checkpoint, spot, _saved_weights(checkpoint, spot.node, files))
+                reorder(checkpoint, subtree, _saved_weights(checkpoint, subtree.node, files))
     return checkpoint
 
 
-def reorder(checkpoint: Checkpoint, optimizer: Spot, weight_of: WeightOf) -> None:
+def reorder(checkpoint: Checkpoint, optimizer: Subtree, weight_of: WeightOf) -> None:
     source = dataclasses.replace(checkpoint, relocated={}, refused={})
     groups = list(_groups(source, optimizer.node, cache(weight_of)))
     with progress.counted_by(None):

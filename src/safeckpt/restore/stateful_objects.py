@@ -13,7 +13,7 @@ from safeckpt.core.parallel.optimizers import is_optimizer
 from safeckpt.core.paths import child_path
 from safeckpt.format.structure import joined
 from safeckpt.format.tree import Node
-from safeckpt.restore.locating import Spot, locate
+from safeckpt.restore.locating import Subtree, locate
 from safeckpt.restore.own_state import OwnState
 from safeckpt.restore.plan import Plan, called
 from safeckpt.restore.postcheck import Handover
@@ -43,17 +43,19 @@ def is_checked(target: object) -> bool:
 
 
 class Delegation:
-    def __init__(self, plan: Plan, target: Any, start: Spot, path: str, *, is_found: bool) -> None:
+    def __init__(self, plan: Plan, target: Any, start: Subtree, path: str, *, is_found: bool) -> None:
         """`is_found` says that `start` was reached by the target's own key, so that only a misfit sends us further."""
         self._plan, self._target, self._path = plan, target, path
         self._structure = plan.checkpoint.structure
         self._own = None if _starts_when_asked(target) else target.state_dict()
-        self.spot = start
+        self.subtree = start
         if isinstance(self._own, Mapping):
             keys, here = _labels(self._own), self._saved_keys(start.node)
             if not (keys & here if is_found else keys <= here):
-                self.spot = locate(plan.checkpoint, start, lambda node: (len(keys & self._saved_keys(node)),)) or start
-        self.spot = Spot(self._structure.resolve(self.spot.node), self.spot.path)
+                self.subtree = (
+                    locate(plan.checkpoint, start, lambda node: (len(keys & self._saved_keys(node)),)) or start
+                )
+        self.subtree = Subtree(self._structure.resolve(self.subtree.node), self.subtree.path)
 
     def _saved_keys(self, node: Node) -> set[str]:
         return {child.label for child in self._structure.contents(node)}
@@ -63,7 +65,7 @@ class Delegation:
         if isinstance(own, Mapping) and not self._keys_fit(own):
             return
         optimizers = [held for held in getattr(target, "__dict__", {}).values() if is_optimizer(held)]
-        saved, excused = OwnState(plan, own, self.spot, self._path, optimizers), list[Any]()
+        saved, excused = OwnState(plan, own, self.subtree, self._path, optimizers), list[Any]()
         if isinstance(own, Mapping) and isinstance(state := saved.value, dict) and not plan.strict:
             # Those that the checkpoint lacks, and all where the target has no state, as a disabled GradScaler.
             excused = [key for key in own if key not in state] if own else list(state)
@@ -76,24 +78,26 @@ class Delegation:
         plan.completions.append(partial(saved.give_to, target, target.load_state_dict))
 
     def _keys_fit(self, own: Mapping[Any, Any]) -> bool:
-        plan, target, keys, saved = self._plan, self._target, _labels(own), self._saved_keys(self.spot.node)
+        plan, target, keys, saved = self._plan, self._target, _labels(own), self._saved_keys(self.subtree.node)
         is_fixed = isinstance(target, (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler))
-        if not is_fixed and (keys <= saved or self._mends_keys(own)):  # the keys of other objects may grow as they run
+        if not is_fixed and (keys <= saved or self._fixes_keys(own)):  # the keys of other objects may grow as they run
             return True
         if keys and keys.isdisjoint(saved):
             plan.problems.append(f"The checkpoint has no state of a {type(target).__name__} for {called(self._path)}.")
             return False
         if is_fixed:
-            self._compare_fixed_keys(own, self.spot.node, self._path)
+            self._compare_fixed_keys(own, self.subtree.node, self._path)
         else:
             plan.report.missing.extend(joined(self._path, key) for key in sorted(keys - saved))
         return True
 
-    def _mends_keys(self, own: Mapping[Any, Any]) -> bool:
+    def _fixes_keys(self, own: Mapping[Any, Any]) -> bool:
         """Whether a copy of the target makes up for the keys that the saved state lacks, as in a version upgrade."""
-        if not self._structure.is_mapping(self.spot.node) or (copy := small_copy(self._target)) is None:
+        if not self._structure.is_mapping(self.subtree.node) or (copy := small_copy(self._target)) is None:
             return False
-        state = build(self._plan.checkpoint, {self.spot.path: self.spot.node}, self._plan.placement)[self.spot.path]
+        state = build(self._plan.checkpoint, {self.subtree.path: self.subtree.node}, self._plan.placement)[
+            self.subtree.path
+        ]
         is_upgrade = any(
             "version" in str(key).lower() and not same(picture(state[key]), picture(own[key]))
             for key in own

@@ -12,16 +12,16 @@ from torch import Tensor, nn
 
 from safeckpt.core import containers
 from safeckpt.core.comparison import picture, same
-from safeckpt.core.in_place_update import Refilling, addresses_of
+from safeckpt.core.in_place_update import InPlaceUpdate, addresses_of
 from safeckpt.core.kinds import classes, registry
 from safeckpt.core.kinds.classes import is_stateful
 from safeckpt.core.parallel.optimizers import is_optimizer
 from safeckpt.core.paths import child_path
-from safeckpt.core.state_index import Survey
+from safeckpt.core.state_index import StateIndex
 from safeckpt.errors import some_of
 from safeckpt.format.structure import Child, joined
 from safeckpt.format.tree import Node, tag_of
-from safeckpt.restore.locating import Spot, matched
+from safeckpt.restore.locating import Subtree, matched
 from safeckpt.restore.modules import plan_module, plan_tensors
 from safeckpt.restore.optimizer_parameters import plan_beside_delegation
 from safeckpt.restore.optimizers import plan_optimizer
@@ -115,9 +115,9 @@ def can_be_filled(value: Any) -> bool:
     return not isinstance(value, tuple) and bool(containers.items_of(value))
 
 
-def plan_target(plan: Plan, target: Any, start: Spot) -> None:
+def plan_target(plan: Plan, target: Any, start: Subtree) -> None:
     with collector.paused(len(plan.checkpoint.entries)):
-        walk = _Walk(plan, Survey({"": target}))
+        walk = _Walk(plan, StateIndex({"": target}))
         walk.finish(target, walk.visit(target, start, ""))
 
 
@@ -126,71 +126,73 @@ def plan_entries(plan: Plan, entries: dict[str, Any], beside: Mapping[str, nn.Mo
 
     The modules `beside` them are not loaded, and name the optimizers' parameters.
     """
-    walk = _Walk(plan, Survey(entries, beside.values()))
+    walk = _Walk(plan, StateIndex(entries, beside.values()))
     saved = plan.checkpoint.structure.by_label(plan.checkpoint.root)
-    walk.models = {key: (module, Spot(saved[key], key)) for key, module in beside.items() if key in saved}
+    walk.models = {key: (module, Subtree(saved[key], key)) for key, module in beside.items() if key in saved}
     with collector.paused(len(plan.checkpoint.entries)):
-        walk.finish(entries, walk.container(entries, Spot(plan.checkpoint.root, ""), "", among_data=False))
+        walk.finish(entries, walk.container(entries, Subtree(plan.checkpoint.root, ""), "", among_data=False))
 
 
 class _Walk:
-    def __init__(self, plan: Plan, survey: Survey) -> None:
+    def __init__(self, plan: Plan, state_index: StateIndex) -> None:
         self._plan = plan
-        self._survey = survey
-        plan.prefers_masters |= bool(survey.optimizers)
+        self._state_index = state_index
+        plan.prefers_masters |= bool(state_index.optimizers)
         plan.visit = self.visit
         self._structure = plan.checkpoint.structure
         self._is_live = _Liveness()
-        self._refilling = Refilling(self._taken, are_entries_apart=plan.checkpoint.has_entry_files)
+        self._update = InPlaceUpdate(self._taken, are_entries_apart=plan.checkpoint.has_entry_files)
         self._data: dict[str, Node] = {}
         self._loaded: dict[str, Any] = {}
         self._visited: dict[tuple[int, int], object] = {}
-        self.models: dict[str, tuple[nn.Module, Spot]] = {}
-        self._optimizers: list[tuple[Any, Spot, str]] = []
+        self.models: dict[str, tuple[nn.Module, Subtree]] = {}
+        self._optimizers: list[tuple[Any, Subtree, str]] = []
 
     def _taken(self) -> set[int]:
-        return addresses_of(self._survey.held_by_models()).union(*(claim() for claim in self._plan.claims))
+        return addresses_of(self._state_index.held_by_models()).union(*(claim() for claim in self._plan.claims))
 
-    def visit(self, target: Any, spot: Spot, path: str, among_data: bool = False) -> _Outcome:
+    def visit(self, target: Any, subtree: Subtree, path: str, among_data: bool = False) -> _Outcome:
         if is_stateful(target):
-            self._stateful(target, spot, path)
+            self._stateful(target, subtree, path)
         elif type(target) in _GENERATORS:
-            self._generator(target, spot, path)
+            self._generator(target, subtree, path)
         elif isinstance(target, Tensor):
             parent, _, name = (path or "tensor").rpartition(".")
-            plan_tensors(self._plan, {name: target}, Spot(["dict", name, spot.node], spot.path), parent)
+            plan_tensors(self._plan, {name: target}, Subtree(["dict", name, subtree.node], subtree.path), parent)
         elif _Pickled.suits(target):
-            node = self._structure.resolve(spot.node)
-            self._stateful(_Pickled(target), Spot(node[-1] if tag_of(node) == "object" else node, spot.path), path)
+            node = self._structure.resolve(subtree.node)
+            self._stateful(
+                _Pickled(target), Subtree(node[-1] if tag_of(node) == "object" else node, subtree.path), path
+            )
         elif not among_data and isinstance(target, Mapping) and _is_state_dict(target):
-            plan_tensors(self._plan, target, Spot(self._structure.as_mapping(spot.node), spot.path), path)
+            plan_tensors(self._plan, target, Subtree(self._structure.as_mapping(subtree.node), subtree.path), path)
         elif path or self._is_live(target) or not isinstance(target, (list, np.ndarray, deque)):
-            return self.container(target, spot, path, among_data=among_data)
+            return self.container(target, subtree, path, among_data=among_data)
         else:
-            return self._data_at(target, spot.node, path)
+            return self._data_at(target, subtree.node, path)
         return lambda: target
 
-    def _stateful(self, target: Any, spot: Spot, path: str) -> None:
-        node = self._structure.resolve(spot.node)
+    def _stateful(self, target: Any, subtree: Subtree, path: str) -> None:
+        node = self._structure.resolve(subtree.node)
         if (key := (id(target), id(node))) in self._visited:
             return
         self._visited[key] = target, node  # held, so that their ids are not reused
         if isinstance(target, nn.Module):
-            self.models[path] = target, plan_module(self._plan, target, spot, path)
+            self.models[path] = target, plan_module(self._plan, target, subtree, path)
         elif is_optimizer(target):
-            self._optimizers.append((target, spot, path))
+            self._optimizers.append((target, subtree, path))
         else:
-            Delegation(self._plan, target, spot, path, is_found=bool(path)).schedule()
+            Delegation(self._plan, target, subtree, path, is_found=bool(path)).schedule()
 
     def finish(self, target: Any, outcome: _Outcome) -> None:
         plan = self._plan
         # After the modules, which name the parameters and may yet have to give them memory.
-        for optimizer, spot, path in self._optimizers:
+        for optimizer, subtree, path in self._optimizers:
             with loading_into(path):
-                view = self._survey.view_of(optimizer)
-                if not plan_optimizer(plan, view, spot, path, self.models, self._survey):
-                    delegation = Delegation(plan, optimizer, spot, path, is_found=bool(path))
-                    plan_beside_delegation(plan, view, delegation.spot, path, self.models, self._survey)
+                view = self._state_index.view_of(optimizer)
+                if not plan_optimizer(plan, view, subtree, path, self.models, self._state_index):
+                    delegation = Delegation(plan, optimizer, subtree, path, is_found=bool(path))
+                    plan_beside_delegation(plan, view, delegation.subtree, path, self.models, self._state_index)
                     delegation.schedule()
         if self._data:
             self._loaded = build(plan.checkpoint, self._data, plan.placement)
@@ -203,9 +205,9 @@ class _Walk:
             findings.problems.append(
                 f"The target is a {type(target).__name__}, which cannot take the saved values. Put it in a dict."
             )
-        elif self._refilling.replaced:
+        elif self._update.replaced:
             self._plan.warn(
-                f"{some_of(self._refilling.replaced)} could not be filled in place: saved in another shape or dtype, "
+                f"{some_of(self._update.replaced)} could not be filled in place: saved in another shape or dtype, "
                 "or held under another entry too. Whatever else holds the old object does not follow the new one."
             )
 
@@ -213,12 +215,12 @@ class _Walk:
         while path in self._data:  # as for the keys 1 and "1"
             path += "~"
         self._data[path] = node
-        return lambda: self._refilling.refill(old, self._loaded[path], path)
+        return lambda: self._update.refill(old, self._loaded[path], path)
 
-    def container(self, target: Any, spot: Spot, path: str, *, among_data: bool) -> _Outcome:
+    def container(self, target: Any, subtree: Subtree, path: str, *, among_data: bool) -> _Outcome:
         plan, items = self._plan, containers.items_of(target) or {}
         among_data = among_data or _holds_data(target)
-        saved = matched(plan.checkpoint, items, spot.node)
+        saved = matched(plan.checkpoint, items, subtree.node)
         live = {key for key, item in items.items() if self._is_live(item, among_data)}
         # Where only data would have been, as beside a generator in a namespace, items may come and go as data does.
         is_open = (
@@ -230,13 +232,13 @@ class _Walk:
         for position, (key, item) in enumerate(items.items()):
             inner = child_path(path, key, position)
             if key in saved and key in live:
-                place = Spot(saved[key].node, joined(spot.path, saved[key].label))
+                place = Subtree(saved[key].node, joined(subtree.path, saved[key].label))
                 outcomes[key] = self.visit(item, place, inner, among_data)
             elif key in saved:
                 outcomes[key] = self._data_at(item, saved[key].node, inner)
             elif key in live or not is_open:
                 plan.report.missing.append(inner)
-        children, taken = self._structure.contents(spot.node), Counter(child.label for child in saved.values())
+        children, taken = self._structure.contents(subtree.node), Counter(child.label for child in saved.values())
         for child in children:
             if taken[child.label]:
                 taken[child.label] -= 1
@@ -250,7 +252,7 @@ class _Walk:
             plan.problems.append("Nothing at all would be loaded, other than plain values.")
         if len(saved) < len(items):
             held = some_of([child.label for child in children], 10) or "no entries"
-            plan.hints.append(f"{repr(spot.path) if spot.path else 'The checkpoint'} holds {held}.")
+            plan.hints.append(f"{repr(subtree.path) if subtree.path else 'The checkpoint'} holds {held}.")
         if keys := {key: child for key, child in saved.items() if isinstance(key, Tensor)}:
             plan.checks.append(partial(self._check_order, keys, path))
 
@@ -275,9 +277,9 @@ class _Walk:
                 )
                 return
 
-    def _generator(self, target: Any, spot: Spot, path: str) -> None:
+    def _generator(self, target: Any, subtree: Subtree, path: str) -> None:
         """Others, such as a DataLoader, hold the generator too, so replacing it would not restore them."""
-        saved = build(self._plan.checkpoint, {path: spot.node})[path]
+        saved = build(self._plan.checkpoint, {path: subtree.node})[path]
         if type(saved) is not type(target):
             self._plan.problems.append(
                 f"{called(path)} is a {type(saved).__name__} in the checkpoint, not a generator."

@@ -85,7 +85,7 @@ def load_leniently(module: nn.Module, state: Mapping[str, Any]) -> tuple[list[st
     return list(getattr(result, "missing_keys", ())), list(getattr(result, "unexpected_keys", ()))
 
 
-def rehearse(
+def try_on_copy(
     module: nn.Module, name: str, values: Mapping[str, Any], versions: Mapping[str, Any] | None
 ) -> tuple[list[str], list[str]]:
     """Load into a copy on the CPU, to learn what the module's code makes of keys that do not match.
@@ -97,10 +97,10 @@ def rehearse(
     for inner in module.modules():
         for value in (*internals.own_tensors(inner).values(), *vars(inner).values()):
             if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
-                is_hollow = value.is_meta or isinstance(value, Sharded)
+                is_placeholder = value.is_meta or isinstance(value, Sharded)
                 data = (
                     torch.zeros(value.shape, dtype=value.dtype, device="cpu")
-                    if is_hollow
+                    if is_placeholder
                     else value.detach().to("cpu", copy=True)
                 )
                 copies[id(value)] = nn.Parameter(data, value.requires_grad) if isinstance(value, nn.Parameter) else data

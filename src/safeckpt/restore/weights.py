@@ -19,7 +19,7 @@ from safeckpt.pretrained import conversion
 from safeckpt.restore import trial_load
 from safeckpt.restore.fit import Ties, holds_plain_values, misfit
 from safeckpt.restore.keys import KeyMatch, likely_cause, other_parametrization
-from safeckpt.restore.locating import Spot
+from safeckpt.restore.locating import Subtree
 from safeckpt.restore.meta import materialize
 from safeckpt.restore.own_state import OwnState
 from safeckpt.restore.plan import Plan, called
@@ -65,18 +65,18 @@ class Weights:
         return len(shaped), len(set(map(self.ties.home, found)))
 
 
-class Filling:
+class WeightsLoad:
     """One saved dict against one target. Making it changes nothing."""
 
     def __init__(
-        self, weights: Weights, checkpoint: Checkpoint, spot: Spot, computed: Mapping[str, Tensor] | None = None
+        self, weights: Weights, checkpoint: Checkpoint, subtree: Subtree, computed: Mapping[str, Tensor] | None = None
     ) -> None:
         """`computed` has values for buffers that no file holds, should they be on the meta device."""
         self._weights = weights
         self._checkpoint = checkpoint
-        self._spot = spot
+        self._subtree = subtree
         self._computed = computed or {}
-        labels = checkpoint.structure.by_label(spot.node)
+        labels = checkpoint.structure.by_label(subtree.node)
         self._match = weights.match(labels)
         self.saved = {name: labels[key] for key, name in self._match.names.items()}
         self._guessed = {name for key, name in self._match.names.items() if key in checkpoint.guessed_ties}
@@ -107,8 +107,8 @@ class Filling:
         self.unexpected = [name for name in self.saved if name not in weights.expected]
         self._before, self._hooked = trial_load.hooked_modules(weights.model) if weights.model is not None else ({}, {})
         self._versions = self._read_versions()
-        self._mended: set[str] = set()
-        self._rehearse_differences()
+        self._fixed: set[str] = set()
+        self._try_load_hooks()
 
     def _follow_offloaded_ties(self) -> None:
         """Offloading unties weights, of which a Hub file has only one."""
@@ -125,7 +125,7 @@ class Filling:
         extra = [name for name in self.saved if name not in expected]
         spare = conversion.obsolete_keys(model, extra)
         # What safeckpt saved from a live model is a run to resume, and none of it is spare.
-        if self._checkpoint.format != "safeckpt" or self._checkpoint.structure.versions(self._spot.node) is None:
+        if self._checkpoint.format != "safeckpt" or self._checkpoint.structure.versions(self._subtree.node) is None:
             heads = conversion.other_heads(model, [name for name in extra if name not in spare], list(labels))
             self.other_heads = {name: self.saved[name] for name in heads}
             spare.update(self.other_heads)
@@ -133,7 +133,7 @@ class Filling:
         self.saved = {name: node for name, node in self.saved.items() if name not in spare}
 
     def _read_versions(self) -> dict[str, Any] | None:
-        node, model = self._checkpoint.structure.versions(self._spot.node), self._weights.model
+        node, model = self._checkpoint.structure.versions(self._subtree.node), self._weights.model
         if node is None or model is None or not self._hooked:
             return None
         modules = [name for name, _ in model.named_modules(remove_duplicate=False)]
@@ -142,25 +142,25 @@ class Filling:
             raise CorruptCheckpointError(f"{self._checkpoint.name}: its list of modules is not valid. {RESTORE}")
         return self._match.versions(versions, modules)
 
-    def _rehearse_differences(self) -> None:
-        """Where a module's own code might mend what differs, let it try on a copy, and take its word."""
+    def _try_load_hooks(self) -> None:
+        """Where a module's own code might fix what differs, let it try on a copy, and take its word."""
         differing: dict[str | None, set[str]] = defaultdict(set)
         for name in (*self.missing, *self.unexpected, *self._misfits):
             differing[trial_load.outermost(self._hooked, name)].add(name)
-        self._failed_rehearsals: list[str] = []
+        self._failed_trials: list[str] = []
         for scope, names in differing.items():
             if scope is None:
                 continue
             inside = {k: v for k, v in self.saved.items() if trial_load.outermost(self._hooked, k) == scope}
             values = build(self._checkpoint, inside)
             try:
-                missing, unexpected = trial_load.rehearse(self._hooked[scope], scope, values, self._versions)
+                missing, unexpected = trial_load.try_on_copy(self._hooked[scope], scope, values, self._versions)
             except Exception as error:  # the differences stand, and the error goes into the report with them
                 if names.isdisjoint(self._misfits):
-                    self._failed_rehearsals.append(f"The load hooks of {called(scope)} raised {error!r}.")
+                    self._failed_trials.append(f"The load hooks of {called(scope)} raised {error!r}.")
                 continue
             excused = {*self._settled.covered, *self._spared, *self._apart}
-            self._mended |= names
+            self._fixed |= names
             self.missing = [k for k in self.missing if k not in names] + [k for k in missing if k not in excused]
             self.unexpected = [k for k in self.unexpected if k not in names] + unexpected
             # torch itself checks shapes only, so a clash of dtypes stands.
@@ -185,7 +185,7 @@ class Filling:
         plan.report.unexpected.extend(named(self.unexpected))
         plan.report.ignored.extend(named(self.ignored))
         plan.problems += [f"{joined(path, name)!r} {reason}." for name, reason in self._misfits.items()]
-        plan.problems += self._failed_rehearsals
+        plan.problems += self._failed_trials
         plan.problems += [
             f"The target ties {joined(path, name)!r} to {joined(path, source)!r}, and the checkpoint has different "
             "values for them. Untie them in the target."
@@ -202,7 +202,7 @@ class Filling:
         if hint := other_parametrization(self.missing, self.unexpected):
             plan.hints.append(hint)
             plan.is_lenience_safe = False
-        elif hint := likely_cause(self.missing, self.unexpected, self._spot.path):
+        elif hint := likely_cause(self.missing, self.unexpected, self._subtree.path):
             plan.hints.append(hint)
         if not plan.problems:
             self._schedule(plan, path)
@@ -224,7 +224,7 @@ class Filling:
         # Extra state may hold live objects, unless it has been through transformers' converter.
         own = {name: weights.expected.get(name) for name in others if self._checkpoint is plan.checkpoint}
         extra = OwnState(
-            plan, own, Spot(["dict", *chain(*((name, others[name]) for name in own))], self._spot.path), path, []
+            plan, own, Subtree(["dict", *chain(*((name, others[name]) for name in own))], self._subtree.path), path, []
         )
         values = build(self._checkpoint, tensors) | extra.value
         values |= build(
@@ -243,7 +243,7 @@ class Filling:
             for name, entry in streamed.items():
                 plan.stream(self._checkpoint, entry, receivers[name])
             handed = {
-                name: value for name, value in values.items() if name in weights.expected and name not in self._mended
+                name: value for name, value in values.items() if name in weights.expected and name not in self._fixed
             }
             # Code of the model's own, or of whatever else is being loaded, may give it other tensors.
             is_left_alone = len(plan.completions) == 1 and not (values or self._hooked)

@@ -74,9 +74,9 @@ class RunFolder(Folder):
         }
 
     def without_rename(self) -> "RunFolder":
-        twin = UnrenamedRunFolder(self.root)
-        vars(twin).update(vars(self))
-        return twin
+        shadow = UnrenamedRunFolder(self.root)
+        vars(shadow).update(vars(self))
+        return shadow
 
     def unfinished(self) -> dict[int, str]:
         """The saves that are under way, or that a kill has cut off."""

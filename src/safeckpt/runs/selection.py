@@ -14,7 +14,7 @@ from safeckpt.runs.run_dir import RunFolder
 from safeckpt.runtime.progress import shown
 from safeckpt.storage import fs
 from safeckpt.storage.common.retrying import retrying
-from safeckpt.storage.locations import Place, StorageOptions, located, path_of
+from safeckpt.storage.locations import PathOrFile, StorageOptions, path_of, resolve
 from safeckpt.tensorio import in_flight
 
 logger = logging.getLogger("safeckpt")
@@ -25,7 +25,7 @@ _ATTEMPTS = 10
 _HANDMADE = ("step_", "step-", "epoch_", "epoch-")
 
 
-def root_path(root: Place) -> str:
+def root_path(root: PathOrFile) -> str:
     path = path_of(root)
     if path is None:
         raise TypeError(f"root takes the path of a folder, not a {type(root).__name__}.")
@@ -59,7 +59,7 @@ def warn_of_fallback(faults: Mapping[int, str], step: int, path: str) -> None:
     )
 
 
-def latest(root: Place, *, progress: bool | None = None, storage_options: StorageOptions = None) -> str | None:
+def latest(root: PathOrFile, *, progress: bool | None = None, storage_options: StorageOptions = None) -> str | None:
     """The path of the newest sound checkpoint in `root`. None if `root` holds no checkpoint, or does not exist.
 
     It checks every checksum, warns of what it passes over, and changes nothing. It serves the output of a
@@ -68,7 +68,7 @@ def latest(root: Place, *, progress: bool | None = None, storage_options: Storag
     Raises:
         CorruptCheckpointError: There are checkpoints, and each is damaged, half written or NaN.
     """
-    folder, *rivals = runs_in(root_path(located(root, storage_options)))
+    folder, *rivals = runs_in(root_path(resolve(root, storage_options)))
     if rivals:
         kinds = some_of([f"{each.prefix}N" for each in (folder, *rivals)])
         raise CheckpointError(f"{folder.root}: it holds {kinds}, and which is the newest is not known. Choose one.")

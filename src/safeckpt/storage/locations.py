@@ -14,14 +14,14 @@ from safeckpt.storage.common.streams import SeekableSource, SpooledSource, Strea
 from safeckpt.storage.remote.secrets import parts_of, without_credentials
 from safeckpt.storage.remote.url import Url
 
-Place: TypeAlias = str | bytes | os.PathLike[str] | IO[bytes]
+PathOrFile: TypeAlias = str | bytes | os.PathLike[str] | IO[bytes]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 P = TypeVar("P")
 
 HUB = "hf://"
 
 
-def located(f: P, storage_options: StorageOptions) -> P | str:
+def resolve(f: P, storage_options: StorageOptions) -> P | str:
     """`f`, bound to its store if it is a URL. The options do nothing for any other place."""
     if storage_options is not None and not isinstance(storage_options, Mapping):
         raise TypeError(f"storage_options takes a dict, not a {type(storage_options).__name__}.")
@@ -47,9 +47,9 @@ def located(f: P, storage_options: StorageOptions) -> P | str:
     return connect(url, {**own, **(storage_options or {})})
 
 
-def path_of(f: Place) -> str | None:
+def path_of(f: PathOrFile) -> str | None:
     """The path or the `Url` that `f` names. None for a file object."""
-    if isinstance(f := located(f, None), Url):
+    if isinstance(f := resolve(f, None), Url):
         return f
     if not isinstance(f, (str, bytes, os.PathLike)):
         return None
@@ -63,7 +63,7 @@ def path_of(f: Place) -> str | None:
     return os.path.expanduser(path)
 
 
-def on_disk(f: Place, instead: str) -> str:
+def on_disk(f: PathOrFile, instead: str) -> str:
     """For code that needs a real folder."""
     if (path := path_of(f)) is None:
         raise TypeError(f"Expected the path of a folder, but got a {type(f).__name__}.")
@@ -72,7 +72,7 @@ def on_disk(f: Place, instead: str) -> str:
     return path
 
 
-def persisting(action: Callable[[], P], *places: object) -> P:
+def retrying_paths(action: Callable[[], P], *places: object) -> P:
     """Start over after a passing failure, or if a file is replaced under a reader. A file object gets one chance."""
     return retrying(action) if all(isinstance(f, (str, bytes, os.PathLike)) for f in places) else action()
 
@@ -86,7 +86,7 @@ def _binary_file(f: Any, method: str, mode: str) -> Any:
 
 
 @contextmanager
-def open_source(f: Place) -> Iterator[Source]:
+def open_source(f: PathOrFile) -> Iterator[Source]:
     path = path_of(f)
     with ExitStack() as stack:
         if path is not None:
@@ -98,7 +98,7 @@ def open_source(f: Place) -> Iterator[Source]:
 
 
 @contextmanager
-def open_sink(f: Place, size: int, *, durable: bool) -> Iterator[Sink]:
+def open_sink(f: PathOrFile, size: int, *, durable: bool) -> Iterator[Sink]:
     path = path_of(f)
     if path is not None and (isinstance(path, Url) or os.path.isfile(path) or not os.path.exists(path)):
         with fs.atomic_file(path, size, durable=durable) as atomic:

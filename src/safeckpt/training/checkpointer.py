@@ -10,18 +10,18 @@ from typing import Any
 
 from safeckpt.core.parallel import zero
 from safeckpt.core.parallel.modules import engines_in
-from safeckpt.core.state_index import Survey
+from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.devices import rank_and_count
 from safeckpt.dataloader.worker_signals import STOP_SIGNALS
-from safeckpt.distributed.rank_groups import USUAL_TIMEOUT, Team, checked_timeout
+from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT, RankGroups, checked_timeout
 from safeckpt.runs.retention import Retention, whole_number
 from safeckpt.runs.run_dir import RunFolder
 from safeckpt.runs.selection import root_path
 from safeckpt.storage import fs
-from safeckpt.storage.locations import Place, StorageOptions, located
+from safeckpt.storage.locations import PathOrFile, StorageOptions, resolve
 from safeckpt.training import frozen_base
 from safeckpt.training.dry_run import DryRun, refuse_layouts
-from safeckpt.training.request import MODEL, Parcel, check_state, refuse_stand_ins
+from safeckpt.training.request import MODEL, SaveRequest, check_state, refuse_stand_ins
 from safeckpt.training.resuming import Resume
 from safeckpt.training.run import Run
 from safeckpt.training.save_plan import check_savable
@@ -56,7 +56,7 @@ class Checkpointer:
 
     def __init__(
         self,
-        root: Place,
+        root: PathOrFile,
         state: Mapping[str, Any],
         *,
         every: int | timedelta | None = None,
@@ -67,13 +67,13 @@ class Checkpointer:
         mode: str = "min",
         background: bool = True,
         signals: Iterable[int] = STOP_SIGNALS,
-        timeout: float | timedelta = USUAL_TIMEOUT,
+        timeout: float | timedelta = DEFAULT_TIMEOUT,
         progress: bool | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
         check_state(state)
         refuse_stand_ins(state)
-        self._folder = RunFolder(fs.absolute(root_path(located(root, storage_options))))
+        self._folder = RunFolder(fs.absolute(root_path(resolve(root, storage_options))))
         self._state = state
         self._retention = Retention(keep_last, keep_every, keep_best, metric, mode)
         self._schedule = Schedule(every, keep_every)
@@ -160,17 +160,17 @@ class Checkpointer:
 
     def _open(self) -> Run:
         if self._run is None:
-            self._masks = Survey(self._state).masks()
+            self._masks = StateIndex(self._state).masks()
             frozen_base.note(self._state.get(MODEL))
             with ExitStack() as unless_open:
-                team = Team(self._timeout)
-                unless_open.callback(team.close)
-                team.ranks.together("the start of the run", lambda: refuse_layouts(self._state))
+                groups = RankGroups(self._timeout)
+                unless_open.callback(groups.close)
+                groups.ranks.run_on_all("the start of the run", lambda: refuse_layouts(self._state))
                 self._dry_run = DryRun(self._state)
-                self._run = Run(self._folder, team, self._progress)
+                self._run = Run(self._folder, groups, self._progress)
                 unless_open.pop_all()
             self._watch = SignalWatch(self._signals)
-            self._let_go = weakref.finalize(self, _let_go, self._run, team, self._watch)
+            self._let_go = weakref.finalize(self, _let_go, self._run, groups, self._watch)
             self._schedule.restart_clock()
         return self._run
 
@@ -207,7 +207,7 @@ class Checkpointer:
 
     def _look_ahead(self, run: Run, call: str) -> None:
         """Say after the first step what would otherwise come out hours later."""
-        check_savable(Parcel(self._state), self._dry_run, run.ranks, call)
+        check_savable(SaveRequest(self._state), self._dry_run, run.ranks, call)
         self._dry_run = None
         if not self._resumed and run.ranks.rank == 0 and (found := self._folder.checkpoints()):
             logger.warning(
@@ -229,11 +229,11 @@ class Checkpointer:
     def _save(self, run: Run, step: int, metrics: Mapping[str, Any] | None, *, in_background: bool) -> None:
         numbers: dict[str, float] = {}
         # Rank 0's count, but a score that only another rank has is still one.
-        for theirs in reversed(run.ranks.together(f"the save of step {step}", lambda: _as_numbers(metrics))):
+        for theirs in reversed(run.ranks.run_on_all(f"the save of step {step}", lambda: _as_numbers(metrics))):
             numbers |= theirs
         self._scored = self._has_score(numbers) or (self._scored and step == self._saved)
         self._note_score(step, numbers)
-        engines = (engine for _, module in Survey(self._state).modules for engine in engines_in(module))
+        engines = (engine for _, module in StateIndex(self._state).modules for engine in engines_in(module))
         if run.ranks.rank == 0 and any(map(zero.is_accumulating, engines)):
             logger.warning(
                 "Step %d is saved while DeepSpeed is accumulating gradients, which a resume will lack. Count "
@@ -242,7 +242,7 @@ class Checkpointer:
             )
         self._saved = None
         with run.staged(step):
-            run.commit(Parcel(self._state, self._masks), self._retention, numbers, in_background=in_background)
+            run.commit(SaveRequest(self._state, self._masks), self._retention, numbers, in_background=in_background)
         self._saved = step
         self._schedule.restart_clock()
 
@@ -258,9 +258,9 @@ class Checkpointer:
             )
 
 
-def _let_go(run: Run, team: Team, watch: SignalWatch) -> None:
+def _let_go(run: Run, groups: RankGroups, watch: SignalWatch) -> None:
     watch.close()
-    run.release(then=team.close)
+    run.release(then=groups.close)
 
 
 def _as_numbers(metrics: Mapping[str, Any] | None) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 import math
 
-from safeckpt.distributed.rank_groups import Team
+from safeckpt.distributed.rank_groups import RankGroups
 from safeckpt.errors import CheckpointError, CorruptCheckpointError
 from safeckpt.layouts.framework import check_stock, is_stock, refuse_engines_own
 from safeckpt.layouts.huggingface import training_members
@@ -15,20 +15,20 @@ from safeckpt.tensorio import in_flight
 _CALL = "the choice of a checkpoint"
 
 
-def newest_for_all(folder: RunFolder, team: Team, progress: bool | None) -> tuple[int, str] | None:
+def newest_for_all(folder: RunFolder, groups: RankGroups, progress: bool | None) -> tuple[int, str] | None:
     """The step and the path of the newest checkpoint that is sound on every node. It changes nothing."""
     at_most = math.inf
 
     def own_newest() -> int | None:
-        if team.each_node and not team.checks_files:
+        if groups.each_node and not groups.checks_files:
             return None
         # Where all see one folder, each reads its share of the files.
-        share = ALL if team.each_node else slice(team.ranks.rank, None, team.ranks.count)
+        share = ALL if groups.each_node else slice(groups.ranks.rank, None, groups.ranks.count)
         found = newest_sound(folder, progress, at_most, share)
         return -1 if found is None else found[0]
 
     while True:
-        steps = {step for step in team.ranks.together(_CALL, own_newest) if step is not None}
+        steps = {step for step in groups.ranks.run_on_all(_CALL, own_newest) if step is not None}
         if steps == {-1} and at_most == math.inf:
             return None
         if -1 in steps:
@@ -41,7 +41,7 @@ def newest_for_all(folder: RunFolder, team: Team, progress: bool | None) -> tupl
         at_most = min(steps)
 
 
-def admit(path: str, team: Team) -> str:
+def admit(path: str, groups: RankGroups) -> str:
     """Check what loading its entries will not, and return the folder to load from."""
 
     def check() -> int | None:
@@ -51,12 +51,12 @@ def admit(path: str, team: Team) -> str:
             check_stock(path)
             return None
         manifest = read_manifest(current(path))
-        if team.checks_files:
+        if groups.checks_files:
             check_complete(current(path), manifest)
             check_side_files(current(path), manifest)
         return manifest.step
 
-    if len(steps := set(team.ranks.together(_CALL, check))) > 1:
+    if len(steps := set(groups.ranks.run_on_all(_CALL, check))) > 1:
         raise CheckpointError(
             f"{path}: the ranks were given different checkpoints, of steps {sorted(steps, key=str)}. Give all the "
             "same one, or let the framework pick the newest."

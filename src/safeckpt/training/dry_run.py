@@ -11,12 +11,12 @@ from safeckpt.core import generators
 from safeckpt.core.flat import Flat
 from safeckpt.core.flatten import flatten
 from safeckpt.core.parallel.wrappers import unwrap
-from safeckpt.core.state_index import Survey
+from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.devices import Placement
 from safeckpt.errors import CheckpointError, UnsupportedValueError
 from safeckpt.format.tree import Node, tag_of
 from safeckpt.pretrained.adapters import has_adapters
-from safeckpt.restore.locating import Spot
+from safeckpt.restore.locating import Subtree
 from safeckpt.restore.plan import Plan
 from safeckpt.restore.stateful_objects import is_checked
 from safeckpt.restore.targets import plan_entries, plan_target
@@ -24,7 +24,7 @@ from safeckpt.restore.trial_load import small_copy
 from safeckpt.runtime.switches import WAY_ON, only_warns
 from safeckpt.tensorio.read.checkpoint import Checkpoint
 from safeckpt.tensorio.read.in_memory import MemoryPart
-from safeckpt.training.request import AS_THE_FIRST, MODEL, implied_by_engines
+from safeckpt.training.request import MODEL, SAME_AS_RANK_0, implied_by_engines
 
 logger = logging.getLogger("safeckpt")
 
@@ -33,7 +33,7 @@ _NAME = "the dry run"
 
 def refuse_layouts(state: Mapping[str, Any], beside: Mapping[str, nn.Module] | None = None) -> None:
     """What shows before the first step."""
-    Survey({**state, **implied_by_engines(state)}, (beside or {}).values()).views()
+    StateIndex({**state, **implied_by_engines(state)}, (beside or {}).values()).views()
 
 
 class DryRun:
@@ -66,12 +66,12 @@ class DryRun:
             if (present := small_copy(live)) is None:
                 return
             errors = _load_into_copy(present, live, path)
-        if errors:  # the checkpoints are whole, and a mended loader can take them
+        if errors:  # the checkpoints are whole, and a fixed loader can take them
             logger.warning("A dry run shows that a resume would fail. %s", " ".join(errors))
 
 
 def _with_own_loaders(state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for path, each in Survey(state).others:
+    for path, each in StateIndex(state).others:
         if is_checked(each) and not type(each).__module__.startswith("torch."):
             yield path, each
 
@@ -82,15 +82,15 @@ def _in_memory(flat: Flat) -> Checkpoint:
 
 def _plan_into_itself(state: Mapping[str, Any], beside: Mapping[str, nn.Module]) -> None:
     """Sharded models and their optimizers are left out: ranks would have to talk, and no code but ours loads those."""
-    survey = Survey(state, beside.values())
-    is_sharded = survey.is_partitioned() or survey.is_partitioned(as_target=True)
+    state_index = StateIndex(state, beside.values())
+    is_sharded = state_index.is_partitioned() or state_index.is_partitioned(as_target=True)
     model = state.get(MODEL)
     is_adapter = isinstance(model, nn.Module) and has_adapters(unwrap(model))  # whose base need not be savable
     entries = {
         key: value
         for key, value in state.items()
-        if value is not AS_THE_FIRST and not (key == MODEL and is_adapter)
-        if not (is_sharded and Survey({key: value}).has_weights)
+        if value is not SAME_AS_RANK_0 and not (key == MODEL and is_adapter)
+        if not (is_sharded and StateIndex({key: value}).has_weights)
     }
     if not entries or (flat := flatten(entries)).sharded:
         return
@@ -118,7 +118,7 @@ def _load_into_copy(copy: Any, live: Any, path: str) -> list[str]:
     checkpoint = _in_memory(flat)
     with ExitStack() as files:
         plan = Plan(checkpoint, Placement(None), files, strict=True)
-        plan_target(plan, {path: copy}, Spot(checkpoint.root, ""))
+        plan_target(plan, {path: copy}, Subtree(checkpoint.root, ""))
         plan.check(lenient_way="")
         plan.read()
         try:

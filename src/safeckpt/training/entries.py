@@ -12,9 +12,9 @@ from safeckpt.core.parallel.modules import is_sharded, plain_model
 from safeckpt.core.parallel.optimizers import is_optimizer
 from safeckpt.core.parallel.wrappers import unwrap
 from safeckpt.core.rng import GlobalRandomState
-from safeckpt.core.state_index import Survey, memories_of
+from safeckpt.core.state_index import StateIndex, memories_of
 from safeckpt.distributed.buckets import bucket_orders
-from safeckpt.distributed.planner import Holdings
+from safeckpt.distributed.planner import LocalShards
 from safeckpt.distributed.replicas import fingerprint
 from safeckpt.errors import UnsupportedValueError
 from safeckpt.format.entries import HOST
@@ -24,7 +24,7 @@ from safeckpt.format.structure import joined
 from safeckpt.pretrained.adapters import has_adapters
 from safeckpt.pretrained.export import Export, exports_of
 from safeckpt.training import frozen_base
-from safeckpt.training.request import AS_THE_FIRST, MODEL, Parcel, check_state, implied_by_engines
+from safeckpt.training.request import MODEL, SAME_AS_RANK_0, SaveRequest, check_state, implied_by_engines
 
 # A smaller tensor stays in the outline, which every rank reads anyway.
 _SMALLEST_PIECE = 4 << 10
@@ -45,7 +45,7 @@ class TensorFile:
     """For the header."""
 
 
-class Print(NamedTuple):
+class Fingerprint(NamedTuple):
     """What other ranks are told of an entry."""
 
     digest: str
@@ -55,11 +55,11 @@ class Print(NamedTuple):
 
 
 class Entries:
-    def __init__(self, parcel: Parcel, *, is_alone: bool = False) -> None:
-        check_state(parcel.state)
-        self._parcel = parcel
-        self._state = {**parcel.state, **implied_by_engines(parcel.state)}
-        self.survey = Survey(self._state, parcel.beside.values(), is_whole_run=True, may_be_alone=is_alone)
+    def __init__(self, request: SaveRequest, *, is_alone: bool = False) -> None:
+        check_state(request.state)
+        self._request = request
+        self._state = {**request.state, **implied_by_engines(request.state)}
+        self.state_index = StateIndex(self._state, request.beside.values(), is_whole_run=True, may_be_alone=is_alone)
         self._flats: dict[str, Flat] = {}
         self.exports: list[tuple[Export, Flat]] = []
         """The weights as other readers expect them. Empty where they are to be written in pieces."""
@@ -68,33 +68,33 @@ class Entries:
     def changes_to_base(self) -> list[str]:
         """One rank's piece of a frozen weight may have changed, and another's not."""
         model = self._state.get(MODEL)
-        return frozen_base.changed_in(model) if _is_sharded(model) and not self._parcel.with_base else []
+        return frozen_base.changed_in(model) if _is_sharded(model) and not self._request.with_base else []
 
-    def capture(self, *, compare: bool, changed: set[str]) -> dict[str, Print | None]:
+    def capture(self, *, compare: bool, changed: set[str]) -> dict[str, Fingerprint | None]:
         """Flatten every entry. Each has a digest if there are ranks to `compare` with."""
-        self._parameters = memories_of(self.survey.weights())
+        self._parameters = memories_of(self.state_index.weights())
         # Each rank's BatchNorm has statistics of its own, which are no reason to write its whole model.
-        buffers = self.survey.buffers() if compare else {}
+        buffers = self.state_index.buffers() if compare else {}
         self._buffers = memories_of(buffers.values())
         own: dict[str, Any] = {BUFFERS: buffers, RNG: GlobalRandomState()}
-        if compare and (orders := bucket_orders(Survey({**self._state, **self._parcel.beside}).modules)):
+        if compare and (orders := bucket_orders(StateIndex({**self._state, **self._request.beside}).modules)):
             own[BUCKETS] = orders
-        if self._state.get(MODEL) is AS_THE_FIRST:
-            own[BASE] = own[CHANGED] = AS_THE_FIRST
+        if self._state.get(MODEL) is SAME_AS_RANK_0:
+            own[BASE] = own[CHANGED] = SAME_AS_RANK_0
         elif MODEL in self._state:
             own[BASE], own[CHANGED] = self._capture_model(self._state[MODEL], changed)
-        prints: dict[str, Print | None] = {}
+        fingerprints: dict[str, Fingerprint | None] = {}
         for key, value in {**self._state, **own}.items():
-            is_absent = value is AS_THE_FIRST or (key in (BASE, CHANGED) and not value)
-            prints[key] = None if is_absent else self._print(key, value, compare)
-        return prints
+            is_absent = value is SAME_AS_RANK_0 or (key in (BASE, CHANGED) and not value)
+            fingerprints[key] = None if is_absent else self._fingerprint(key, value, compare)
+        return fingerprints
 
     def _capture_model(self, model: Any, changed: set[str]) -> tuple[dict[str, str], dict[str, Tensor]]:
-        with_base, twin = self._parcel.with_base, plain_model(model, MODEL) if _is_sharded(model) else None
-        exports = _exports(model if twin is None else twin, with_base=with_base)
+        with_base, shadow = self._request.with_base, plain_model(model, MODEL) if _is_sharded(model) else None
+        exports = _exports(model if shadow is None else shadow, with_base=with_base)
         self.configs = {self.within(each, name): content for each in exports for name, content in each.configs.items()}
-        if twin is not None and exports[0].name != ADAPTER_WEIGHTS:
-            self._flat(MODEL, twin)
+        if shadow is not None and exports[0].name != ADAPTER_WEIGHTS:
+            self._flat(MODEL, shadow)
             return {}, {}
         try:
             self.exports = [(export, flatten(export.state, in_full=export.in_full)) for export in exports]
@@ -109,7 +109,7 @@ class Entries:
     def has_sharded_adapters(self) -> bool:
         return any(export.name == ADAPTER_WEIGHTS and flat.sharded for export, flat in self.exports)
 
-    def _print(self, key: str, value: Any, compare: bool) -> Print:
+    def _fingerprint(self, key: str, value: Any, compare: bool) -> Fingerprint:
         flats = [flat for _, flat in self.exports] if key == MODEL and self.exports else [self._flat(key, value)]
         weights = isinstance(value, nn.Module) or is_optimizer(value)
         digest = "".join(
@@ -118,11 +118,11 @@ class Entries:
         )
         names = xxhash.xxh3_64_hexdigest(ascii(self.weight_names()).encode()) if key == MODEL else ""
         size = sum(entry.nbytes for flat in flats for entry in flat.entries if entry.device != HOST)
-        return Print(digest, names, any(flat.sharded for flat in flats), size >= WORTH_SHARING)
+        return Fingerprint(digest, names, any(flat.sharded for flat in flats), size >= WORTH_SHARING)
 
     def _flat(self, key: str, value: Any) -> Flat:
         if key not in self._flats:
-            self._flats[key] = flatten({key: value}, survey=self.survey)
+            self._flats[key] = flatten({key: value}, state_index=self.state_index)
         return self._flats[key]
 
     def weight_names(self) -> list[str]:
@@ -130,7 +130,7 @@ class Entries:
         return [name for name, _ in unwrap(model).named_parameters()] if isinstance(model, nn.Module) else []
 
     def within(self, export: Export, name: str) -> str:
-        return "/".join(filter(None, (self._parcel.weights_folder, export.subfolder, name)))
+        return "/".join(filter(None, (self._request.weights_folder, export.subfolder, name)))
 
     def weights_name(self) -> str:
         export = min((export for export, _ in self.exports), key=lambda export: bool(export.subfolder))
@@ -142,21 +142,21 @@ class Entries:
     def state_file(self, key: str, name: str) -> TensorFile:
         return self._file(name, self._flat(key, self._state.get(key)), key, prefix="")
 
-    def holdings(self, key: str, *, is_equal: bool) -> Holdings:
+    def local_shards(self, key: str, *, is_equal: bool) -> LocalShards:
         """`is_equal` says that all ranks have the same values, other than in sharded tensors and in buffers."""
         flat = self._flat(key, self._state.get(key))
         if not is_equal:
-            return Holdings(flat, doubtful=flat.entries_in(self._parameters) - set(flat.sharded))
+            return LocalShards(flat, doubtful=flat.entries_in(self._parameters) - set(flat.sharded))
         apart = flat.entries_in(self._buffers).union(flat.sharded)
         large = {n for n, entry in enumerate(flat.entries) if entry.device != HOST and entry.nbytes >= _SMALLEST_PIECE}
-        return Holdings(flat, equal=large - apart)
+        return LocalShards(flat, equal=large - apart)
 
     def _file(self, name: str, flat: Flat, key: str, prefix: str) -> TensorFile:
         watched = flat.entries_in(self._parameters)
         if key == MODEL and not watched:  # weights with no module to tell parameters from buffers
             watched = {index for index, entry in enumerate(flat.entries) if entry.device != HOST}
         paths = {index: joined(prefix, flat.entries[index].name) for index in watched}
-        return TensorFile(name, flat, paths, flat.entries_in(memories_of(self._parcel.masks)))
+        return TensorFile(name, flat, paths, flat.entries_in(memories_of(self._request.masks)))
 
 
 def _is_sharded(model: object) -> bool:

@@ -14,7 +14,7 @@ from safeckpt.core.internals import offloading
 from safeckpt.core.parallel import dtensors
 from safeckpt.core.parallel.modules import plain_model
 from safeckpt.core.parallel.wrappers import unwrap
-from safeckpt.core.state_index import Survey, local_parts, memory_of
+from safeckpt.core.state_index import StateIndex, local_parts, memory_of
 from safeckpt.distributed.replicas import fingerprint
 from safeckpt.errors import some_of
 from safeckpt.pretrained import adapters
@@ -64,7 +64,7 @@ def _with_adapters(model: Any) -> Any:
 
 def tensors_of(model: Any) -> dict[str, Tensor]:
     """Without the copy that PEFT keeps of a head that it trains: that is unused, and often random."""
-    named = dict(plain_model(model).named_parameters()) | Survey({"": model}).buffers()
+    named = dict(plain_model(model).named_parameters()) | StateIndex({"": model}).buffers()
     # Reading an offloaded base at each save would cost more than the save, and training does not change it.
     at_hand = {name: each for name, each in named.items() if not each.is_meta and not offloading.is_stored(each)}
     return {name: each for name, each in at_hand.items() if ".original_module." not in name}

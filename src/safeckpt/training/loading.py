@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from safeckpt.core.parallel.modules import drop_engines_gradients
 from safeckpt.core.parallel.optimizers import is_optimizer
 from safeckpt.core.rng import GlobalRandomState
-from safeckpt.core.state_index import Survey
+from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.devices import Placement, local_device
 from safeckpt.distributed.buckets import restore_buckets
 from safeckpt.distributed.ranks import Ranks
@@ -76,11 +76,11 @@ class Load:
             # No rank writes to its state before all have found that it fits, nor completes it before all have read.
             for phase in (self._plan_it, self._read):
                 self.touched |= phase == self._read
-                faults = self._ranks.together(CALL, partial(_damage_found_by, phase))
+                faults = self._ranks.run_on_all(CALL, partial(_damage_found_by, phase))
                 if any(faults):
                     return str(next(filter(None, faults)))
-            self._ranks.together(CALL, self._plan.complete)
-            self._ranks.together(CALL, self._finish)
+            self._ranks.run_on_all(CALL, self._plan.complete)
+            self._ranks.run_on_all(CALL, self._finish)
         return None
 
     def insist(self, progress: bool | None) -> "Load":
@@ -92,7 +92,9 @@ class Load:
 
     def _plan_it(self) -> None:
         checkpoint = self._open_ours() if has_manifest(self._path) else self._open_stock()
-        self._plan = plan = Plan(round_robin.put_right(checkpoint), Placement(None), self._files, strict=self._strict)
+        self._plan = plan = Plan(
+            round_robin.with_true_order(checkpoint), Placement(None), self._files, strict=self._strict
+        )
         plan.prefers_masters, plan.is_resume = self._to_train, True
         saved, model = checkpoint.structure.by_label(checkpoint.root), self._state.get(MODEL)
         changed = checkpoint.structure.by_label(saved.get(CHANGED) if model is not None else None)
@@ -177,23 +179,23 @@ class Load:
         self._plan.confirm()
         del self._plan  # it holds what was handed over, which a loader may have copied
         if BUFFERS in self._own:
-            _restore_buffers(self._survey().buffers(), self._own[BUFFERS])
+            _restore_buffers(self._state_index().buffers(), self._own[BUFFERS])
         if isinstance(self._state, MutableMapping):
             self._state.update(
                 {key: self._target[key] for key, old in self._state.items() if self._target[key] is not old}
             )
 
-    def _survey(self) -> Survey:
-        return Survey({**self._state, **self._beside})
+    def _state_index(self) -> StateIndex:
+        return StateIndex({**self._state, **self._beside})
 
     def ready_for_training(self) -> None:
         """What only a run that goes on needs, short of the random state. DDP's own group takes part."""
-        survey = self._survey()
+        state_index = self._state_index()
         if self._manifest is not None and self._manifest.ranks == self._ranks.count:
-            restore_buckets(survey.modules, self._ranks.exchange(CALL, self._own.get(BUCKETS))[0] or {})
-        for parameter in survey.parameters:  # any that are left belong to the run that was given up
+            restore_buckets(state_index.modules, self._ranks.exchange(CALL, self._own.get(BUCKETS))[0] or {})
+        for parameter in state_index.parameters:  # any that are left belong to the run that was given up
             parameter.grad = None
-        for _, module in survey.modules:
+        for _, module in state_index.modules:
             drop_engines_gradients(module)
         for warning in self._warnings:
             logger.warning("%s: %s", self._path, warning)

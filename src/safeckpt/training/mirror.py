@@ -19,7 +19,7 @@ from safeckpt.runs.run_dir import RunFolder
 from safeckpt.runs.selection import none_usable, root_path, thorough_fault
 from safeckpt.storage import fs
 from safeckpt.storage.common import syscalls
-from safeckpt.storage.locations import Place, StorageOptions, located
+from safeckpt.storage.locations import PathOrFile, StorageOptions, resolve
 from safeckpt.tensorio.write import background
 
 logger = logging.getLogger("safeckpt")
@@ -53,8 +53,8 @@ def _lacking(best: int | None, step: int, local: Folder, remote: Folder) -> list
 class Mirror:
     """Only one process of a job sends."""
 
-    def __init__(self, root: Place, storage_options: StorageOptions) -> None:
-        self.root = fs.absolute(root_path(located(root, storage_options)))
+    def __init__(self, root: PathOrFile, storage_options: StorageOptions) -> None:
+        self.root = fs.absolute(root_path(resolve(root, storage_options)))
         self._held = ExitStack()
         self._run: Folder | None = None
         self._copying: threading.Thread | None = None

@@ -11,14 +11,14 @@ from safeckpt.core.kinds.classes import is_stateful
 from safeckpt.core.parallel import zero
 from safeckpt.core.parallel.modules import engines_in
 from safeckpt.core.parallel.optimizers import bare, is_optimizer
-from safeckpt.core.state_index import Survey
+from safeckpt.core.state_index import StateIndex
 from safeckpt.errors import some_of
 from safeckpt.format.index import ADAPTER_WEIGHTS, WEIGHT_NAMES
 from safeckpt.format.manifest import OWN_ENTRIES
 from safeckpt.storage import fs
 
 MODEL = "model"
-AS_THE_FIRST = object()
+SAME_AS_RANK_0 = object()
 """In a rank's state: whatever the first rank has."""
 
 # Those of an optimizer's state, a scheduler's and a GradScaler's.
@@ -26,7 +26,7 @@ _TELLTALE_KEYS = ({"state", "param_groups"}, {"last_epoch", "_last_lr"}, {"scale
 
 
 @dataclass
-class Parcel:
+class SaveRequest:
     """What a save is given."""
 
     state: Mapping[str, Any]
@@ -64,10 +64,10 @@ def holds_weights(folder: str) -> bool:
 
 def implied_by_engines(state: Mapping[str, Any]) -> dict[str, Any]:
     """Entries for the optimizer and the scheduler of each DeepSpeed engine, unless the state has them already."""
-    survey, implied = Survey(state), dict[str, Any]()
-    for path, engine in ((path, engine) for path, module in survey.modules for engine in engines_in(module)):
+    state_index, implied = StateIndex(state), dict[str, Any]()
+    for path, engine in ((path, engine) for path, module in state_index.modules for engine in engines_in(module)):
         parts = {}
-        is_given = any(zero.engine_of(bare(given), [engine]) is engine for _, given in survey.optimizers)
+        is_given = any(zero.engine_of(bare(given), [engine]) is engine for _, given in state_index.optimizers)
         if is_optimizer(engine.optimizer) and not is_given:
             parts["optimizer"] = engine.optimizer
         # Accelerate's wrapper holds it as `scheduler`.

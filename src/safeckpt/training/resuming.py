@@ -29,7 +29,7 @@ class Resume:
         faults: dict[int, str] = {}
         for step in self._steps():
             if (fault := self._attempt(step, must_be_finite=True)) is None:
-                self._ranks.on_first(CALL, partial(self._set_aside, faults, step))
+                self._ranks.run_on_first(CALL, partial(self._set_aside, faults, step))
                 return step
             faults[step] = fault
         if faults:
@@ -51,7 +51,7 @@ class Resume:
         return step
 
     def _steps(self) -> list[int]:
-        names = self._ranks.on_first(
+        names = self._ranks.run_on_first(
             CALL, lambda: [(n, os.path.basename(p)) for n, p in self._run.checkpoints().items()]
         )
         self._paths = {step: fs.join(self._run.root, name) for step, name in names}
@@ -67,7 +67,7 @@ class Resume:
     def _attempt(self, step: int, *, must_be_finite: bool) -> str | None:
         """Load one checkpoint, or say why it is unsound. Any other failure is raised on all ranks."""
         path = current(self._paths[step])
-        fault: str | None = self._ranks.on_first(
+        fault: str | None = self._ranks.run_on_first(
             CALL,
             lambda: (
                 evident_fault(path, step, must_be_finite=must_be_finite)

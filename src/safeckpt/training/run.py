@@ -11,7 +11,7 @@ from concurrent import futures
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from safeckpt.distributed.rank_groups import Team
+from safeckpt.distributed.rank_groups import RankGroups
 from safeckpt.errors import CheckpointError
 from safeckpt.runs.base import Folder
 from safeckpt.runs.retention import Retention
@@ -23,8 +23,8 @@ from safeckpt.storage.run_lock import holder_of
 from safeckpt.tensorio.write import background
 from safeckpt.tensorio.write.snapshot import Snapshots
 from safeckpt.training.mirror import Mirror
-from safeckpt.training.request import Parcel
-from safeckpt.training.save_plan import Contents, contents_of
+from safeckpt.training.request import SaveRequest
+from safeckpt.training.save_plan import SavePlan, plan_save
 from safeckpt.training.writing import Commit, tidy
 
 logger = logging.getLogger("safeckpt")
@@ -35,20 +35,20 @@ _START = "the start of the run"
 
 
 class Run:
-    def __init__(self, folder: Folder, team: Team, progress: bool | None, mirror: Mirror | None = None) -> None:
+    def __init__(self, folder: Folder, groups: RankGroups, progress: bool | None, mirror: Mirror | None = None) -> None:
         self.folder = folder
-        self._mirror = mirror if team.ranks.rank == 0 else None
-        self.ranks = team.ranks
+        self._mirror = mirror if groups.ranks.rank == 0 else None
+        self.ranks = groups.ranks
         self.went_back_to: int | None = None
         """The step that training goes on from, if later checkpoints are to be set aside at the next save."""
-        self._team = team
+        self._groups = groups
         self._progress = progress
         self._saving: background.Saving | None = None
         self._pid = os.getpid()
         self._releasing = threading.Lock()
         background.wait_until_idle()  # a run that was dropped unclosed keeps its root until then
         with ExitStack() as held:
-            self.ranks.site = team.writers.site = self._find_site(held)
+            self.ranks.node_ranks = groups.writers.node_ranks = self._find_site(held)
             self._hosts = self.ranks.exchange(_START, socket.gethostname())
             self._held = held.pop_all()
 
@@ -57,8 +57,8 @@ class Run:
         left, site = list(range(self.ranks.count)), []
         while left:
             first, looking = left[0], self.ranks.rank in left
-            claim = self.ranks.together(_START, partial(self._take_root, held, self.ranks.rank == first))[first]
-            sees = self.ranks.together(_START, partial(self._sees, *claim) if looking else bool)
+            claim = self.ranks.run_on_all(_START, partial(self._take_root, held, self.ranks.rank == first))[first]
+            sees = self.ranks.run_on_all(_START, partial(self._sees, *claim) if looking else bool)
             if looking and sees[self.ranks.rank]:
                 site = [rank for rank in left if sees[rank]]
             left = [rank for rank in left if not sees[rank]]
@@ -82,9 +82,9 @@ class Run:
 
     def _sees(self, holder: str, workroom: str) -> bool:
         workroom = self._within_root(workroom)
-        deadline = time.monotonic() + min(_VISIBLE_WITHIN_SECONDS, self._team.timeout.total_seconds() / 2)
+        deadline = time.monotonic() + min(_VISIBLE_WITHIN_SECONDS, self._groups.timeout.total_seconds() / 2)
         while holder_of(workroom) != holder:
-            if self._team.each_node:
+            if self._groups.each_node:
                 return False
             if time.monotonic() > deadline:
                 raise CheckpointError(
@@ -100,7 +100,7 @@ class Run:
         """The folder that will become the checkpoint. The block may put files in it, and must end with `commit`."""
         with background.turn() as self._snapshots:
             self.wait()
-            name = self.ranks.on_first(f"the save of step {step}", partial(self._stage, step))
+            name = self.ranks.run_on_first(f"the save of step {step}", partial(self._stage, step))
             self._went_back, self.went_back_to = self.went_back_to, None
             self._step, self._staged = step, self._within_root(name)
             try:
@@ -118,35 +118,35 @@ class Run:
             return self._relative(self.folder.stage(step))
 
     def commit(
-        self, parcel: Parcel, retention: Retention, metrics: Mapping[str, float], *, in_background: bool
+        self, request: SaveRequest, retention: Retention, metrics: Mapping[str, float], *, in_background: bool
     ) -> None:
         call, path = f"the save of step {self._step}", self.folder.path(self._step)
-        contents = contents_of(parcel, self.ranks, call)
+        plan = plan_save(request, self.ranks, call)
         then = partial(self._send_to_mirror, self._step, retention, self._went_back)
-        commit = partial(Commit, self.folder, retention, self._team.writers, self._step, self._staged, metrics, then)
-        if in_background and (copied := self._snapshot(self._snapshots, contents, call)) is not None:
+        commit = partial(Commit, self.folder, retention, self._groups.writers, self._step, self._staged, metrics, then)
+        if in_background and (copied := self._snapshot(self._snapshots, plan, call)) is not None:
             self._saving = background.start(path, commit(copied))
             return
         with shown("Saving", path, self._progress):
-            commit(contents)()
+            commit(plan)()
 
     def _send_to_mirror(self, step: int, retention: Retention, went_back_to: int | None) -> None:
         if self._mirror is not None:
             self._mirror.send(self.folder, step, retention, went_back_to)
 
-    def _snapshot(self, snapshots: Snapshots, contents: Contents, call: str) -> Contents | None:
+    def _snapshot(self, snapshots: Snapshots, plan: SavePlan, call: str) -> SavePlan | None:
         """None on all ranks if any lacks the memory, so that they all learn of a failure in the same call."""
         files = []
 
         def take() -> bool:
             # Where ranks write parts of their own, each of those on this host is about to take as much.
-            sharers = self._hosts.count(socket.gethostname()) if contents.places or not self.ranks.leads else 1
-            flats = snapshots.take([file.flat for file in contents.files], self.folder.root, sharers=sharers)
-            for file, flat in zip(contents.files, flats or (), strict=False):
+            sharers = self._hosts.count(socket.gethostname()) if plan.places or not self.ranks.leads else 1
+            flats = snapshots.take([file.flat for file in plan.files], self.folder.root, sharers=sharers)
+            for file, flat in zip(plan.files, flats or (), strict=False):
                 files.append(dataclasses.replace(file, flat=flat))
             return flats is not None
 
-        return dataclasses.replace(contents, files=files) if all(self.ranks.together(call, take)) else None
+        return dataclasses.replace(plan, files=files) if all(self.ranks.run_on_all(call, take)) else None
 
     @property
     def is_saving(self) -> bool:

@@ -10,124 +10,124 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from safeckpt.core.state_index import Survey
+from safeckpt.core.state_index import StateIndex
 from safeckpt.distributed.collective import on_each
 from safeckpt.distributed.gathering import Gathering
-from safeckpt.distributed.planner import OWN_WAY, Holdings, agree_on_places, compare_optimizers, different_models
+from safeckpt.distributed.planner import OWN_WAY, LocalShards, agree_on_shard_maps, compare_optimizers, different_models
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.errors import CheckpointError, some_of
 from safeckpt.format.manifest import BUFFERS, OWN_ENTRIES, PIECES, STATE_FOLDER
-from safeckpt.format.shard_map import Places
+from safeckpt.format.shard_map import ShardMap
 from safeckpt.tensorio.read.rank_shards import OUTLINE
 from safeckpt.training.dry_run import DryRun
-from safeckpt.training.entries import Entries, Print, TensorFile
-from safeckpt.training.request import MODEL, Parcel
+from safeckpt.training.entries import Entries, Fingerprint, TensorFile
+from safeckpt.training.request import MODEL, SaveRequest
 
-_Prints: TypeAlias = Sequence[Mapping[str, Print | None]]
+_Fingerprints: TypeAlias = Sequence[Mapping[str, Fingerprint | None]]
 """By rank."""
 _KEEP_APART = f"Under another key than {MODEL!r}, each rank's module is saved by itself, and resumes on the same ranks."
 
 
 @dataclass
-class Contents:
+class SavePlan:
     entries: dict[str, dict[str, str]]
     """As in the manifest, for all ranks."""
     files: list[TensorFile] = field(default_factory=list)
     configs: dict[str, bytes] = field(default_factory=dict)
     editable: Collection[str] = ()
-    places: dict[str, tuple[str, Places]] = field(default_factory=dict)
+    places: dict[str, tuple[str, ShardMap]] = field(default_factory=dict)
     """For each entry that is in pieces, the file that is to list them, and the list."""
 
 
-def check_savable(parcel: Parcel, dry_run: DryRun | None, ranks: Ranks, call: str) -> None:
+def check_savable(request: SaveRequest, dry_run: DryRun | None, ranks: Ranks, call: str) -> None:
     """And, with a `dry_run`, restorable."""
-    if Survey(parcel.state, parcel.beside.values()).is_partitioned():
-        contents_of(parcel, ranks, call)
+    if StateIndex(request.state, request.beside.values()).is_partitioned():
+        plan_save(request, ranks, call)
     else:
-        on_each(ranks, call, lambda: Entries(parcel).capture(compare=False, changed=set()))
+        on_each(ranks, call, lambda: Entries(request).capture(compare=False, changed=set()))
     if dry_run is not None:
-        ranks.together(call, lambda: dry_run(parcel.state, parcel.beside))
+        ranks.run_on_all(call, lambda: dry_run(request.state, request.beside))
 
 
-def contents_of(parcel: Parcel, ranks: Ranks, call: str) -> Contents:
-    entries = on_each(ranks, call, lambda: Entries(parcel, is_alone=ranks.count == 1))
-    prints = _prints_of_all(entries, ranks, call)
-    stems, contents = _file_stems(prints[0]), Contents({}, editable=parcel.editable)
-    pieced: dict[str, Holdings] = {}
-    for key, first in prints[ranks.site[0]].items():
-        others = {rank: own for rank in ranks.site if (own := prints[rank][key]) is not None}
+def plan_save(request: SaveRequest, ranks: Ranks, call: str) -> SavePlan:
+    entries = on_each(ranks, call, lambda: Entries(request, is_alone=ranks.count == 1))
+    fingerprints = _fingerprints_of_all(entries, ranks, call)
+    stems, plan = _file_stems(fingerprints[0]), SavePlan({}, editable=request.editable)
+    pieced: dict[str, LocalShards] = {}
+    for key, first in fingerprints[ranks.node_ranks[0]].items():
+        others = {rank: own for rank in ranks.node_ranks if (own := fingerprints[rank][key]) is not None}
         differing = [rank for rank, own in others.items() if first is None or own.digest != first.digest]
         if first is None or (key == BUFFERS and not differing):
             continue
         is_sharded = any(own.is_sharded for own in others.values())
-        if is_sharded and len(ranks.site) < ranks.count:
+        if is_sharded and len(ranks.node_ranks) < ranks.count:
             raise CheckpointError(
                 f"{key!r} is sharded, and the ranks do not all see one folder, so no node would have a whole "
                 "checkpoint. Save to a file system that they share."
             )
         if key == MODEL and is_sharded and entries.has_sharded_adapters:
-            contents.entries[key] = {"0": entries.weights_name()}
-            contents.files += _gathered_adapters(entries, ranks, call)
+            plan.entries[key] = {"0": entries.weights_name()}
+            plan.files += _gathered_adapters(entries, ranks, call)
             continue
         can_share = ranks.count > 1 and len(others) == ranks.count and key not in (MODEL, *OWN_ENTRIES)
         if is_sharded or (first.is_large and can_share and not differing):
-            pieced[key] = entries.holdings(key, is_equal=not differing and len(others) == ranks.count)
+            pieced[key] = entries.local_shards(key, is_equal=not differing and len(others) == ranks.count)
         stem = f"{STATE_FOLDER}/{stems[key]}{'.outline' * (key in pieced)}"
         # Only the first rank writes the manifest, so only it needs the weights' name.
         is_weights = key == MODEL and ranks.leads and key not in pieced
         names = {"0": entries.weights_name() if is_weights else f"{stem}.safetensors"}
-        contents.entries[key] = names = names | {str(rank): f"{stem}.rank-{rank}.safetensors" for rank in differing}
+        plan.entries[key] = names = names | {str(rank): f"{stem}.rank-{rank}.safetensors" for rank in differing}
         if is_weights:
-            contents.files += entries.weight_files()
+            plan.files += entries.weight_files()
         elif (name := names.get("0" if ranks.leads else str(ranks.rank))) is not None:
             file = entries.state_file(key, name)
             if key in pieced:
                 file = dataclasses.replace(file, flat=pieced[key].outline(), marks={OUTLINE: "1"})
-            contents.files.append(file)
+            plan.files.append(file)
     if pieced:
-        for (key, holdings), places in zip(
-            pieced.items(), agree_on_places(list(pieced.values()), ranks, call), strict=True
+        for (key, local_shards), places in zip(
+            pieced.items(), agree_on_shard_maps(list(pieced.values()), ranks, call), strict=True
         ):
             stem = f"{STATE_FOLDER}/{stems[key]}.pieces"
             places.files = {rank: f"{stem}-{rank}.safetensors" for rank in places.holders}
-            contents.places[key] = f"{stem}.json", places
+            plan.places[key] = f"{stem}.json", places
             if ranks.rank in places.files:
-                contents.files.append(
-                    _pieces_file(entries.state_file(key, places.files[ranks.rank]), holdings, places, ranks.rank)
+                plan.files.append(
+                    _pieces_file(entries.state_file(key, places.files[ranks.rank]), local_shards, places, ranks.rank)
                 )
-    contents.configs = entries.configs if ranks.leads else {}
-    return contents
+    plan.configs = entries.configs if ranks.leads else {}
+    return plan
 
 
-def _prints_of_all(entries: Entries, ranks: Ranks, call: str) -> _Prints:
+def _fingerprints_of_all(entries: Entries, ranks: Ranks, call: str) -> _Fingerprints:
     changed: set[str] = set()
     if ranks.count > 1:
-        compare_optimizers(entries.survey, ranks, call)
-        changed = changed.union(*ranks.together(call, entries.changes_to_base))
-    told = ranks.together(call, lambda: entries.capture(compare=ranks.count > 1, changed=changed))
-    prints = [{key: each and Print(*each) for key, each in theirs.items()} for theirs in told]
-    for rank, theirs in enumerate(prints):
-        if theirs.keys() != prints[0].keys():
-            odd = sorted(theirs.keys() ^ prints[0].keys())
+        compare_optimizers(entries.state_index, ranks, call)
+        changed = changed.union(*ranks.run_on_all(call, entries.changes_to_base))
+    told = ranks.run_on_all(call, lambda: entries.capture(compare=ranks.count > 1, changed=changed))
+    fingerprints = [{key: each and Fingerprint(*each) for key, each in theirs.items()} for theirs in told]
+    for rank, theirs in enumerate(fingerprints):
+        if theirs.keys() != fingerprints[0].keys():
+            odd = sorted(theirs.keys() ^ fingerprints[0].keys())
             raise CheckpointError(
                 f"Ranks 0 and {rank} do not both have {some_of(odd)} in their state. Give all the same keys."
             )
-        if (own := theirs.get(MODEL)) and (first := prints[0][MODEL]) and own.names != first.names:
+        if (own := theirs.get(MODEL)) and (first := fingerprints[0][MODEL]) and own.names != first.names:
             names = ranks.exchange(call, entries.weight_names() if ranks.rank in (0, rank) else None)
             if odd := sorted(set(names[0]) ^ set(names[rank])):
                 raise different_models(rank, odd, _KEEP_APART if not own.is_sharded else OWN_WAY)
-    return prints
+    return fingerprints
 
 
 def _gathered_adapters(entries: Entries, ranks: Ranks, call: str) -> list[TensorFile]:
     """An adapter is small, so it is put together at once, and PEFT can open the checkpoint."""
     files = entries.weight_files()
-    wholes = Gathering([file.flat for file in files], entries.survey, ranks, call).in_memory()
+    wholes = Gathering([file.flat for file in files], entries.state_index, ranks, call).in_memory()
     return [dataclasses.replace(file, flat=whole) for file, whole in zip(files, wholes, strict=False)]
 
 
-def _pieces_file(whole: TensorFile, holdings: Holdings, places: Places, rank: int) -> TensorFile:
-    flat, origins = holdings.own_pieces(places, rank)
+def _pieces_file(whole: TensorFile, local_shards: LocalShards, places: ShardMap, rank: int) -> TensorFile:
+    flat, origins = local_shards.own_pieces(places, rank)
     parameters = {n: whole.parameters[origin] for n, origin in enumerate(origins) if origin in whole.parameters}
     return TensorFile(
         whole.name, flat, parameters, {n for n, origin in enumerate(origins) if origin in whole.masks}, PIECES

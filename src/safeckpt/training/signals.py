@@ -13,7 +13,7 @@ from typing import Any
 
 from safeckpt.core.internals import processes
 from safeckpt.core.tensors.devices import local_rank
-from safeckpt.dataloader.worker_signals import lifeline, shield
+from safeckpt.dataloader.worker_signals import parent_pipe, shield
 
 logger = logging.getLogger("safeckpt")
 
@@ -40,7 +40,7 @@ class SignalWatch:
             logger.warning("Only the main thread can handle signals, so this run will not save when it is stopped.")
             self._signals = ()
         if self._signals:
-            self._lifeline = lifeline()
+            self._parent_pipe = parent_pipe()
             _open.append(self)
         self.take_over()
 
@@ -115,7 +115,7 @@ def _in_forked_child() -> None:
     """The child is not the run: it gets the earlier handlers back, and as a loader's worker outlives the signal."""
     if _open:
         signals = tuple({number for watch in _open for number in watch._signals})
-        processes.when_loader_worker_starts(partial(shield, _open[0]._lifeline, signals))
+        processes.when_loader_worker_starts(partial(shield, _open[0]._parent_pipe, signals))
     for watch in reversed(list(_open)):
         watch._changing = threading.RLock()
         watch.close()

@@ -21,7 +21,7 @@ from safeckpt.format.manifest import (
     Manifest,
     checksum_of,
 )
-from safeckpt.format.shard_map import dump_places
+from safeckpt.format.shard_map import dump_shard_map
 from safeckpt.layouts.native import UNFINISHED, checksum_of_file
 from safeckpt.runs.base import Folder
 from safeckpt.runs.retention import Retention
@@ -32,7 +32,7 @@ from safeckpt.storage.common.retrying import retrying
 from safeckpt.storage.local import temp_files
 from safeckpt.tensorio.write.flat_file import draft_of, write_values
 from safeckpt.training.entries import TensorFile
-from safeckpt.training.save_plan import Contents
+from safeckpt.training.save_plan import SavePlan
 
 logger = logging.getLogger("safeckpt")
 
@@ -41,7 +41,7 @@ _MOST_NON_FINITE = 10
 
 @dataclass
 class Commit:
-    """One save, from its contents on. It touches no live state unless the contents do."""
+    """One save, from its plan on. It touches no live state unless the plan holds some."""
 
     run: Folder
     retention: Retention
@@ -51,20 +51,20 @@ class Commit:
     metrics: Mapping[str, float]
     then: Callable[[], None]
     """For the first rank of each site, once all is done."""
-    contents: Contents
+    plan: SavePlan
 
     def __call__(self) -> None:
         call = f"the writing of step {self.step}"
         try:
-            reports = self.ranks.together(call, self._write)
-            self.ranks.on_first(call, lambda: self._commit(reports))
+            reports = self.ranks.run_on_all(call, self._write)
+            self.ranks.run_on_first(call, lambda: self._commit(reports))
         except BaseException:
             # A rank that is out of reach may still be writing, to a folder that must keep its mark.
             if self.ranks.leads and (self.run.renames or self.ranks.is_connected):
                 tidy(self.run)
             raise
         # Where each node has a copy, none removes the one before until all have this one.
-        self.ranks.on_first(call, self._finish)
+        self.ranks.run_on_first(call, self._finish)
 
     def _finish(self) -> None:
         tidy(self.run, self.retention)
@@ -77,20 +77,20 @@ class Commit:
         """Returns what the manifest must say of this rank's files."""
         files: dict[str, tuple[int, str, str]] = {}
         non_finite: list[str] = []
-        progress.expect(sum(entry.nbytes for file in self.contents.files for entry in file.flat.entries))
-        for file in self.contents.files:
+        progress.expect(sum(entry.nbytes for file in self.plan.files for entry in file.flat.entries))
+        for file in self.plan.files:
             draft = draft_of(file.flat, {}, file.marks)
             watch = FiniteWatch({index: file.flat.entries[index].dtype for index in file.parameters}, file.masks)
             with self._naming(file.name):
                 retrying(partial(self._write_tensors, file, draft, watch))
             files[file.name] = draft.file_size, draft.digest, file.role
             non_finite += dict.fromkeys(file.parameters[index] for index in sorted(watch.failed))
-        for name, content in self.contents.configs.items():
+        for name, content in self.plan.configs.items():
             if not fs.exists(self._path(name)):  # a user's own stands
                 self._write_bytes(name, content)
                 files[name] = len(content), checksum_of(content), CONFIG
-        for name, places in self.contents.places.values() if self.ranks.leads else ():
-            self._write_bytes(name, content := dump_places(places))
+        for name, places in self.plan.places.values() if self.ranks.leads else ():
+            self._write_bytes(name, content := dump_shard_map(places))
             files[name] = len(content), checksum_of(content), PLACES
         return {"files": files, "non_finite": non_finite[:_MOST_NON_FINITE]}
 
@@ -113,13 +113,13 @@ class Commit:
                 and name not in (UNFINISHED, MANIFEST)
                 and not temp_files.is_temporary(os.path.basename(name))
             ):
-                path, role = self._path(name), CONFIG if name in self.contents.editable else ATTACHED
+                path, role = self._path(name), CONFIG if name in self.plan.editable else ATTACHED
                 with self._naming(name):
                     fs.sync_written(path)
                     yield name, File(fs.size_of(path) or 0, checksum_of_file(path), role)
 
     def _commit(self, reports: list[dict[str, Any]]) -> None:
-        path, site, earlier = self.run.path(self.step), self.ranks.site, self.run.manifest_of(self.step)
+        path, site, earlier = self.run.path(self.step), self.ranks.node_ranks, self.run.manifest_of(self.step)
         files = {name: File(*facts) for rank in site for name, facts in reports[rank]["files"].items()}
         manifest = Manifest(
             step=self.step,
@@ -127,10 +127,10 @@ class Commit:
             time=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             metrics={**(earlier.metrics if earlier else {}), **self.metrics},
             non_finite=list({name: None for report in reports for name in report["non_finite"]})[:_MOST_NON_FINITE],
-            entries=self.contents.entries,
+            entries=self.plan.entries,
             files=files | dict(self._attached(files)),
             site=site if len(site) < self.ranks.count else None,
-            places={entry: name for entry, (name, _) in self.contents.places.items()},
+            places={entry: name for entry, (name, _) in self.plan.places.items()},
         )
         examples = some_of(manifest.non_finite, 3)
         if manifest.non_finite and earlier and not earlier.non_finite:

@@ -33,9 +33,9 @@ def test_no_module_that_a_client_loads_is_missed(bucket):
         import json, random, sys
         import fsspec.asyn
         from safeckpt.storage import fs
-        from safeckpt.storage.locations import located
+        from safeckpt.storage.locations import resolve
         known = set(sys.modules)
-        assert not fs.exists(located(sys.argv[1], json.loads(sys.argv[2])))
+        assert not fs.exists(resolve(sys.argv[1], json.loads(sys.argv[2])))
         for name in set(sys.modules) - known:
             if name.partition(".")[0] not in (*sys.stdlib_module_names, "safeckpt"):
                 for value in list(vars(sys.modules[name]).values()):

@@ -14,7 +14,7 @@ import torch
 import safeckpt
 from safeckpt.storage import fs
 from safeckpt.storage.local import temp_files
-from safeckpt.storage.locations import located
+from safeckpt.storage.locations import resolve
 from safeckpt.storage.remote import s3
 from tests.support.compare import assert_same
 from tests.support.models import Tied, snapshot, tiny
@@ -91,7 +91,7 @@ def test_a_partial_load_fetches_only_its_ranges(bucket, proxy, large_state):
 
 @pytest.mark.slow
 def test_listings_are_paged_and_never_stale(bucket):
-    folder = located(bucket / "many", bucket.options)
+    folder = resolve(bucket / "many", bucket.options)
     bucket.put("many/empty/", b"")
     bucket.put("many-more", b"")
     assert fs.files_in(folder) == [] and not fs.exists(fs.join(folder, "absent"))

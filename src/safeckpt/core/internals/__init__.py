@@ -72,15 +72,15 @@ def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
 
 
 def with_children(module: nn.Module, replacements: Mapping[str, nn.Module | None]) -> nn.Module:
-    """A twin of `module` that has the same parameters, buffers and hooks, but other children."""
+    """A shadow of `module` that has the same parameters, buffers and hooks, but other children."""
     hooks = module._load_state_dict_post_hooks.copy()
-    return _twin(type(module), module, _modules=dict(replacements), _load_state_dict_post_hooks=hooks)
+    return _shadow(type(module), module, _modules=dict(replacements), _load_state_dict_post_hooks=hooks)
 
 
 def without_sharding(
     module: nn.Module, children: Mapping[str, nn.Module | None], tensors: Mapping[str, Tensor | None]
 ) -> nn.Module:
-    """A twin with other children and tensors, and without the class and the hooks that FSDP2 gave `module`."""
+    """A shadow with other children and tensors, and without the class and the hooks that FSDP2 gave `module`."""
     added = imported(*FSDP2)
     cls = next(cls for cls in type(module).__mro__ if added is None or not issubclass(cls, added))
     hooks = {
@@ -92,36 +92,36 @@ def without_sharding(
     parameters |= {
         name: None for name, parameter in module._parameters.items() if parameter is None and name not in tensors
     }
-    twin = _twin(cls, module, _modules=dict(children), _parameters=parameters, _buffers=buffers, **hooks)
+    shadow = _shadow(cls, module, _modules=dict(children), _parameters=parameters, _buffers=buffers, **hooks)
     for name in parameters:  # the older FSDP leaves views under these names
-        vars(twin).pop(name, None)
-    return twin
+        vars(shadow).pop(name, None)
+    return shadow
 
 
 def _is_fsdps(hook: Any) -> bool:
     return str(getattr(getattr(hook, "hook", hook), "__module__", "")).startswith("torch.distributed.")
 
 
-def _twin(cls: type, module: nn.Module, **changes: Any) -> nn.Module:
-    twin: nn.Module = object.__new__(cls)
-    vars(twin).update(vars(module), **changes)
-    twin.register_load_state_dict_post_hook(_WriteBack(vars(module), dict(vars(twin))))
-    return twin
+def _shadow(cls: type, module: nn.Module, **changes: Any) -> nn.Module:
+    shadow: nn.Module = object.__new__(cls)
+    vars(shadow).update(vars(module), **changes)
+    shadow.register_load_state_dict_post_hook(_WriteBack(vars(module), dict(vars(shadow))))
+    return shadow
 
 
 class _WriteBack:
-    """Passes on to the original module what loading sets on its twin, such as extra state."""
+    """Passes on to the original module what loading sets on its shadow, such as extra state."""
 
     def __init__(self, original: dict[str, Any], before: dict[str, Any]) -> None:
         self._original = original
         self._before = before
 
-    def __call__(self, twin: nn.Module, _: object) -> None:
-        before, self._before = self._before, dict(vars(twin))
-        self._original.update({k: v for k, v in vars(twin).items() if k not in before or before[k] is not v})
+    def __call__(self, shadow: nn.Module, _: object) -> None:
+        before, self._before = self._before, dict(vars(shadow))
+        self._original.update({k: v for k, v in vars(shadow).items() if k not in before or before[k] is not v})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _WriteBack, ({}, {})  # a copy of the twin is a module of its own
+        return _WriteBack, ({}, {})  # a copy of the shadow is a module of its own
 
 
 def module_versions(state: object) -> dict[str, Any] | None:

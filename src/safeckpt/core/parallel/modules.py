@@ -1,4 +1,4 @@
-"""Twins of sharded and offloaded models: unwrapped, with a stand-in for each parameter that is not all there."""
+"""Shadow modules: unwrapped copies of sharded and offloaded models, with stand-ins for the absent parameters."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -14,7 +14,7 @@ from safeckpt.core.parallel.wrappers import innermost, unwrap
 from safeckpt.core.tensors.sharded import Sharded
 
 _Given: TypeAlias = Mapping[nn.Module, Mapping[str, Tensor | None]]
-"""The tensors that a twin is to have, by module and name."""
+"""The tensors that a shadow is to have, by module and name."""
 
 
 class StandIns(dict[Hashable, Sharded]):
@@ -70,7 +70,7 @@ def for_saving(module: nn.Module, *, gathered_counts: bool = True) -> nn.Module:
     if not is_sharded(module, gathered_counts=gathered_counts):
         return _onloaded(module)
     _reshard(module)
-    return _twin(
+    return _shadow(
         module,
         _flattened(fsdp1.units_in([module])),
         lambda each: zero.partitioned(each) if internals.is_zero3_parameter(each) else each,
@@ -100,7 +100,7 @@ def for_loading(module: nn.Module, stand_ins: StandIns) -> nn.Module:
     for unit in units:
         unit.include_gathered()
 
-    return _twin(module, _flattened(units), lambda tensor: tensor_for_loading(tensor, stand_ins))
+    return _shadow(module, _flattened(units), lambda tensor: tensor_for_loading(tensor, stand_ins))
 
 
 def tensor_for_loading(tensor: Tensor, stand_ins: StandIns) -> Tensor:
@@ -134,7 +134,7 @@ def _reshard(module: nn.Module) -> None:
 def _onloaded(module: nn.Module) -> nn.Module:
     """With the weights that Accelerate has offloaded in the place of their meta tensors."""
     stored = offloading.stored_tensors(module)
-    return _twin(module, stored, lambda tensor: tensor) if stored else module
+    return _shadow(module, stored, lambda tensor: tensor) if stored else module
 
 
 def _flattened(units: list[fsdp1.Unit]) -> _Given:
@@ -148,12 +148,12 @@ def _flattened(units: list[fsdp1.Unit]) -> _Given:
     return given
 
 
-def _twin(root: nn.Module, given: _Given, replace: Callable[[Tensor], Tensor]) -> nn.Module:
-    twins: dict[nn.Module, nn.Module] = {}
+def _shadow(root: nn.Module, given: _Given, replace: Callable[[Tensor], Tensor]) -> nn.Module:
+    shadows: dict[nn.Module, nn.Module] = {}
 
-    def twin_of(module: nn.Module, prefix: str) -> nn.Module:
+    def shadow_of(module: nn.Module, prefix: str) -> nn.Module:
         module = innermost(module)
-        if module not in twins:
+        if module not in shadows:
             tensors: dict[str, Tensor | None] = {}
             for name, tensor in internals.own_tensors(module).items():
                 try:
@@ -161,10 +161,10 @@ def _twin(root: nn.Module, given: _Given, replace: Callable[[Tensor], Tensor]) -
                 except Refusal as refusal:
                     raise Refusal(f"its {prefix + name!r} is out of reach: {refusal}") from None
             children = {
-                name: child if child is None else twin_of(child, f"{prefix}{name}.")
+                name: child if child is None else shadow_of(child, f"{prefix}{name}.")
                 for name, child in internals.children(module).items()
             }
-            twins[module] = internals.without_sharding(module, children, tensors | dict(given.get(module, {})))
-        return twins[module]
+            shadows[module] = internals.without_sharding(module, children, tensors | dict(given.get(module, {})))
+        return shadows[module]
 
-    return twin_of(root, "")
+    return shadow_of(root, "")

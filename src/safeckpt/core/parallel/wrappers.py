@@ -93,9 +93,9 @@ def renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> OrderedDi
     for key, value in state.items():
         new = rename(key)
         if new in result:
-            twin = next(other for other in state if rename(other) == new)
+            other_key = next(other for other in state if rename(other) == new)
             raise UnsupportedValueError(
-                f"{twin!r} and {key!r} are both {new!r} once wrappers are removed. Rename or drop one."
+                f"{other_key!r} and {key!r} are both {new!r} once wrappers are removed. Rename or drop one."
             )
         result[new] = value
     if (versions := internals.module_versions(state)) is not None:

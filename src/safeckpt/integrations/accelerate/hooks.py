@@ -5,7 +5,7 @@ from typing import Any
 
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.integrations.accelerate import registries
-from safeckpt.training.request import AS_THE_FIRST, MODEL
+from safeckpt.training.request import MODEL, SAME_AS_RANK_0
 
 
 def after_hooks(accelerator: Any, ranks: Ranks, models: Mapping[str, Any], staged: str) -> dict[str, Any]:
@@ -27,12 +27,12 @@ def after_hooks(accelerator: Any, ranks: Ranks, models: Mapping[str, Any], stage
         return len(weights)
 
     # Hooks often act on the main process only, whose weights are the ones that count.
-    counts = ranks.together("save_state()", call_hooks)
+    counts = ranks.run_on_all("save_state()", call_hooks)
     if registries.has_engine(accelerator):
         return dict(models)
     kept = [live_or_changed(state) for state in weights]
     if len(set(counts)) > 1 or len(set(map(str, ranks.exchange("save_state()", _shape_of(kept))))) > 1:
-        kept = kept if ranks.leads else [AS_THE_FIRST] * counts[0]
+        kept = kept if ranks.leads else [SAME_AS_RANK_0] * counts[0]
     return registries.numbered(MODEL, kept)
 
 

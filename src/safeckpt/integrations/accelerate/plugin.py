@@ -17,8 +17,8 @@ from safeckpt.core.parallel.optimizers import is_optimizer, parameters_of
 from safeckpt.core.parallel.wrappers import unwrap
 from safeckpt.diagnostics.during_training import Announcer
 from safeckpt.diagnostics.memory import Setup
-from safeckpt.distributed.collective import survey_of
-from safeckpt.distributed.rank_groups import USUAL_TIMEOUT, Team, checked_timeout
+from safeckpt.distributed.collective import index_if_distributed
+from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT, RankGroups, checked_timeout
 from safeckpt.errors import CheckpointError, some_of
 from safeckpt.integrations.accelerate import registries
 from safeckpt.integrations.accelerate.states import States
@@ -43,7 +43,7 @@ class SafeCheckpointPlugin:
         self,
         *,
         background: bool = False,
-        timeout: float | timedelta = USUAL_TIMEOUT,
+        timeout: float | timedelta = DEFAULT_TIMEOUT,
         progress: bool | None = None,
         mirror: str | None = None,
         storage_options: StorageOptions = None,
@@ -60,8 +60,8 @@ class SafeCheckpointPlugin:
         if isinstance(getattr(vars(accelerator).get("save_state"), "__self__", None), _Attached):
             raise CheckpointError("This Accelerator has a SafeCheckpointPlugin already. Detach that one first.")
         each_node = accelerator.project_configuration.save_on_each_node
-        team = Team(self._timeout, alone=accelerator.num_processes == 1, each_node=each_node)
-        states = States(accelerator, team, background=self._background, progress=self._progress, mirror=self._mirror)
+        groups = RankGroups(self._timeout, alone=accelerator.num_processes == 1, each_node=each_node)
+        states = States(accelerator, groups, background=self._background, progress=self._progress, mirror=self._mirror)
         self._attached.append(_Attached(accelerator, states, self._progress, self._timeout))
         return self
 
@@ -104,7 +104,7 @@ class _Attached:
         )
 
     def _takes_part(self, obj: Any) -> bool:
-        if survey_of(obj).is_partitioned():
+        if index_if_distributed(obj).is_partitioned():
             return True
         each_node = self.accelerator.project_configuration.save_on_each_node
         return bool(self.accelerator.is_local_main_process if each_node else self.accelerator.is_main_process)

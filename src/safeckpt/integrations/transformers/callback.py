@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from safeckpt.distributed.rank_groups import USUAL_TIMEOUT, checked_timeout
+from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT, checked_timeout
 from safeckpt.errors import CheckpointError
 from safeckpt.integrations.callers import callers
 from safeckpt.integrations.transformers import layer
@@ -30,7 +30,7 @@ class SafeCheckpointCallback(TrainerCallback):
         self,
         *,
         background: bool = False,
-        timeout: float | timedelta = USUAL_TIMEOUT,
+        timeout: float | timedelta = DEFAULT_TIMEOUT,
         progress: bool | None = None,
         mirror: str | None = None,
         storage_options: StorageOptions = None,

@@ -11,8 +11,8 @@ from typing import Any
 
 from safeckpt.api.loading import load_into
 from safeckpt.core.parallel.modules import plain_model
-from safeckpt.core.state_index import Survey
-from safeckpt.distributed.rank_groups import Team
+from safeckpt.core.state_index import StateIndex
+from safeckpt.distributed.rank_groups import RankGroups
 from safeckpt.errors import CheckpointError, MismatchError
 from safeckpt.integrations.transformers import sharding
 from safeckpt.integrations.transformers.diagnosing import Diagnosing
@@ -28,7 +28,7 @@ from safeckpt.training import choosing, frozen_base
 from safeckpt.training.dry_run import DryRun, refuse_layouts
 from safeckpt.training.loading import Load
 from safeckpt.training.mirror import USE_A_MIRROR, Mirror
-from safeckpt.training.request import MODEL, Parcel
+from safeckpt.training.request import MODEL, SaveRequest
 from safeckpt.training.run import Run
 from safeckpt.training.save_plan import check_savable
 
@@ -58,7 +58,7 @@ class Checkpointing:
         self.diagnosing = Diagnosing(trainer)
         self.has_stopped = False
         """Whether the Trainer is to take no further step, and to make no further save."""
-        self._team: Team | None = None
+        self._groups: RankGroups | None = None
         self._run: Run | None = None
         self._stops: StopRequests | None = None
         self._staging: Staging | None = None
@@ -69,34 +69,36 @@ class Checkpointing:
         self._saved_position: Any = None
 
     @contextlib.contextmanager
-    def _with_team(self) -> Iterator[Team]:
+    def _with_groups(self) -> Iterator[RankGroups]:
         """That of `train()`, or else one for this call."""
-        if self._team is not None:
-            yield self._team
+        if self._groups is not None:
+            yield self._groups
             return
         args = self.trainer.args
-        self._team = team = Team(self._options.timeout, alone=args.world_size == 1, each_node=args.save_on_each_node)
+        self._groups = groups = RankGroups(
+            self._options.timeout, alone=args.world_size == 1, each_node=args.save_on_each_node
+        )
         try:
-            yield team
+            yield groups
             self.wait()
             if (mirror := self._options.mirror) is not None and self._run is not None:
-                team.ranks.together("the last copy to the mirror", mirror.wait)
+                groups.ranks.run_on_all("the last copy to the mirror", mirror.wait)
         finally:
-            run, self._run, self._team = self._run, None, None
+            run, self._run, self._groups = self._run, None, None
             if run is None:
-                team.close()
+                groups.close()
             else:
                 run.wait_while_failing()
-                run.release(then=team.close)
+                run.release(then=groups.close)
             if self._options.mirror is not None:
                 self._options.mirror.close()
 
     def fetch_from_mirror(self) -> None:
         """Before the script asks `latest` for a checkpoint."""
         if (mirror := self._options.mirror) is not None:
-            with self._with_team() as team:
+            with self._with_groups() as groups:
                 fetch = partial(mirror.fetch_newest, _folder_at(self.trainer.args.output_dir))
-                team.ranks.together("the fetch from the mirror", fetch if team.checks_files else bool)
+                groups.ranks.run_on_all("the fetch from the mirror", fetch if groups.checks_files else bool)
 
     @contextlib.contextmanager
     def training(self, root: Callable[[], str], end_epoch_again: Callable[[int], None]) -> Iterator[None]:
@@ -104,7 +106,7 @@ class Checkpointing:
         limit = self.trainer.args.save_total_limit
         self._stops = stops = StopRequests(self.trainer)
         try:
-            with self._with_team(), self.diagnosing.training():
+            with self._with_groups(), self.diagnosing.training():
                 yield
         finally:
             stops.close()
@@ -116,8 +118,8 @@ class Checkpointing:
     def choose(self, wanted: Any) -> str | None:
         """The checkpoint that `resume_from_checkpoint` stands for, checked."""
         if (mirror := self._options.mirror) is not None:
-            with self._with_team() as team:
-                fetched, mirror.fetched = team.ranks.exchange("the start of training", mirror.fetched)[0], None
+            with self._with_groups() as groups:
+                fetched, mirror.fetched = groups.ranks.exchange("the start of training", mirror.fetched)[0], None
             if fetched and not wanted:
                 raise CheckpointError(
                     f"{fetched} has just been fetched from the mirror, and training is to start afresh. Ask "
@@ -125,11 +127,11 @@ class Checkpointing:
                 )
         if wanted is None or wanted is False:
             return None
-        with self._with_team() as team:
+        with self._with_groups() as groups:
             if wanted is not True:
-                path = choosing.admit(on_disk(wanted, USE_A_MIRROR), team)
+                path = choosing.admit(on_disk(wanted, USE_A_MIRROR), groups)
             elif found := choosing.newest_for_all(
-                _folder_at(self.trainer.args.output_dir), team, self._options.progress
+                _folder_at(self.trainer.args.output_dir), groups, self._options.progress
             ):
                 path = found[1]
             else:
@@ -148,15 +150,15 @@ class Checkpointing:
         trainer, state = self.trainer, self.trainer.state
         self._began_at, self._saved = state.global_step, None
         self.diagnosing.at_start()
-        with self._with_team() as team:
-            team.ranks.exchange("the start of training")  # by then, every rank has left its findings
+        with self._with_groups() as groups:
+            groups.ranks.exchange("the start of training")  # by then, every rank has left its findings
         self.diagnosing.announcer.hear_others()
         # A layout that cannot be saved shows now.
         plain_model(trainer.model_wrapped, MODEL)
         if sharding.has_engine(trainer) and not trainer.args.save_only_model:
             refuse_layouts({"optimizer": trainer.optimizer}, {MODEL: trainer.model_wrapped})
         self._dry_run = None if self._began_at else DryRun(self._entries())
-        self._masks = Survey({MODEL: trainer.model}).masks()
+        self._masks = StateIndex({MODEL: trainer.model}).masks()
         frozen_base.note(trainer.model)
         loader = trainer.callback_handler.train_dataloader
         self.position.begin(loader, self._saved_position, resumed=self.position.load is not None)
@@ -187,11 +189,11 @@ class Checkpointing:
 
     def _run_in(self, root: str) -> Run:
         if self._run is None:
-            assert self._team is not None
-            self._run = Run(_folder_at(root), self._team, self._options.progress, mirror := self._options.mirror)
+            assert self._groups is not None
+            self._run = Run(_folder_at(root), self._groups, self._options.progress, mirror := self._options.mirror)
             if mirror is not None:
                 catch_up = partial(mirror.catch_up, self._run.folder, self._began_at or 0, self._retention())
-                self._team.ranks.together("the start of the run", bool if self._team.ranks.rank else catch_up)
+                self._groups.ranks.run_on_all("the start of the run", bool if self._groups.ranks.rank else catch_up)
             self._run.went_back_to = self._began_at
         return self._run
 
@@ -213,27 +215,27 @@ class Checkpointing:
     def look_ahead(self) -> None:
         """Say after the first step what would otherwise come out at the first save, or at the first resume."""
         dry_run, self._dry_run = self._dry_run, None
-        if dry_run is not None and self._team is not None:
-            parcel = Parcel(self._entries(), beside={MODEL: self.trainer.model_wrapped})
-            check_savable(parcel, dry_run, self._team.ranks, "the dry run")
+        if dry_run is not None and self._groups is not None:
+            request = SaveRequest(self._entries(), beside={MODEL: self.trainer.model_wrapped})
+            check_savable(request, dry_run, self._groups.ranks, "the dry run")
 
     def save(self, root: str, let_subclasses_save: Callable[[str], None]) -> str:
         trainer, state, step = self.trainer, self.trainer.state, self.trainer.state.global_step
         path, call = os.path.join(root, f"checkpoint-{step}"), f"the save of step {step}"
         self.look_ahead()
         entries = self._entries() | ({} if trainer.args.save_only_model else {_POSITION: self.position.state()})
-        with self._with_team() as team, (run := self._run_in(root)).staged(step) as folder:
+        with self._with_groups() as groups, (run := self._run_in(root)).staged(step) as folder:
             best = os.path.join(root, f"checkpoint-{state.best_global_step}")
-            if team.ranks.on_first(call, lambda: state.best_global_step == step or os.path.isdir(best)):
+            if groups.ranks.run_on_first(call, lambda: state.best_global_step == step or os.path.isdir(best)):
                 state.best_model_checkpoint = best
             self._staging = staging = Staging(trainer, folder)
             try:
-                team.ranks.together(call, lambda: let_subclasses_save(folder))
+                groups.ranks.run_on_all(call, lambda: let_subclasses_save(folder))
             finally:
                 self._staging = None
-            weights_folder, editable = team.ranks.on_first(call, staging.finish)
-            parcel = Parcel(entries, self._masks, {MODEL: trainer.model_wrapped}, weights_folder, editable)
-            run.commit(parcel, self._retention(), {}, in_background=self._options.background)
+            weights_folder, editable = groups.ranks.run_on_first(call, staging.finish)
+            request = SaveRequest(entries, self._masks, {MODEL: trainer.model_wrapped}, weights_folder, editable)
+            run.commit(request, self._retention(), {}, in_background=self._options.background)
         self._saved = step
         return path
 
@@ -257,10 +259,10 @@ class Checkpointing:
         trainer, step, before = self.trainer, self.trainer.state.global_step, self._saved
         was_due = trainer.control.should_save and trainer.args.save_strategy != "best"
         log_evaluate_and_save()
-        if self._team is None or self._stops is None:
+        if self._groups is None or self._stops is None:
             return
         if self._saved != before and not self._options.background:
-            self._team.ranks.on_first(f"the check of step {step}", lambda: self._check_left_whole(step))
+            self._groups.ranks.run_on_first(f"the check of step {step}", lambda: self._check_left_whole(step))
         elif was_due and self._saved != step:
             logger.warning(
                 "%s saves checkpoints in its own way, so safeckpt does not protect them.", type(trainer).__name__
@@ -268,7 +270,7 @@ class Checkpointing:
         if not self._stops.are_heard and not self._options.background:
             return
         has_failed = self._run is not None and self._run.has_failed
-        stop, failed = self._team.ranks.greatest(f"step {step}", [self._stops.any_came(), has_failed])
+        stop, failed = self._groups.ranks.greatest(f"step {step}", [self._stops.any_came(), has_failed])
         if stop:
             self._stop(step, save)
         elif failed:
@@ -299,8 +301,8 @@ class Checkpointing:
         if not choosing.entries_of(current(path)):  # what save_model wrote
             load_into(model, path, progress=self._options.progress, timeout=self._options.timeout)
             return
-        with self._with_team() as team:
-            Load(current(path), {MODEL: model}, team.ranks, to_train=to_train).insist(self._options.progress)
+        with self._with_groups() as groups:
+            Load(current(path), {MODEL: model}, groups.ranks, to_train=to_train).insist(self._options.progress)
 
     def load_rest(self, path: str) -> None:
         trainer = self.trainer
@@ -308,7 +310,9 @@ class Checkpointing:
         # With auto_find_batch_size, the Trainer starts over after steps that have changed the model.
         if self._began_at is not None:
             state[MODEL] = trainer.model
-        with self._with_team() as team:
-            self.position.load = Load(path, state, team.ranks, beside={MODEL: trainer.model_wrapped}, was_touched=True)
+        with self._with_groups() as groups:
+            self.position.load = Load(
+                path, state, groups.ranks, beside={MODEL: trainer.model_wrapped}, was_touched=True
+            )
             self.position.load.insist(self._options.progress).ready_for_training()
         self._saved_position = state.get(_POSITION)

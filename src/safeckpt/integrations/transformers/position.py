@@ -10,7 +10,7 @@ from transformers import Trainer
 from transformers.trainer_utils import has_length
 
 from safeckpt.dataloader import prepared
-from safeckpt.dataloader.tracker import Follower
+from safeckpt.dataloader.tracker import Tracker
 from safeckpt.training.loading import Load
 
 logger = logging.getLogger("safeckpt")
@@ -21,7 +21,7 @@ class Position:
         self._trainer = trainer
         self.load: Load | None = None
         """The one whose random state is still to be restored."""
-        self._follower: Follower | None = None
+        self._tracker: Tracker | None = None
         self.has_epoch_ended = True
         self.unended_epoch: int | None = None
         """One whose last step was saved before its end, and its evaluation, had come."""
@@ -34,7 +34,7 @@ class Position:
 
     def state(self) -> dict[str, Any]:
         return {
-            "loader": self._follower and self._follower.state_dict(),
+            "loader": self._tracker and self._tracker.state_dict(),
             "has_epoch_ended": self.has_epoch_ended,
             "running_evals": self._running_evals,
         }
@@ -42,7 +42,7 @@ class Position:
     def begin(self, loader: Any, saved: Mapping[str, Any] | None, *, resumed: bool) -> None:
         """`saved` is None for a stock checkpoint."""
         self.end()
-        self._follower = follower = Follower(loader) if isinstance(loader, DataLoader) else None
+        self._tracker = tracker = Tracker(loader) if isinstance(loader, DataLoader) else None
         if not resumed:
             return
         args, step = self._trainer.args, self._trainer.state.global_step
@@ -52,30 +52,30 @@ class Position:
             self._running_evals = saved["running_evals"]
             if not within and not saved["has_epoch_ended"]:
                 self.unended_epoch = self._epoch - 1
-            if follower and saved["loader"]:
-                follower.load_state_dict(saved["loader"])
+            if tracker and saved["loader"]:
+                tracker.load_state_dict(saved["loader"])
         taken = within * args.gradient_accumulation_steps
-        if follower and saved and saved["loader"] and not has_length(loader):
+        if tracker and saved and saved["loader"] and not has_length(loader):
             # The Trainer takes such a run for one long epoch, however often the data has run out.
-            self._epochs_ahead, taken = saved["loader"]["epoch"] or 0, follower.pending
+            self._epochs_ahead, taken = saved["loader"]["epoch"] or 0, tracker.pending
         own_way = getattr(type(self._trainer), "get_resumed_dataloader", None)
         if within and not args.ignore_data_skip and own_way is getattr(Trainer, "get_resumed_dataloader", None):
             self._to_skip = taken
-        elif follower:
-            follower.go_on_after(0)
+        elif tracker:
+            tracker.go_on_after(0)
 
     def batches_for(self, theirs: Iterator[Any]) -> Iterator[Any]:
         """What to read in place of the Trainer's iterator."""
         self.has_epoch_ended = False
         if theirs is not self._theirs:
             self._theirs, self._ours = theirs, None
-            if (follower := self._follower) is not None and self._to_skip is not None:
+            if (tracker := self._tracker) is not None and self._to_skip is not None:
                 self.restore_random_state()
                 self._set_epoch(self._epoch + self._epochs_ahead)
-                follower.go_on_after(self._to_skip)
-                self._ours, self._to_skip = iter(follower.loader), None
-            elif follower is not None and self._epochs_ahead:
-                self._set_epoch((prepared.epoch_of(follower.loader) or 0) + self._epochs_ahead)
+                tracker.go_on_after(self._to_skip)
+                self._ours, self._to_skip = iter(tracker.loader), None
+            elif tracker is not None and self._epochs_ahead:
+                self._set_epoch((prepared.epoch_of(tracker.loader) or 0) + self._epochs_ahead)
         return self._ours or theirs
 
     def restore_random_state(self) -> None:
@@ -84,15 +84,15 @@ class Position:
             load.restore_random_state()
 
     def _set_epoch(self, epoch: int) -> None:
-        if self._follower and hasattr(self._follower.loader, "set_epoch"):
-            self._follower.loader.set_epoch(epoch)
+        if self._tracker and hasattr(self._tracker.loader, "set_epoch"):
+            self._tracker.loader.set_epoch(epoch)
 
     def check_was_restored(self) -> None:
         """For when the Trainer has fetched its first batches."""
         if self._to_skip is not None:
             self._to_skip = None
-            if self._follower:
-                self._follower.go_on_after(0)
+            if self._tracker:
+                self._tracker.go_on_after(0)
             logger.warning(
                 "This Trainer has its own way to get batches, so it skips them as without safeckpt. If the data "
                 "draws random numbers, the resume is not exact."
@@ -109,6 +109,6 @@ class Position:
             self._seen_evals.add(name)
 
     def end(self) -> None:
-        if self._follower is not None:
-            self._follower.stop()
-        self._follower = self._theirs = self._ours = None
+        if self._tracker is not None:
+            self._tracker.stop()
+        self._tracker = self._theirs = self._ours = None

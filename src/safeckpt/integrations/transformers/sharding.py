@@ -9,7 +9,7 @@ import transformers.trainer
 
 from safeckpt.core.capture import state_of
 from safeckpt.core.parallel.modules import is_sharded
-from safeckpt.distributed.collective import joined_ranks, on_each, survey_of
+from safeckpt.distributed.collective import index_if_distributed, joined_ranks, on_each
 from safeckpt.distributed.gathering import whole_state
 
 LOADER = "deepspeed_load_checkpoint"
@@ -26,12 +26,12 @@ def has_engine(trainer: Any) -> bool:
     return bool(trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or has_sharded_weights(trainer))
 
 
-def weights_on_first(trainer: Any, timeout: timedelta) -> dict[str, Any]:
+def weights_run_on_first(trainer: Any, timeout: timedelta) -> dict[str, Any]:
     """For code that needs them all in memory. Empty on the other ranks."""
     call = "save_model() of sharded weights"
     with joined_ranks(True, timeout, call) as ranks:
         state = on_each(ranks, call, lambda: state_of(trainer.model))
-        return whole_state(state, survey_of(trainer.model), ranks, call, everywhere=False)
+        return whole_state(state, index_if_distributed(trainer.model), ranks, call, everywhere=False)
 
 
 @contextlib.contextmanager

@@ -9,13 +9,13 @@ from transformers.trainer_callback import ExportableState
 from safeckpt.api.saving import save_exports
 from safeckpt.format.manifest import SECOND_PLACE
 from safeckpt.integrations.transformers import exporting
-from safeckpt.layouts.framework import STOPPERS, TRAINER_STATE
+from safeckpt.layouts.framework import GUARD_FILES, TRAINER_STATE
 from safeckpt.pretrained.export import exports_of
 from safeckpt.storage import fs
 from safeckpt.training.request import holds_weights
 
 # A stock Trainer that finds neither file goes on with a fresh optimizer. No pickle starts with "#".
-_STOPPER = """\
+_GUARD_TEXT = """\
 # This is a safeckpt checkpoint. This file is here to stop a Trainer that would resume it without its optimizer.
 # Pass callbacks=[SafeCheckpointCallback()], or run safeckpt.convert(checkpoint, new_folder, layout="stock").
 """
@@ -54,8 +54,8 @@ class Staging:
         ]
         trainer.state.stateful_callbacks |= TrainerState(stateful_callbacks=exportable).stateful_callbacks  # type: ignore[arg-type]
         trainer.state.save_to_json(os.path.join(self.folder, TRAINER_STATE))
-        for name in (name for name in STOPPERS if self._stamp(name) is None):
+        for name in (name for name in GUARD_FILES if self._stamp(name) is None):
             self.editable.add(name)
             with open(os.path.join(self.folder, name), "w", encoding="utf-8") as file:
-                file.write(_STOPPER)
+                file.write(_GUARD_TEXT)
         return SECOND_PLACE if holds_weights(self.folder) else "", sorted(self.editable)

@@ -11,7 +11,7 @@ from safeckpt.layouts import framework
 from safeckpt.layouts.opening import kind_of, open_checkpoint
 from safeckpt.layouts.torch_save.archive import Archive
 from safeckpt.storage import fs
-from safeckpt.storage.locations import Place, open_source, path_of
+from safeckpt.storage.locations import PathOrFile, open_source, path_of
 from safeckpt.tensorio.read.checkpoint import Checkpoint
 
 
@@ -44,7 +44,7 @@ class Checker:
     def note(self, damage: CorruptCheckpointError) -> None:
         self.problems.append(str(damage))
 
-    def check(self, f: Place, read: Callable[[Checkpoint], None] | None = None) -> None:
+    def check(self, f: PathOrFile, read: Callable[[Checkpoint], None] | None = None) -> None:
         """One file, or an index with its shards. `read` takes the place of reading every byte."""
         try:
             with open_checkpoint(f, verify=self._thorough) as checkpoint:
@@ -99,7 +99,7 @@ class Checker:
         except CorruptCheckpointError as error:
             self.note(error)
 
-    def _check_shards(self, f: Place) -> None:
+    def _check_shards(self, f: PathOrFile) -> None:
         """Opening stops at the first one that it cannot open."""
         if (path := path_of(f)) is None or not fs.is_file(path):
             return

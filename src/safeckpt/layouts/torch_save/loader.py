@@ -22,7 +22,7 @@ from safeckpt.tensorio.read.checkpoint import Checkpoint
 from safeckpt.tensorio.read.in_memory import MemoryPart
 
 # Before this release, a crafted file could corrupt memory through the restricted loader (CVE-2026-24747).
-_FIRST_SOUND_TORCH = "2.10"
+_FIRST_SAFE_TORCH = "2.10"
 # The older format: a magic number, a protocol, facts about the system, then the state.
 _LEGACY_PICKLES = 4
 
@@ -30,7 +30,7 @@ _safe_globals_lock = threading.RLock()
 
 
 def open_pickle(source: Source, *, zipped: bool, verify: bool, encoding: str) -> Checkpoint:
-    if torch.__version__ < _FIRST_SOUND_TORCH:
+    if torch.__version__ < _FIRST_SAFE_TORCH:
         warnings.warn(
             f"{source.name} is a pickle, and the restricted loader of torch {torch.__version__} has a known hole "
             "(CVE-2026-24747). Open only files that you trust, or upgrade to torch 2.10.",

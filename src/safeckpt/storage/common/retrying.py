@@ -11,7 +11,7 @@ logger = logging.getLogger("safeckpt")
 
 T = TypeVar("T")
 
-PASSING = frozenset({errno.ESTALE, errno.ETIMEDOUT, errno.ECONNRESET})
+TRANSIENT = frozenset({errno.ESTALE, errno.ETIMEDOUT, errno.ECONNRESET})
 # About a quarter of a minute in all.
 WAITS = (0.1, 0.4, 1.5, 4.0, 10.0)
 
@@ -20,7 +20,7 @@ _GAVE_UP = "Gave up after"
 _jitter = random.SystemRandom()
 
 
-def retrying(action: Callable[[], T], codes: frozenset[int] = PASSING) -> T:
+def retrying(action: Callable[[], T], codes: frozenset[int] = TRANSIENT) -> T:
     """What one call has given up on, an outer one does not try again."""
     waits = iter(WAITS)
     while True:

@@ -9,7 +9,7 @@ import threading
 from safeckpt.runtime.forks import not_inherited
 from safeckpt.storage.common import syscalls
 from safeckpt.storage.common.interface import PAGE, Sink, Source, naming
-from safeckpt.storage.common.retrying import PASSING, retrying
+from safeckpt.storage.common.retrying import TRANSIENT, retrying
 from safeckpt.storage.local import temp_files
 
 # Below this, the page cache is at least as fast as direct I/O.
@@ -72,7 +72,7 @@ class LocalSource(_Descriptors, Source):
                 done += count
         except OSError as error:
             with naming(self.name):  # entered only now, since this runs for every chunk
-                if error.errno not in PASSING or not retrying(lambda: self._read_anew(out[done:], offset + done)):
+                if error.errno not in TRANSIENT or not retrying(lambda: self._read_anew(out[done:], offset + done)):
                     raise
 
     def _read_anew(self, out: memoryview, offset: int) -> bool:

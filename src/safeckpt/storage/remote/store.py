@@ -24,7 +24,7 @@ DENIED = (
     "Check the credentials in storage_options or the environment, and that they may list, read, write and delete here"
 )
 
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _STAMPS = ("generation", "ETag", "etag", "mtime", "last_modified", "modify", "created")
 
 
@@ -70,8 +70,8 @@ class Store:
         if isinstance(error, PermissionError) or status in (401, 403) or str(error).startswith("Forbidden"):
             return errno.EACCES, f"Access is denied ({error}). {DENIED}"
         cause = f"{type(error).__name__}: {error}"
-        is_passing = isinstance(error, (ConnectionError, TimeoutError, EOFError)) or status in _PASSING_STATUSES
-        if is_passing and not self._client_retries:
+        is_transient = isinstance(error, (ConnectionError, TimeoutError, EOFError)) or status in _TRANSIENT_STATUSES
+        if is_transient and not self._client_retries:
             return errno.ECONNRESET, cause
         return error.errno if isinstance(error, OSError) and error.errno == errno.ENOSPC else errno.EIO, cause
 

@@ -10,7 +10,7 @@ from safeckpt.errors import RESTORE, CheckpointError, CorruptCheckpointError
 from safeckpt.format.boxes import Box
 from safeckpt.format.header import Header, read_header
 from safeckpt.format.manifest import File
-from safeckpt.format.shard_map import Places, piece_name
+from safeckpt.format.shard_map import ShardMap, piece_name
 from safeckpt.runtime import progress
 from safeckpt.storage import fs
 from safeckpt.storage.locations import open_source
@@ -29,11 +29,11 @@ def refuse_outline(checkpoint: Checkpoint) -> NoReturn:
     )
 
 
-class PiecedPart(SafetensorsPart):
+class ShardedPart(SafetensorsPart):
     """A rank's file is open only while it is read, since there may be more of them than a process may open."""
 
     def __init__(
-        self, outline: SafetensorsPart, places: Places, folder: str, files: Mapping[str, File], share: slice
+        self, outline: SafetensorsPart, places: ShardMap, folder: str, files: Mapping[str, File], share: slice
     ) -> None:
         """Of a tensor that is only to be checked, this process reads the pieces in `share`."""
         vars(self).update(vars(outline))

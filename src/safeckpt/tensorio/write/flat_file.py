@@ -9,7 +9,7 @@ from safeckpt.core.flat import Flat
 from safeckpt.core.tensors import transfer
 from safeckpt.format.header import Draft
 from safeckpt.storage.common.interface import Sink
-from safeckpt.storage.locations import Place, open_sink, persisting
+from safeckpt.storage.locations import PathOrFile, open_sink, retrying_paths
 from safeckpt.tensorio.blocks import BUFFER
 from safeckpt.tensorio.write.writer import write_file
 
@@ -22,14 +22,14 @@ def draft_of(flat: Flat, metadata: Mapping[str, str], marks: Mapping[str, str] |
     return Draft(flat.entries, metadata, {"tree": tree, **(marks or {})})
 
 
-def store_file(flat: Flat, f: Place, metadata: Mapping[str, str], *, durable: bool) -> None:
+def store_file(flat: Flat, f: PathOrFile, metadata: Mapping[str, str], *, durable: bool) -> None:
     draft = draft_of(flat, metadata)
 
     def attempt() -> None:
         with open_sink(f, draft.file_size, durable=durable) as sink:
             write_values(sink, draft, flat.values)
 
-    persisting(attempt, f)
+    retrying_paths(attempt, f)
 
 
 def write_values(sink: Sink, draft: Draft, values: Sequence[Any], observe: Observer | None = None) -> None:
