@@ -2,13 +2,42 @@
 
 from collections.abc import Collection
 from itertools import islice
+from typing import Any, NamedTuple
 
-RESTORE = "Restore it from a copy, or use an earlier checkpoint."
+RESTORE = "Restore it from a backup, or use an earlier checkpoint."
 TRUST = "convert it once with `safeckpt convert --trust-pickle OLD NEW`"
 
 
 class CheckpointError(RuntimeError):
-    """The base of safeckpt's errors: a `RuntimeError`, so handlers written for torch still match."""
+    """The base of safeckpt's errors: a `RuntimeError`, so handlers written for torch still match.
+
+    Its text is "path: reason advice". Code that needs one of those parts reads the field, and never the text.
+    """
+
+    def __init__(
+        self, *args: object, path: object = None, advice: str = "", code: str = "corrupt", key: str | None = None
+    ) -> None:
+        self.reason = str(args[0]) if args else ""
+        self.path = None if path is None else str(path)
+        self.advice = advice
+        self.code = code
+        """For damage, its kind, as `doctor` names it."""
+        self.key = key
+        """The dotted path of the value that is at fault, if it is about one."""
+        if path is not None or advice:
+            args = (f"{self.problem.message} {advice}".rstrip(), *args[1:])
+        super().__init__(*args)
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("path", "advice", "code", "key")}
+
+    @property
+    def problem(self) -> "Problem":
+        return Problem(self.code, self.path, self.reason, self.advice)
+
+    def with_note(self, note: str) -> "CheckpointError":
+        return type(self)(self.reason, **self.fields | {"advice": f"{self.advice} {note}".lstrip()})
 
 
 class CorruptCheckpointError(CheckpointError):
@@ -25,6 +54,26 @@ class UnsupportedValueError(CheckpointError, ValueError):
 
 class UnsafePickleError(CheckpointError):
     """Reading the file would mean running code that it names."""
+
+
+class Problem(NamedTuple):
+    """What a check has found."""
+
+    code: str
+    path: str | None
+    reason: str
+    advice: str = ""
+    is_warning: bool = False
+    """Whether the checkpoint is valid all the same."""
+
+    @property
+    def message(self) -> str:
+        """Without the advice, which whoever skips a damaged checkpoint is already following."""
+        return self.reason if self.path is None else f"{self.path}: {self.reason}"
+
+    def error(self, *notes: str) -> CorruptCheckpointError:
+        advice = " ".join(notes) or self.advice
+        return CorruptCheckpointError(self.reason, path=self.path, advice=advice, code=self.code)
 
 
 def some_of(names: Collection[object], most: int = 5) -> str:

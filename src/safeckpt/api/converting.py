@@ -151,7 +151,7 @@ def _refuse_overwriting(checkpoint: Checkpoint, path: str | None, folder: str | 
     if checkpoint.has_entry_files:  # not all of whose files are open
         sources |= {fs.real(fs.join(checkpoint.name, name)) for name in fs.files_in(checkpoint.name)}
     if not sources.isdisjoint(fs.real(name) for name in replaced if not fs.is_folder(name)):
-        raise CheckpointError(f"{path}: converting would replace the source. Choose another destination.")
+        raise CheckpointError("converting would replace the source. Choose another destination.", path=path)
 
 
 def _refuse_shadowing(checkpoint: Checkpoint, path: str | None, folder: str | None, *, is_same: bool) -> None:
@@ -164,7 +164,7 @@ def _refuse_shadowing(checkpoint: Checkpoint, path: str | None, folder: str | No
     is_of_model = os.path.basename(checkpoint.parts[0].name).startswith("pytorch_model") or folder is not None
     is_same_weights = is_same and checkpoint.format == "torch.save" and is_of_model
     if (name in index.WEIGHT_NAMES and not is_same_weights) or (folder is None and fs.exists(path)):
-        raise CheckpointError(f"{path}: converting would change the source folder. Choose another destination.")
+        raise CheckpointError("converting would change the source folder. Choose another destination.", path=path)
 
 
 def _configs(folder: str, dtype: torch.dtype | None) -> dict[str, bytes]:
@@ -176,7 +176,7 @@ def _configs(folder: str, dtype: torch.dtype | None) -> dict[str, bytes]:
         try:
             config = json.loads(configs["config.json"])
         except ValueError as error:
-            raise CheckpointError(f"{folder}: config.json is not valid JSON ({error}). Fix or remove it.") from error
+            raise CheckpointError(f"config.json is not valid JSON ({error}). Fix or remove it.", path=folder) from error
         config |= {key: name_of(dtype) for key in ("dtype", "torch_dtype") if key in config}
         configs["config.json"] = json.dumps(config, indent=2).encode() + b"\n"
     return configs

@@ -149,6 +149,8 @@ def show_run(root: str, report: "RunReport", *, thorough: bool) -> None:
 
 
 def show_differences(a: str, b: str, report: "DiffReport", *, everything: bool) -> None:
+    from safeckpt.conversion.differences import ElementsDiffer  # which imports torch
+
     if report.equal:
         say(styled("equal", "green"))
         return
@@ -159,10 +161,10 @@ def show_differences(a: str, b: str, report: "DiffReport", *, everything: bool) 
         "in shape, dtype or plain value": [
             (p, d.description + f", by up to {d.largest or 0:.3g}" * bool(d.largest))
             for p, d in by_size
-            if not _is_of_values(d.description)
+            if not isinstance(d, ElementsDiffer)
         ],
         "in the values of tensors, largest first": [
-            (p, f"{d.largest:.3g}") for p, d in by_size if _is_of_values(d.description)
+            (p, f"{d.largest:.3g}") for p, d in by_size if isinstance(d, ElementsDiffer)
         ],
     }
     for title, items in ((title, items) for title, items in sections.items() if items):
@@ -172,7 +174,3 @@ def show_differences(a: str, b: str, report: "DiffReport", *, everything: bool) 
         show_table([[styled(f"  {path}"), styled(what)] for path, what in listed], stretchy=[0, 1])
         if len(listed) < len(items):
             say(styled(f"  and {len(items) - len(listed):,} more, which --all lists", "dim"))
-
-
-def _is_of_values(description: str) -> bool:
-    return description.startswith("the values differ by")

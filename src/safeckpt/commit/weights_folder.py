@@ -97,13 +97,14 @@ class _FolderWriter:
         """A folder with both a model and an adapter means different things to different readers."""
         if fs.exists(self._path(MANIFEST)):
             raise CheckpointError(
-                f"{self._folder}: it is a training checkpoint, which other weights would damage. Save elsewhere."
+                "it is a training checkpoint, which other weights would damage. Save elsewhere.", path=self._folder
             )
         for other in (ADAPTER_WEIGHTS,) if name == WEIGHTS else (WEIGHTS, _INDEX, name + INDEX_SUFFIX):
             if fs.exists(self._path(other)):
                 raise CheckpointError(
-                    f"{self._folder}: it holds {other}, which readers would take along with the new {name}, or "
-                    "in its place. Save to another folder, or remove that file."
+                    f"it holds {other}, which readers would take along with the new {name}, or "
+                    "in its place. Save to another folder, or remove that file.",
+                    path=self._folder,
                 )
 
     def write_single(self, name: str, draft: Draft, flat: Flat, configs: Mapping[str, bytes]) -> None:

@@ -20,6 +20,10 @@ class Difference:
     """For tensors of one shape, the largest absolute difference between two elements."""
 
 
+class ElementsDiffer(Difference):
+    """Two tensors have one shape and dtype, and other values."""
+
+
 @dataclass(frozen=True)
 class DiffReport:
     only_in_a: list[str]
@@ -51,8 +55,9 @@ def check_copy(source: Checkpoint, node: Node, path: str, cast: torch.dtype | No
     if not report.equal:
         odd = some_of([*report.changed, *report.only_in_a, *report.only_in_b])
         raise CorruptCheckpointError(
-            f"{path}: what was written differs from {source.name} in {odd}. Do not use it. If nothing changed either "
-            "of them meanwhile, please report this."
+            f"what was written differs from {source.name} in {odd}. Do not use it. If nothing changed either "
+            "of them meanwhile, please report this.",
+            path=path,
         )
 
 
@@ -89,7 +94,7 @@ class _Comparison:
         return (
             None
             if largest is None or (cast is not None and not largest)
-            else Difference(f"the values differ by up to {largest:g}", largest)
+            else ElementsDiffer(f"the values differ by up to {largest:g}", largest)
         )
 
     def _same(self, a: Node, b: Node) -> bool:

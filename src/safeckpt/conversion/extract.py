@@ -115,8 +115,9 @@ class _Extraction:
             cast = values.to(new)
             if not cast.isfinite().all() and (cast.isinf() & values.isfinite()).any():
                 raise UnsupportedValueError(
-                    f"{self._checkpoint.name}: {leaf.path!r} has values too large for {name_of(new)}, which would "
-                    "become infinite. Choose a dtype with a wider range."
+                    f"{leaf.path!r} has values too large for {name_of(new)}, which would "
+                    "become infinite. Choose a dtype with a wider range.",
+                    path=self._checkpoint.name,
                 )
             transfer.gather(cast, 0, out)
 

@@ -45,10 +45,10 @@ def write_stock(source: str, target: str) -> None:
     manifest = read_manifest(source := current(source)) if has_manifest(source) else None
     if manifest is None or (TRAINER_STATE not in manifest.files and "accelerator" not in manifest.entries):
         raise CheckpointError(
-            f"{source}: only a checkpoint from safeckpt's Trainer or Accelerate adapter has a stock layout."
+            "only a checkpoint from safeckpt's Trainer or Accelerate adapter has a stock layout.", path=source
         )
     if os.path.lexists(target) and (not os.path.isdir(target) or os.listdir(target)):
-        raise CheckpointError(f"{target}: it exists already. Choose a new folder.")
+        raise CheckpointError("it exists already. Choose a new folder.", path=target)
     if damage := damage_in(source, configs=False):
         raise CorruptCheckpointError(damage[0])
     parent = os.path.dirname(os.path.abspath(target))
@@ -84,7 +84,7 @@ def _check_against(source: str, manifest: Manifest, staged: str) -> None:
                 )
             if report.changed:
                 raise CorruptCheckpointError(
-                    f"{source}: its {key!r} came out different in {some_of(report.changed)}, so nothing was written."
+                    f"its {key!r} came out different in {some_of(report.changed)}, so nothing was written.", path=source
                 )
 
 
@@ -111,8 +111,9 @@ def _for_trainer(source: str, manifest: Manifest, target: str) -> None:
     as_built = _entry(source, BASE).keys() if BASE in manifest.entries else ()
     if CHANGED in manifest.entries and _entry(source, CHANGED).keys() - as_built:
         raise CheckpointError(
-            f"{source}: training has changed tensors that PEFT's file does not hold, so a stock Trainer would lose "
-            "them. Resume it with the callback."
+            "training has changed tensors that PEFT's file does not hold, so a stock Trainer would lose "
+            "them. Resume it with the callback.",
+            path=source,
         )
     for name, file in manifest.files.items():
         if file.role == TENSORS and not name.startswith((f"{STATE_FOLDER}/", f"{SECOND_PLACE}/")):

@@ -14,7 +14,9 @@ def stripped(checkpoint: Checkpoint, root: Node, prefixes: Sequence[str]) -> Nod
     node = stripper.node(root)
     if unused := [f"{prefix}." for prefix in stripper.prefixes if prefix not in stripper.used]:
         names = [path for path, _ in checkpoint.structure.leaves(root)]
-        raise MismatchError(f"{checkpoint.name}: no key starts with {some_of(unused)}. It holds {some_of(names, 3)}.")
+        raise MismatchError(
+            f"no key starts with {some_of(unused)}. It holds {some_of(names, 3)}.", path=checkpoint.name
+        )
     return node
 
 
@@ -41,8 +43,9 @@ class _Stripper:
                 key = self._key(key)
                 if sources.setdefault(key, child.key) != child.key:
                     raise MismatchError(
-                        f"{self._name}: {sources[key]!r} and {child.key!r} would both become {key!r}. Strip less, or "
-                        "choose an entry."
+                        f"{sources[key]!r} and {child.key!r} would both become {key!r}. Strip less, or "
+                        "choose an entry.",
+                        path=self._name,
                     )
             items += [key, self.node(child.node)]
         if (versions := self._structure.versions(node)) is not None:

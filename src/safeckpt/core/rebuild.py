@@ -14,7 +14,7 @@ from safeckpt.core.kinds.records import check_key
 from safeckpt.core.kinds.torch_values import constant
 from safeckpt.core.paths import child_path
 from safeckpt.core.sharing import view_of
-from safeckpt.errors import RESTORE, CheckpointError, CorruptCheckpointError, UnsupportedValueError
+from safeckpt.errors import RESTORE, CheckpointError, CorruptCheckpointError
 from safeckpt.format.entries import Entry
 from safeckpt.format.structure import joined
 from safeckpt.format.tree import MAPPINGS, STATEFUL, Node, Tree, tag_of, view_fields
@@ -71,13 +71,12 @@ class Rebuilder:
                 raise Refusal(f"it is of the kind {tag!r}, which this safeckpt does not know. Upgrade safeckpt")
             return self._joined(kinds.BY_TAG[tag], node[1:], path)
         except Refusal as refusal:
-            message = f"{self._name}: cannot load {described(path)}: {refusal}."
-            raise UnsupportedValueError(message) from refusal.__cause__
+            raise refusal.in_file(self._name, path) from refusal.__cause__
         except (CheckpointError, MemoryError, torch.OutOfMemoryError, Warning):
             raise
         except Exception as error:  # parts that make no sense fail in as many ways as there are kinds
             raise CorruptCheckpointError(
-                f"{self._name}: the record of {described(path)} is not valid: {error!r}. {RESTORE}"
+                f"the record of {described(path)} is not valid: {error!r}.", path=self._name, advice=RESTORE
             ) from error
 
     def _referred(self, index: int, path: str) -> Any:

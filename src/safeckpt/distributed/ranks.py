@@ -201,14 +201,15 @@ class Ranks:
 def _described(error: Exception) -> dict[str, Any]:
     if isinstance(error, OSError) and error.errno is not None:
         return {"errno": error.errno, "text": error.strerror, "path": error.filename and str(error.filename)}
-    own = vars(errors).get(type(error).__name__) is type(error)
-    return {"class": type(error).__name__, "text": str(error)} if own else {"text": repr(error)}
+    if isinstance(error, CheckpointError) and vars(errors).get(type(error).__name__) is type(error):
+        return {"class": type(error).__name__, "text": error.reason, "fields": error.fields}
+    return {"text": repr(error)}
 
 
 def _rebuilt(rank: int, error: dict[str, Any]) -> Exception:
     """The same kind of error, so that one handler serves on every rank."""
-    text = f"On rank {rank}: {error['text']}"
     if "errno" in error:
-        return OSError(error["errno"], text, *filter(None, [error["path"]]))
-    rebuilt: Exception = vars(errors).get(error.get("class", ""), CheckpointError)(text)
+        return OSError(error["errno"], f"On rank {rank}: {error['text']}", *filter(None, [error["path"]]))
+    rebuilt: Exception = vars(errors)[error.get("class", "CheckpointError")](error["text"], **error.get("fields", {}))
+    rebuilt.args = (f"On rank {rank}: {rebuilt}",)
     return rebuilt

@@ -142,7 +142,7 @@ def read_header(source: Source, *, verify: bool = True) -> Header:
         with collector.paused(len(text) // _BYTES_OF_A_ROW):
             return _checked(source, text, intact=intact, verify=verify)
     except (ValueError, TypeError, LookupError, AttributeError) as error:
-        raise CorruptCheckpointError(f"{source.name}: the header is not valid: {error}. {RESTORE}") from error
+        raise CorruptCheckpointError(f"the header is not valid: {error}.", path=source.name, advice=RESTORE) from error
 
 
 def _checked(source: Source, text: bytearray, *, intact: bool, verify: bool) -> Header:
@@ -161,27 +161,31 @@ def _checked(source: Source, text: bytearray, *, intact: bool, verify: bool) -> 
 def _read_text(source: Source) -> bytearray:
     if not source.extent(1):
         fix = _REWIND if source.may_continue else RESTORE
-        raise CorruptCheckpointError(f"{source.name}: the file is empty. {fix}")
+        raise CorruptCheckpointError("the file is empty.", path=source.name, advice=fix)
     if source.extent(8) < 8:
-        raise CorruptCheckpointError(f"{source.name}: the file is cut short before its header. {RESTORE}")
+        raise CorruptCheckpointError("the file is cut short before its header.", path=source.name, advice=RESTORE)
     length = int.from_bytes(source.read(0, 8), "little")
     if length > MAX_HEADER_BYTES:
         raise CorruptCheckpointError(
-            f"{source.name}: the file is damaged: it claims a header of {length:,} bytes, and the limit is "
-            f"{MAX_HEADER_BYTES:,}. {RESTORE}"
+            f"the file is damaged: it claims a header of {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}.",
+            path=source.name,
+            advice=RESTORE,
         )
     if (found := source.extent(8 + length)) < 8 + length:
         raise CorruptCheckpointError(
-            f"{source.name}: the file is cut short: it has {found:,} bytes, and its header alone needs "
-            f"{8 + length:,}. {RESTORE}"
+            f"the file is cut short: it has {found:,} bytes, and its header alone needs {8 + length:,}.",
+            path=source.name,
+            advice=RESTORE,
         )
     return source.read(0, 8 + length)
 
 
 def _altered(source: Source) -> CorruptCheckpointError:
     return CorruptCheckpointError(
-        f"{source.name}: the header fails its checksum. {RESTORE} If another tool rewrote the file and kept "
-        "safeckpt's metadata, load(..., verify=False) reads its plain tensors."
+        "the header fails its checksum.",
+        path=source.name,
+        advice=f"{RESTORE} If another tool rewrote the file and kept "
+        "safeckpt's metadata, load(..., verify=False) reads its plain tensors.",
     )
 
 
@@ -202,8 +206,9 @@ def _parse(
 ) -> Header:
     if own and own["version"] != str(VERSION):
         raise CheckpointError(
-            f"{source.name}: the file has format version {own['version']!r}, and this safeckpt reads version "
-            f"{VERSION}. Upgrade safeckpt."
+            f"the file has format version {own['version']!r}, and this safeckpt reads version "
+            f"{VERSION}. Upgrade safeckpt.",
+            path=source.name,
         )
     entries = parse_entries(table, json_text.loads(own.pop("records")) if own else {})
     checksums = base64.b64decode(own.pop("checksums"), validate=True) if own else None
@@ -215,11 +220,13 @@ def _parse(
 def _check_size(source: Source, expected: int) -> None:
     if (found := source.extent(expected)) < expected:
         raise CorruptCheckpointError(
-            f"{source.name}: the file is cut short: it has {found:,} of its {expected:,} bytes. A copy or a "
-            f"download did not finish. {RESTORE}"
+            f"the file is cut short: it has {found:,} of its {expected:,} bytes. A copy or a download did not finish.",
+            path=source.name,
+            advice=RESTORE,
         )
     if not source.may_continue and source.extent(expected + 1) > expected:
         raise CorruptCheckpointError(
-            f"{source.name}: the file is damaged: it goes on past the {expected:,} bytes that its header "
-            f"describes. {RESTORE}"
+            f"the file is damaged: it goes on past the {expected:,} bytes that its header describes.",
+            path=source.name,
+            advice=RESTORE,
         )

@@ -89,8 +89,9 @@ def parse_index(name: str, content: bytes | bytearray) -> Index:
         stored = json_text.loads_file(content)
         if not isinstance(stored, dict) or not isinstance(stored.get("weight_map"), dict):
             raise CorruptCheckpointError(
-                f"{name}: this JSON file has no weight_map, so it is not the index of a sharded checkpoint. "
-                "Pass the weights, or their folder."
+                "this JSON file has no weight_map, so it is not the index of a sharded checkpoint. "
+                "Pass the weights, or their folder.",
+                path=name,
             )
         own = stored.get("safeckpt")
         digests = None if own is None else {shard["file"]: shard["header"] for shard in own["shards"]}
@@ -100,7 +101,7 @@ def parse_index(name: str, content: bytes | bytearray) -> Index:
         if not index.shards:
             raise ValueError("it lists no shard")
     except (ValueError, TypeError, KeyError) as error:
-        raise CorruptCheckpointError(f"{name}: the index is not valid: {error}. {RESTORE}") from error
+        raise CorruptCheckpointError(f"the index is not valid: {error}.", path=name, advice=RESTORE) from error
     return index
 
 

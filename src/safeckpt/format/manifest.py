@@ -102,16 +102,17 @@ def parse_manifest(name: str, content: bytes) -> Manifest:
     try:
         stored = json_text.loads_file(content)
         if stored["checksum"] != _own_checksum(stored):
-            raise CorruptCheckpointError(f"{name}: the manifest fails its checksum. {RESTORE}")
+            raise CorruptCheckpointError("the manifest fails its checksum.", path=name, advice=RESTORE)
         if stored["version"] != VERSION:
             raise CheckpointError(
-                f"{name}: the checkpoint has format version {stored['version']!r}, and this safeckpt reads version "
-                f"{VERSION}. Upgrade safeckpt."
+                f"the checkpoint has format version {stored['version']!r}, and this safeckpt reads version "
+                f"{VERSION}. Upgrade safeckpt.",
+                path=name,
             )
         return _checked(stored)
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise CorruptCheckpointError(f"{name}: the manifest is not valid: {cause}. {RESTORE}") from error
+        raise CorruptCheckpointError(f"the manifest is not valid: {cause}.", path=name, advice=RESTORE) from error
 
 
 def _checked(stored: dict[str, Any]) -> Manifest:

@@ -71,7 +71,7 @@ def parse_shard_map(name: str, content: bytes, sizes: Mapping[str, int]) -> Shar
             raise ValueError("its tensors are larger than their files")
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         cause = f"it refers to {error}, which is not there" if isinstance(error, KeyError) else error
-        raise CorruptCheckpointError(f"{name}: the list of pieces is not valid: {cause}. {RESTORE}") from error
+        raise CorruptCheckpointError(f"the list of pieces is not valid: {cause}.", path=name, advice=RESTORE) from error
     return places
 
 

@@ -48,7 +48,9 @@ def sniff(name: str, head: bytes) -> FileKind:
     if head.startswith(_PICKLE_STARTS):
         if is_legacy(head):
             return "legacy"
-        raise UnsafePickleError(f"{name}: this is a plain pickle, or a damaged checkpoint. If you trust it, {TRUST}.")
+        raise UnsafePickleError(
+            "this is a plain pickle, or a damaged checkpoint.", advice=f"If you trust it, {TRUST}.", path=name
+        )
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "index"
     text = head.removeprefix(codecs.BOM_UTF8).lstrip().lower()
@@ -56,11 +58,13 @@ def sniff(name: str, head: bytes) -> FileKind:
         return "index"
     for starts, description in _OTHER_THINGS:
         if text.startswith(starts):
-            raise CorruptCheckpointError(f"{name}: this is {description}")
+            raise CorruptCheckpointError(f"this is {description}", path=name)
     if not any(head):
-        raise CorruptCheckpointError(f"{name}: the file starts with zeros, as after a crash or a cut copy. {RESTORE}")
+        raise CorruptCheckpointError(
+            "the file starts with zeros, as after a crash or a cut copy.", path=name, advice=RESTORE
+        )
     if head[4:8] == b"\0\0\0\0":
         return "safetensors"
     raise CorruptCheckpointError(
-        f"{name}: the file is damaged, or is no checkpoint: it starts {head[:24]!r}. {RESTORE}"
+        f"the file is damaged, or is no checkpoint: it starts {head[:24]!r}.", path=name, advice=RESTORE
     )

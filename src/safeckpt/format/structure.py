@@ -126,7 +126,7 @@ class Structure:
                 stack += [(joined(path, child.label), child.node) for child in reversed(children)]
             else:
                 yield path, self.resolve(node)
-        raise CheckpointError(f"{self._name}: it has more than {_MOST_PATHS:,} paths. Load it whole.")
+        raise CheckpointError(f"it has more than {_MOST_PATHS:,} paths. Load it whole.", path=self._name)
 
     def entries_under(self, nodes: Iterable[Node], skipped: Container[int] = ()) -> set[int]:
         """The entries that building `nodes` needs, but for the nodes whose ids are `skipped`."""
@@ -216,7 +216,7 @@ class Structure:
         top = [child.label for child in self.children(self.tree.root)]
         near = difflib.get_close_matches(wanted, [*top[:5000], *(entry.name for entry in self._entries[:5000])], 1)
         hint = f" Did you mean {near[0]!r}?" if near else ""
-        return MismatchError(f"{self._name}: there is no {what}. It holds {some_of(top) or 'a single value'}.{hint}")
+        return MismatchError(f"there is no {what}. It holds {some_of(top) or 'a single value'}.{hint}", path=self._name)
 
 
 def _label(key: Node, position: int) -> str:

@@ -69,8 +69,8 @@ class SafeCheckpointIO(_CheckpointIO):  # type: ignore[misc]
             else:
                 save(state, path, progress=self._progress)
         except UnsupportedValueError as error:
-            if any(f"'{key}" in str(error) for key in _HYPERPARAMETERS):
-                raise UnsupportedValueError(f"{error} Or use save_hyperparameters(ignore=[...]).") from None
+            if (error.key or "").startswith(_HYPERPARAMETERS):
+                raise error.with_note("Or use save_hyperparameters(ignore=[...]).") from None
             raise
 
     def load_checkpoint(self, path: PathOrFile, map_location: Any = None, weights_only: bool | None = None) -> Any:

@@ -51,8 +51,9 @@ def has_lost_its_manifest(folder: str) -> bool:
 def refuse_engines_own(folder: str) -> None:
     if found := [name for name in sorted(fs.listdir(folder)) if name.startswith(_SHARDED)]:
         raise UnsafePickleError(
-            f"{folder}: DeepSpeed or FSDP wrote {found[0]!r} in a layout of its own, which needs pickle and which "
-            "safeckpt does not open. Finish that run without safeckpt, or start a new one from its weights."
+            f"DeepSpeed or FSDP wrote {found[0]!r} in a layout of its own, which needs pickle and which "
+            "safeckpt does not open. Finish that run without safeckpt, or start a new one from its weights.",
+            path=folder,
         )
 
 
@@ -127,7 +128,9 @@ def trainer_state(folder: str) -> dict[str, Any]:
         state: dict[str, Any] = json.loads(fs.read(path := fs.join(folder, TRAINER_STATE)))
         state["global_step"] = int(state["global_step"])
     except (ValueError, TypeError, LookupError, RecursionError, OverflowError) as error:
-        raise CorruptCheckpointError(f"{path}: this is not a valid trainer state ({error}). {RESTORE}") from error
+        raise CorruptCheckpointError(
+            f"this is not a valid trainer state ({error}).", path=path, advice=RESTORE
+        ) from error
     return state
 
 

@@ -66,10 +66,10 @@ def weights_in(folder: str) -> str:
     if len(others) == 1:
         return fs.join(folder, others[0])
     if others:
-        raise CheckpointError(f"{folder}: it holds several checkpoints: {some_of(others)}. Pass the path of one.")
+        raise CheckpointError(f"it holds several checkpoints: {some_of(others)}. Pass the path of one.", path=folder)
     if shards:
         raise CorruptCheckpointError(
-            f"{folder}: it has shards but no index, so a save or a copy did not finish. Use an earlier checkpoint."
+            "it has shards but no index, so a save or a copy did not finish. Use an earlier checkpoint.", path=folder
         )
     inner = [name for name in names if fs.is_folder(fs.join(folder, name))]
     hint = f". Pass one of its folders, if you meant that: {some_of(inner)}" if inner else ""

@@ -63,7 +63,7 @@ def read_manifest(folder: str) -> Manifest:
         return parse_manifest(path, fs.read(path, MAX_HEADER_BYTES))
     except _ABSENT:
         raise CorruptCheckpointError(
-            f"{folder}: it has no {MANIFEST}, so it is half written, or another tool wrote it. {RESTORE}"
+            f"it has no {MANIFEST}, so it is half written, or another tool wrote it.", path=folder, advice=RESTORE
         ) from None
 
 
@@ -201,7 +201,7 @@ def check_file(
             checkpoint.check(on_damage)
         unread -= sum(entry.nbytes for entry in checkpoint.entries)
     elif checksum_of_file(path) != manifest.files[name].checksum:
-        raise CorruptCheckpointError(f"{path}: the file has changed since it was saved. {RESTORE}")
+        raise CorruptCheckpointError("the file has changed since it was saved.", path=path, advice=RESTORE)
     progress.advance(unread)
 
 

@@ -88,7 +88,9 @@ class _Opener:
         if has_manifest(folder):
             return open_training_folder(current(folder), self.file, wanted, view, verify=self._verify)
         if fs.is_file(fs.join(folder, UNFINISHED)):
-            raise CorruptCheckpointError(f"{folder}: its save has not finished, or it is being removed. {RESTORE}")
+            raise CorruptCheckpointError(
+                "its save has not finished, or it is being removed.", path=folder, advice=RESTORE
+            )
         if framework.has_lost_its_manifest(folder):
             logger.warning("%s has lost its manifest, so only its weights are read.", folder)
         members = huggingface.training_members(folder, need_weights=not view.stock)
@@ -131,7 +133,7 @@ class _Opener:
     def _index(self, source: Source, path: str | None, as_shard: bool) -> Checkpoint:
         index = parse_index(source.name, source.read(0, source.extent(MAX_HEADER_BYTES)))
         if path is None or as_shard:
-            raise CorruptCheckpointError(f"{source.name}: this is an index of shards. Pass its path, or its folder.")
+            raise CorruptCheckpointError("this is an index of shards. Pass its path, or its folder.", path=source.name)
         folder = fs.parent(path)
         weights_index.check_present(path, index)
         members = {shard: self.file(fs.join(folder, shard), as_shard=True) for shard in index.shards}

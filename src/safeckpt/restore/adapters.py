@@ -126,4 +126,4 @@ def _saved_config(checkpoint: Checkpoint) -> dict[str, Any]:
     try:
         return dict(json.loads(fs.read(path)))
     except (ValueError, TypeError) as error:
-        raise CorruptCheckpointError(f"{path}: this is not a valid config ({error}). Fix or remove it.") from error
+        raise CorruptCheckpointError(f"this is not a valid config ({error}). Fix or remove it.", path=path) from error

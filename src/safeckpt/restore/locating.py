@@ -46,7 +46,8 @@ def locate(
     ]
     if len(paths) > 1:
         raise MismatchError(
-            f"{checkpoint.name}: {some_of(paths)} all fit the target. Choose one, as in entry={paths[0] or paths[1]!r}."
+            f"{some_of(paths)} all fit the target. Choose one, as in entry={paths[0] or paths[1]!r}.",
+            path=checkpoint.name,
         )
     return next(iter(winners.values()))
 

@@ -30,7 +30,7 @@ def recorded_parameters(checkpoint: Checkpoint, optimizer: Node) -> list[Recorde
 
     recorded = [parsed(item) for item in node[1][1:]] if tag_of(node[1]) == "list" else [None]
     if None in recorded:
-        raise CorruptCheckpointError(f"{checkpoint.name}: an optimizer's list of names is not valid. {RESTORE}")
+        raise CorruptCheckpointError("an optimizer's list of names is not valid.", path=checkpoint.name, advice=RESTORE)
     return [each for each in recorded if each is not None]
 
 
@@ -48,8 +48,9 @@ def check_groups(checkpoint: Checkpoint, groups: Any, path: str) -> None:
         is_usual = False
     if not is_usual:
         raise MismatchError(
-            f"{checkpoint.name}: the param_groups of {path or 'the optimizer'!r} are not in torch's form. "
-            "Read them with load, and pass them to the optimizer's own load_state_dict."
+            f"the param_groups of {path or 'the optimizer'!r} are not in torch's form. "
+            "Read them with load, and pass them to the optimizer's own load_state_dict.",
+            path=checkpoint.name,
         )
 
 

@@ -128,7 +128,7 @@ class Plan:
                 devices = {tensor.device for tensor in _written(streams)}
                 read_targets(checkpoint, rest | targets if checkpoint is self.checkpoint else targets, devices)
         except CorruptCheckpointError as error:
-            raise CorruptCheckpointError(f"{error} {PARTLY_WRITTEN}") from error
+            raise error.with_note(PARTLY_WRITTEN) from error
         except OSError as error:
             raise OSError(error.errno, f"{error.strerror or error}. {PARTLY_WRITTEN}", error.filename) from error
         finally:
@@ -223,7 +223,7 @@ def blaming_the_target(name: str, method: str = "load_state_dict") -> Iterator[N
     except (CheckpointError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # what an object's own code accepts cannot be known beforehand
-        raise MismatchError(f"{name}: the target's own {method} raised {error!r}. {PARTLY_WRITTEN}") from error
+        raise MismatchError(f"the target's own {method} raised {error!r}. {PARTLY_WRITTEN}", path=name) from error
 
 
 def _written(streams: dict[int, list[Tensor]]) -> list[Tensor]:

@@ -139,7 +139,9 @@ class WeightsLoad:
         modules = [name for name, _ in model.named_modules(remove_duplicate=False)]
         versions = build(self._checkpoint, {"": node})[""]
         if not all(isinstance(name, str) for name in versions):
-            raise CorruptCheckpointError(f"{self._checkpoint.name}: its list of modules is not valid. {RESTORE}")
+            raise CorruptCheckpointError(
+                "its list of modules is not valid.", path=self._checkpoint.name, advice=RESTORE
+            )
         return self._match.versions(versions, modules)
 
     def _try_load_hooks(self) -> None:
@@ -299,8 +301,8 @@ class WeightsLoad:
         surprises -= self._apart
         if surprises and strict:
             raise MismatchError(
-                f"{self._checkpoint.name}: the model's own load hooks left {some_of(sorted(surprises))} "
-                f"unmatched. {PARTLY_WRITTEN}"
+                f"the model's own load hooks left {some_of(sorted(surprises))} unmatched. {PARTLY_WRITTEN}",
+                path=self._checkpoint.name,
             )
         return [name for name in missing if name in surprises]
 

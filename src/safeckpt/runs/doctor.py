@@ -75,7 +75,7 @@ def is_checkpoint(path: str) -> bool:
 def refuse_unordered(root: str) -> None:
     """For a folder in which `latest` has found nothing, which must not pass for a new run's if it has checkpoints."""
     if is_checkpoint(root):
-        raise CheckpointError(f"{root}: this is one checkpoint. Pass the folder of the run, which holds it.")
+        raise CheckpointError("this is one checkpoint. Pass the folder of the run, which holds it.", path=root)
     inner = (fs.join(folder, name) for folder in (root, fs.join(root, "checkpoints")) for name in fs.names_in(folder))
     shown = (path for path in inner if not os.path.basename(path).startswith((".", "_")))
     if found := [
@@ -84,8 +84,9 @@ def refuse_unordered(root: str) -> None:
         if _LOOSE.search(os.path.basename(path)) or (is_checkpoint(path) and not in_place.is_leftover(path))
     ]:
         raise CheckpointError(
-            f"{root}: it holds {some_of(sorted(found), 3)}, and their order is not known. Only folders called "
-            "checkpoint-N, checkpoint_N, step_N or epoch_N are ordered. Choose one yourself."
+            f"it holds {some_of(sorted(found), 3)}, and their order is not known. Only folders called "
+            "checkpoint-N, checkpoint_N, step_N or epoch_N are ordered. Choose one yourself.",
+            path=root,
         )
 
 

@@ -71,7 +71,7 @@ def latest(root: PathOrFile, *, progress: bool | None = None, storage_options: S
     folder, *rivals = runs_in(root_path(resolve(root, storage_options)))
     if rivals:
         kinds = some_of([f"{each.prefix}N" for each in (folder, *rivals)])
-        raise CheckpointError(f"{folder.root}: it holds {kinds}, and which is the newest is not known. Choose one.")
+        raise CheckpointError(f"it holds {kinds}, and which is the newest is not known. Choose one.", path=folder.root)
     found = newest_sound(folder, progress)
     return None if found is None else found[1]
 
@@ -114,7 +114,7 @@ def newest_sound(
             if faults:
                 raise none_usable(folder.root, faults, by_hand="its path")
             return None
-    raise CheckpointError(f"{folder.root}: its checkpoints are removed faster than they can be read. Keep more.")
+    raise CheckpointError("its checkpoints are removed faster than they can be read. Keep more.", path=folder.root)
 
 
 def _identity(path: str) -> object:

@@ -125,7 +125,7 @@ class Lease:
         if holder != self.holder:
             other = holder.partition("\n")[0] or "and has ended, or the lock was removed"
             raise CheckpointError(
-                f"{fs.parent(self._path)}: another run has taken it over ({other}). Start again, and resume."
+                f"another run has taken it over ({other}). Start again, and resume.", path=fs.parent(self._path)
             )
 
     def close(self) -> None:

@@ -30,10 +30,11 @@ def holder_of(root: str) -> str:
 
 def _in_use(root: str, other: str) -> NoReturn:
     if other == this_process():
-        raise CheckpointError(f"{root}: another run in this process is using it. Close that first, or use `with`.")
+        raise CheckpointError("another run in this process is using it. Close that first, or use `with`.", path=root)
     raise CheckpointError(
-        f"{root}: another run is using it ({other or 'just starting'}), and two would remove each other's checkpoints. "
-        "Stop that run, or choose another root. The ranks of one job must call init_process_group first."
+        f"another run is using it ({other or 'just starting'}), and two would remove each other's checkpoints. "
+        "Stop that run, or choose another root. The ranks of one job must call init_process_group first.",
+        path=root,
     )
 
 

@@ -33,7 +33,7 @@ def newest_for_all(folder: RunFolder, groups: RankGroups, progress: bool | None)
             return None
         if -1 in steps:
             raise CorruptCheckpointError(
-                f"{folder.root}: no checkpoint is sound on every node. Copy one to the nodes that lack it."
+                "no checkpoint is sound on every node. Copy one to the nodes that lack it.", path=folder.root
             )
         if len(steps) == 1:
             step = steps.pop()
@@ -58,8 +58,9 @@ def admit(path: str, groups: RankGroups) -> str:
 
     if len(steps := set(groups.ranks.run_on_all(_CALL, check))) > 1:
         raise CheckpointError(
-            f"{path}: the ranks were given different checkpoints, of steps {sorted(steps, key=str)}. Give all the "
-            "same one, or let the framework pick the newest."
+            f"the ranks were given different checkpoints, of steps {sorted(steps, key=str)}. Give all the "
+            "same one, or let the framework pick the newest.",
+            path=path,
         )
     return current(path)
 

@@ -162,7 +162,8 @@ class Load:
         own = [key for key, files in manifest.entries.items() if len(files) > 1 and key in state]
         if parted := [key for key in own if isinstance(state[key], nn.Module) or is_optimizer(state[key])]:
             raise MismatchError(
-                f"{self._path}: {change}. Each rank had its own {some_of(parted)}, so resume on {manifest.ranks} ranks."
+                f"{change}. Each rank had its own {some_of(parted)}, so resume on {manifest.ranks} ranks.",
+                path=self._path,
             )
         shared = f" A new rank takes rank 0's {some_of(own)}." if own and manifest.ranks < self._ranks.count else ""
         if self._ranks.rank == 0:

@@ -67,7 +67,7 @@ class Mirror:
 
     def _counterpart(self, local: Folder) -> Folder:
         if fs.real(self.root) in (fs.real(local.root), fs.real(fs.parent(local.root))):
-            raise CheckpointError(f"{self.root}: the mirror must be another place than {local.root}.")
+            raise CheckpointError(f"the mirror must be another place than {local.root}.", path=self.root)
         if isinstance(local, RunFolder):
             return RunFolder(self.root, local.prefix, framework_folder=self.root)
         name = os.path.basename(local.root)

@@ -88,8 +88,9 @@ class Run:
                 return False
             if time.monotonic() > deadline:
                 raise CheckpointError(
-                    f"{self.folder.root}: this is not the folder that rank 0 sees. Give every rank the same root, "
-                    "on a file system that they share."
+                    "this is not the folder that rank 0 sees. Give every rank the same root, "
+                    "on a file system that they share.",
+                    path=self.folder.root,
                 )
             time.sleep(0.1)
         self.folder.workroom = workroom

@@ -35,7 +35,10 @@ class Refusal(Exception):
     """The cause and the fix for a value that cannot be saved or rebuilt. Its catcher knows the path."""
 
     def at(self, path: str) -> UnsupportedValueError:
-        return UnsupportedValueError(f"Cannot save {described(path)}: {self}.")
+        return UnsupportedValueError(f"Cannot save {described(path)}:", advice=f"{self}.", key=path)
+
+    def in_file(self, file: str, path: str) -> UnsupportedValueError:
+        return UnsupportedValueError(f"cannot load {described(path)}:", path=file, advice=f"{self}.", key=path)
 
 
 def described(path: str) -> str:

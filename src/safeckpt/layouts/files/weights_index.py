@@ -16,8 +16,10 @@ def check_present(path: str, index: Index) -> None:
     missing = [shard for shard, is_there in zip(index.shards, present, strict=True) if not is_there]
     if missing:
         raise CorruptCheckpointError(
-            f"{path}: {len(missing)} of its {len(index.shards)} shards are missing: {some_of(missing)}. A copy or "
-            f"a download did not finish. {RESTORE}"
+            f"{len(missing)} of its {len(index.shards)} shards are missing: {some_of(missing)}. A copy or "
+            f"a download did not finish.",
+            path=path,
+            advice=RESTORE,
         )
 
 
@@ -30,8 +32,9 @@ def joined(path: str, index: Index, members: Mapping[str, Checkpoint], *, verify
         return Checkpoint(path, "safeckpt", parts, stored_tree, next(iter(members.values())).metadata)
     if verify:
         raise CorruptCheckpointError(
-            f"{path}: {fault}. {RESTORE} If another tool rewrote the folder, load(..., verify=False) reads its "
-            "plain tensors."
+            f"{fault}.",
+            path=path,
+            advice=f"{RESTORE} If another tool rewrote the folder, load(..., verify=False) reads its plain tensors.",
         )
     return _foreign(path, index, members)
 
@@ -61,8 +64,10 @@ def _foreign(path: str, index: Index, members: Mapping[str, Checkpoint]) -> Chec
         absent = [name for name, shard in index.weight_map.items() if name not in held.get(shard, ())]
         if absent:
             raise CorruptCheckpointError(
-                f"{path}: {some_of(absent)} cannot be found where the index says, as in "
-                f"{index.weight_map[absent[0]]!r}. The files come from different saves. {RESTORE}"
+                f"{some_of(absent)} cannot be found where the index says, as in "
+                f"{index.weight_map[absent[0]]!r}. The files come from different saves.",
+                path=path,
+                advice=RESTORE,
             )
         items = {name: held[shard][name] for name, shard in index.weight_map.items()}
         for tensors in held.values():  # from_pretrained also reads what the index leaves out

@@ -26,7 +26,7 @@ def blaming_the_file(name: str, what: str) -> Iterator[None]:
     except Exception as error:  # damage fails in as many ways as the zip and pickle readers have
         if isinstance(error, OSError) and error.filename is not None:
             raise
-        raise CorruptCheckpointError(f"{name}: {what} ({error}). {RESTORE}") from error
+        raise CorruptCheckpointError(f"{what} ({error}).", path=name, advice=RESTORE) from error
 
 
 class Archive:
@@ -37,8 +37,9 @@ class Archive:
         self._records = {member.partition("/")[2]: member for member in self.zip.namelist()}
         if "data.pkl" not in self._records:
             raise CorruptCheckpointError(
-                f"{source.name}: this zip archive is damaged, or was not written by torch.save: it holds "
-                f"{some_of(self.zip.namelist(), 3)}. If a checkpoint is among those, unpack it."
+                f"this zip archive is damaged, or was not written by torch.save: it holds "
+                f"{some_of(self.zip.namelist(), 3)}. If a checkpoint is among those, unpack it.",
+                path=source.name,
             )
         self.is_torchscript = "constants.pkl" in self._records
         has_crcs = any(member.CRC for member in self.zip.infolist())

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from safeckpt.core import internals
 from safeckpt.core.flatten import flatten
+from safeckpt.core.kinds.base import described
 from safeckpt.errors import TRUST, UnsafePickleError, UnsupportedValueError, some_of
 from safeckpt.layouts.torch_save.archive import CUT_OR_DAMAGED, Archive, blaming_the_file
 from safeckpt.layouts.torch_save.stand_ins import StandIns
@@ -43,7 +44,7 @@ def open_pickle(source: Source, *, zipped: bool, verify: bool, encoding: str) ->
         archive.check()
     if archive is not None and archive.is_torchscript:
         raise UnsafePickleError(
-            f"{source.name}: this is a TorchScript program, which is code. If you trust it, {TRUST}."
+            "this is a TorchScript program, which is code.", advice=f"If you trust it, {TRUST}.", path=source.name
         )
     stand_ins = StandIns()
     with _allowing(stand_ins.by_name):
@@ -53,7 +54,8 @@ def open_pickle(source: Source, *, zipped: bool, verify: bool, encoding: str) ->
     try:
         flat = flatten(state, unpickled=stand_ins.real)
     except UnsupportedValueError as error:
-        raise UnsupportedValueError(f"{source.name}: {str(error).replace('Cannot save', 'cannot load', 1)}") from error
+        reason = error.reason if error.key is None else f"cannot load {described(error.key)}:"
+        raise UnsupportedValueError(reason, **error.fields | {"path": source.name}) from error
     for entry, value in zip(flat.entries, flat.values, strict=True):
         if isinstance(value, Tensor):
             entry.device = locations.get(value.untyped_storage(), "cpu")
@@ -129,12 +131,14 @@ def _unsafe(name: str, file: IO[bytes], archive: Archive | None, error: Unpickli
         classes = set()
     if classes:
         return UnsafePickleError(
-            f"{name}: this pickle needs {some_of(sorted(classes), 20)}, and loading those could run any code. "
-            "weights_only=False does not change that here. If you trust the file, allow them with "
-            f"torch.serialization.add_safe_globals, or {TRUST}."
+            f"this pickle needs {some_of(sorted(classes), 20)}, and loading those could run any code.",
+            advice="weights_only=False does not change that here. If you trust the file, allow them with "
+            f"torch.serialization.add_safe_globals, or {TRUST}.",
+            path=name,
         )
     reason = str(error).rpartition("error:")[2].partition("Check the documentation")[0].strip()
     return UnsafePickleError(
-        f"{name}: torch's restricted loader cannot read this pickle ({reason}), as with a pickle_protocol "
-        f"other than 2. If you trust the file, {TRUST}."
+        f"torch's restricted loader cannot read this pickle ({reason}), as with a pickle_protocol other than 2.",
+        advice=f"If you trust the file, {TRUST}.",
+        path=name,
     )

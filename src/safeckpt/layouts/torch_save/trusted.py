@@ -67,7 +67,7 @@ def open_trusted(source: Source, wanted: Callable[[str], bool] | None, encoding:
     try:
         flat = flatten(state, unpickled={}, as_plain=as_plain)
     except UnsupportedValueError as error:
-        raise UnsupportedValueError(f"{source.name}: {error} Or choose an entry that does not hold it.") from error
+        raise UnsupportedValueError(f"{error} Or choose an entry that does not hold it.", path=source.name) from error
     if absent:
         logger.warning(
             "%s: %s cannot be imported, so only their data is read. A module among them gives its parameters and "

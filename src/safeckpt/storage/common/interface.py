@@ -56,8 +56,9 @@ class Source(ABC):
 
     def _cut_short(self) -> CorruptCheckpointError:
         return CorruptCheckpointError(
-            f"{self.name}: the file was cut short while it was being read. Another program is writing it "
-            "in place; load it again when that has finished."
+            "the file was cut short while it was being read. Another program is writing it "
+            "in place; load it again when that has finished.",
+            path=self.name,
         )
 
 

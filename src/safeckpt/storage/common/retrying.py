@@ -15,7 +15,6 @@ TRANSIENT = frozenset({errno.ESTALE, errno.ETIMEDOUT, errno.ECONNRESET})
 # About a quarter of a minute in all.
 WAITS = (0.1, 0.4, 1.5, 4.0, 10.0)
 
-_GAVE_UP = "Gave up after"
 # Not the global generator, which belongs to the training run.
 _jitter = random.SystemRandom()
 
@@ -27,10 +26,18 @@ def retrying(action: Callable[[], T], codes: frozenset[int] = TRANSIENT) -> T:
         try:
             return action()
         except OSError as error:
-            if error.errno not in codes or _GAVE_UP in str(error.strerror):
+            if error.errno not in codes or _was_given_up(error):
                 raise
             if (wait := next(waits, None)) is None:
-                cause = f"{error.strerror}. {_GAVE_UP} {len(WAITS) + 1} attempts"
-                raise OSError(error.errno, cause, error.filename) from None
+                last = OSError(
+                    error.errno, f"{error.strerror}. Gave up after {len(WAITS) + 1} attempts", error.filename
+                )
+                vars(last)["was_given_up"] = True  # a class of our own would no longer be a TimeoutError
+                raise last from None
             logger.info("Trying again after: %s", error)
         time.sleep(wait * _jitter.uniform(0.5, 1))
+
+
+def _was_given_up(error: BaseException | None) -> bool:
+    """Also if it has been raised again under another path."""
+    return error is not None and (hasattr(error, "was_given_up") or _was_given_up(error.__context__))

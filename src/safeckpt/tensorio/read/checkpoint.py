@@ -156,7 +156,7 @@ class Checkpoint:
 
     def read_range(self, index: int, start: int, out: memoryview) -> None:
         if index in self.refused:
-            raise MismatchError(f"{self.name}: {self.refused[index]}")
+            raise MismatchError(f"{self.refused[index]}", path=self.name)
         if index in self.relocated:
             self.relocated[index](start, out)
             return
@@ -205,7 +205,9 @@ def stored_tree(checkpoint: Checkpoint) -> Tree:
         tree = Tree(stored["root"], stored["shared"])
         tree.check(checkpoint.entries)
     except (ValueError, TypeError, LookupError) as error:
-        raise CorruptCheckpointError(f"{first.name}: the structure is not valid: {error}. {RESTORE}") from error
+        raise CorruptCheckpointError(
+            f"the structure is not valid: {error}.", path=first.name, advice=RESTORE
+        ) from error
     return tree
 
 

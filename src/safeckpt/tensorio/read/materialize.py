@@ -12,7 +12,6 @@ from safeckpt.core.kinds.torch_values import constant
 from safeckpt.core.rebuild import Rebuilder
 from safeckpt.core.tensors import transfer
 from safeckpt.core.tensors.devices import CPU, Placement, local_rank
-from safeckpt.errors import UnsupportedValueError
 from safeckpt.format.entries import HOST, Entry
 from safeckpt.format.strides import row_major
 from safeckpt.format.tree import Node
@@ -31,7 +30,7 @@ def dtype_of(checkpoint: Checkpoint, entry: Entry) -> torch.dtype:
     try:
         dtype: torch.dtype = constant(entry.dtype)
     except Refusal as refusal:
-        raise UnsupportedValueError(f"{checkpoint.name}: cannot load {entry.name!r}: {refusal}.") from None
+        raise refusal.in_file(checkpoint.name, entry.name) from None
     return dtype
 
 

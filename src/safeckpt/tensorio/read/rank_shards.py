@@ -24,8 +24,8 @@ OUTLINE = "outline"
 
 def refuse_outline(checkpoint: Checkpoint) -> NoReturn:
     raise CheckpointError(
-        f"{checkpoint.name}: this is only the outline of an entry that ranks wrote in pieces. Pass the checkpoint's "
-        "folder."
+        "this is only the outline of an entry that ranks wrote in pieces. Pass the checkpoint's folder.",
+        path=checkpoint.name,
     )
 
 
@@ -114,13 +114,15 @@ class ShardedPart(SafetensorsPart):
         (header, numbers), entry = self._headers[rank], self.entries[index]
         number = numbers.get(name := piece_name(entry.name, box))
         if number is None or (header.entries[number].dtype, header.entries[number].shape) != (entry.dtype, box.sizes):
-            raise CorruptCheckpointError(f"{self._paths[rank]}: it lacks the piece {name!r}. {RESTORE}")
+            raise CorruptCheckpointError(f"it lacks the piece {name!r}.", path=self._paths[rank], advice=RESTORE)
         return number
 
 
 def missing_file(path: str) -> CorruptCheckpointError:
-    return CorruptCheckpointError(f"{path}: the manifest lists this file, and it is missing. {RESTORE}")
+    return CorruptCheckpointError(
+        "the manifest lists this file, and it is missing.", path=path, advice=RESTORE, code="missing-file"
+    )
 
 
 def other_file(path: str) -> CorruptCheckpointError:
-    return CorruptCheckpointError(f"{path}: this is not the file that was saved with the manifest. {RESTORE}")
+    return CorruptCheckpointError("this is not the file that was saved with the manifest.", path=path, advice=RESTORE)

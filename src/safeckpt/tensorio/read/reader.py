@@ -173,8 +173,9 @@ class Reader:
 
     def _report(self, index: int) -> None:
         error = CorruptCheckpointError(
-            f"{self._source.name}: tensor {self._header.entries[index].name!r} fails its checksum, so the file is "
-            f"damaged. {RESTORE}"
+            f"tensor {self._header.entries[index].name!r} fails its checksum, so the file is damaged.",
+            path=self._source.name,
+            advice=RESTORE,
         )
         if self._on_damage is None:
             raise error

@@ -36,8 +36,9 @@ def write_file(sink: Sink, draft: Draft, fill: Fill, allocate: Allocator | None 
     sink.write(draft.sealed(checksums), 0)
     if _write_data(sink, draft, fill, buffers, threads=0) != checksums:
         raise CheckpointError(
-            f"{sink.name}: the state changed while it was being written, so what was written will not load. "
-            "Pause whatever updates it, or save to a path."
+            "the state changed while it was being written, so what was written will not load. "
+            "Pause whatever updates it, or save to a path.",
+            path=sink.name,
         )
 
 
