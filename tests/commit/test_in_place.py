@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import safeckpt
-from safeckpt.storage import lease
+from safeckpt.storage import lock
 from safeckpt.storage.remote.s3 import S3Store
 from safeckpt.storage.remote.store import Store
 from tests.ranks import stored_runs
@@ -116,8 +116,8 @@ def test_a_failed_save_leaves_nothing(bucket, proxy):
 def test_a_live_run_keeps_its_root_and_a_killed_ones_leftovers_go(bucket, proxy, monkeypatch):
     code = """
         import json, sys, torch, safeckpt
-        from safeckpt.storage import lease
-        lease.BEAT_SECONDS = 0.2
+        from safeckpt.storage import lock
+        lock.BEAT_SECONDS = 0.2
         state, options = {"a": torch.ones(10**7)}, json.loads(sys.argv[2])
         with safeckpt.Checkpointer(sys.argv[1], state, storage_options=options) as ckpt:
             print(input("open\\n"))
@@ -131,8 +131,8 @@ def test_a_live_run_keeps_its_root_and_a_killed_ones_leftovers_go(bucket, proxy,
             resumed(bucket / "run", **given)
         writer.communicate(b"\n")
     assert bucket.uploads() and safeckpt.latest(bucket / "run", **given) is None
-    monkeypatch.setattr(lease, "_process_space", lambda: "another host")
-    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.5)
+    monkeypatch.setattr(lock, "_process_space", lambda: "another host")
+    monkeypatch.setattr(lock, "EXPIRY_SECONDS", 0.5)
     started = time.monotonic()
     assert resumed(bucket / "run", **given) == (0, -1) and time.monotonic() - started > 0.5
     assert bucket.keys() == bucket.uploads() == []

@@ -5,6 +5,7 @@ has left in `folder`. To run some by hand: python -m tests.support.launch RANKS 
 """
 
 import importlib.util
+import inspect
 import logging
 import os
 import subprocess
@@ -68,7 +69,7 @@ def run_cases():
     dist.init_process_group("gloo")
     for each in _cases("__main__", count):
         if each.name in sys.argv[2:] if sys.argv[2:] else not each.skip:
-            roots = [folder / each.name] * (each.function.__code__.co_varnames[:1] == ("root",))
+            roots = [folder / each.name] * ("root" in inspect.signature(each.function).parameters)
             for root in roots:
                 root.mkdir(exist_ok=True)
             each.function(*roots, *each.arguments)

@@ -6,7 +6,7 @@ import os
 import stat
 import types
 
-from safeckpt.storage import lease
+from safeckpt.storage import lock
 from safeckpt.storage.common import syscalls
 from tests.support.platforms import as_macos
 
@@ -29,7 +29,7 @@ def as_bucket_mount(patch, *, overwrites=True):
     }.items():
         patch.setattr(os, name, refusing(code))
     patch.setattr(syscalls, "fcntl", types.SimpleNamespace(flock=refusing(errno.ENOLCK), LOCK_EX=0, LOCK_NB=0))
-    patch.setattr(lease, "EXPIRY_SECONDS", 0)
+    patch.setattr(lock, "EXPIRY_SECONDS", 0)
     pwrite, fsync, file_io = os.pwrite, os.fsync, io.FileIO
 
     def in_order(fd, data, offset):

@@ -30,7 +30,6 @@ from safeckpt.restore.masters import with_masters
 from safeckpt.runtime.progress import shown
 from safeckpt.storage import fs
 from safeckpt.storage.locations import PathOrFile, StorageOptions, on_disk, path_of, resolve
-from safeckpt.storage.remote.url import Url
 from safeckpt.tensorio import in_flight
 from safeckpt.tensorio.read.checkpoint import Checkpoint
 from safeckpt.tensorio.write.flat_file import store_file
@@ -117,7 +116,7 @@ def convert(
             whole_model = entry == "model" if checkpoint.has_entry_files else not entry
             configs = _configs(checkpoint.folder, cast) if whole_model and checkpoint.folder else {}
             written = _write_folder(checkpoint, flat, folder, merged, configs, shard_size)
-        if written is not None and (isinstance(written, Url) or os.path.isfile(written)):
+        if written is not None and not fs.is_device(written):
             check_copy(checkpoint, node, written, cast)
 
 

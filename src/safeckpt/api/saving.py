@@ -27,7 +27,6 @@ from safeckpt.runtime.progress import shown
 from safeckpt.storage import fs
 from safeckpt.storage.common.streams import stream_name
 from safeckpt.storage.locations import PathOrFile, StorageOptions, path_of, resolve
-from safeckpt.storage.remote.url import Url
 from safeckpt.tensorio.write import background
 from safeckpt.tensorio.write.flat_file import store_file
 
@@ -109,7 +108,7 @@ def save_async(
         if _previous is not None and _previous.has_failed():
             _previous.result()
         # The working directory may change meanwhile.
-        place = f if path is None or isinstance(path, Url) else os.path.join(os.getcwd(), path)
+        place = f if path is None or not fs.is_local(path) else os.path.join(os.getcwd(), path)
         prepare = partial(_prepared, obj, place, metadata, max_shard_size, dedupe, durable)
         with job_for(obj, f, timeout, prepare) as job:
             sharers = job.ranks.exchange(_SNAPSHOT, socket.gethostname()).count(socket.gethostname())
@@ -183,7 +182,7 @@ def folder_of(f: PathOrFile, max_shard_size: object) -> str | None:
         raise TypeError("max_shard_size needs the path of a folder, not a file object.")
     if path is None or not (max_shard_size is not None or path.endswith(("/", os.sep)) or fs.is_folder(path)):
         return None
-    if fs.exists(bare := fs.real(path) if isinstance(path, Url) else os.path.normpath(path)) and not fs.is_folder(bare):
+    if fs.exists(bare := fs.absolute(path)) and not fs.is_folder(bare):
         raise NotADirectoryError(
             errno.ENOTDIR, "A folder is to be saved, and this is a file. Choose another path", path
         )

@@ -19,7 +19,6 @@ from safeckpt.format.index import CONFIGS, WEIGHT_NAMES
 from safeckpt.format.keys import is_secret
 from safeckpt.storage import fs
 from safeckpt.storage.locations import resolve
-from safeckpt.storage.remote.url import Url
 
 OK, DAMAGED, COULD_NOT_RUN = 0, 1, 2
 
@@ -56,7 +55,7 @@ def _parsed(option: str) -> tuple[str, Any]:
 
 
 def _bound(place: str, options: dict[str, Any]) -> str:
-    return place if isinstance(place := resolve(place, options), Url) else os.path.expanduser(place)
+    return os.path.expanduser(resolve(place, options))
 
 
 def message_of(error: BaseException) -> str:
@@ -189,10 +188,7 @@ def latest(run_dir: str, as_json: bool) -> int:
 
 def _existing_folder(path: str) -> str:
     """A misspelt name must not pass for a run that has yet to save."""
-    if isinstance(path, Url):  # where a folder exists only once it holds something
-        fs.exists(path)
-    else:
-        fs.listdir(path)
+    (fs.listdir if fs.is_local(path) else fs.exists)(path)  # in a store, a folder exists only once it holds something
     return path
 
 

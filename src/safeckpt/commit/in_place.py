@@ -13,7 +13,6 @@ from safeckpt.errors import CheckpointError, some_of
 from safeckpt.format.manifest import MANIFEST
 from safeckpt.layouts.native import INCOMING, UNFINISHED, is_committed, read_manifest
 from safeckpt.storage import fs
-from safeckpt.storage.remote.url import Url
 
 logger = logging.getLogger("safeckpt")
 
@@ -47,14 +46,14 @@ def is_leftover(path: str) -> bool:
     if fs.is_file(fs.join(path, UNFINISHED)):
         return not is_committed(path) and not is_committed(fs.join(path, INCOMING))
     # Some stores go on listing a folder after its last file has gone.
-    return isinstance(path, Url) and not fs.is_file(fs.join(path, MANIFEST)) and not fs.exists(path)
+    return not fs.is_local(path) and not fs.is_file(fs.join(path, MANIFEST)) and not fs.exists(path)
 
 
 def settle(path: str, outdated: Collection[str] = ()) -> None:
     """Finish what was committed, and remove what was not. `outdated` are other tools' files that must not stay."""
     if not fs.is_file(mark := fs.join(path, UNFINISHED)):
         return
-    fs.drop_uploads(fs.as_folder(path))
+    fs.storage_of(path).drop_unfinished(path)
     if is_committed(incoming := fs.join(path, INCOMING)):
         _copy_up(incoming, path, outdated)
     fs.remove(fs.join(incoming, MANIFEST))

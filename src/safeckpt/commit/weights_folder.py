@@ -20,9 +20,10 @@ from safeckpt.layouts.native import check_file, read_manifest
 from safeckpt.runtime import progress
 from safeckpt.storage import fs
 from safeckpt.storage.common.interface import Sink, naming
+from safeckpt.storage.common.names import WEIGHTS_LOCK
 from safeckpt.storage.common.retrying import retrying
-from safeckpt.storage.folder_lock import locked
 from safeckpt.storage.locations import open_sink
+from safeckpt.storage.lock import acquire
 from safeckpt.tensorio.write.flat_file import draft_of, write_values
 
 _INDEX = WEIGHTS + INDEX_SUFFIX
@@ -50,10 +51,12 @@ def store_folder(
 
     def attempt() -> None:
         fs.make_folder(folder, durable=durable)
-        with locked(folder) as alone:
+        with contextlib.closing(
+            acquire(fs.join(folder, WEIGHTS_LOCK), as_lease=not fs.is_local(folder), wait=True)
+        ) as lock:
             writer = _FolderWriter(folder, durable)
             writer.refuse_other_kind(name)
-            if alone:
+            if lock.is_exclusive:
                 writer.remove_unfinished_shards()
             if len(drafts) == 1:
                 writer.write_single(name, drafts[0], flat, configs)

@@ -11,7 +11,6 @@ from safeckpt.format.index import ADAPTER_WEIGHTS, INDEX_SUFFIX, WEIGHT_NAMES, p
 from safeckpt.format.structure import Structure
 from safeckpt.format.tree import Node
 from safeckpt.storage import fs
-from safeckpt.storage.remote.url import Url
 from safeckpt.tensorio.read.checkpoint import Checkpoint, combined
 
 # training_args.bin and Accelerate's sampler.bin are left out: they are pickled objects, not state.
@@ -28,11 +27,11 @@ _ANY_WEIGHTS = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", INDEX_SUFFIX)
 def version(path: str) -> object:
     """Something that changes whenever the checkpoint at `path` is replaced."""
     try:
-        if isinstance(path, Url) and (found := fs.info(path)) is not None and not found.is_folder:
+        if not fs.is_local(path) and (found := fs.info(path)) is not None and not found.is_folder:
             return found
         return fs.for_each(fs.info, [path, *(fs.join(path, name) for name in WEIGHT_NAMES[:2])])
     except OSError:  # opening it will say why
-        if isinstance(path, Url):
+        if not fs.is_local(path):
             raise
         return None
 
@@ -41,7 +40,7 @@ def behind_cache_entry(folder: str) -> str:
     """The current snapshot, if `folder` is a `models--owner--name` folder of the Hub cache."""
     snapshots, main = fs.join(folder, "snapshots"), fs.join(folder, "refs", "main")
     if (
-        isinstance(folder, Url)
+        not fs.is_local(folder)
         or not fs.is_folder(snapshots)
         or not fs.is_file(main)
         or usual_weights(fs.listdir(folder))

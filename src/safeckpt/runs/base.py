@@ -1,6 +1,7 @@
 """What a save needs of the place that it goes to."""
 
 import contextlib
+import logging
 import os
 import secrets
 from abc import ABC, abstractmethod
@@ -12,12 +13,10 @@ from safeckpt.format.manifest import MANIFEST, Manifest, dump_manifest
 from safeckpt.layouts.native import check_complete, current, read_manifest
 from safeckpt.runs.retention import Retention
 from safeckpt.storage import fs
-from safeckpt.storage.lease import Lease
-from safeckpt.storage.local.atomic import renames_folders
-from safeckpt.storage.local.files import takes_any_order
-from safeckpt.storage.remote.url import Url
-from safeckpt.storage.run_lock import RunLock, lease_on
+from safeckpt.storage.common.names import RUN_LOCK
+from safeckpt.storage.lock import Lock, acquire
 
+logger = logging.getLogger("safeckpt")
 # Hub uploads skip names that start with an underscore.
 WORKROOM = "_safeckpt"
 
@@ -29,7 +28,7 @@ class Folder(ABC):
     workroom: str
     """Where the lock lies, and checkpoints while they are written or removed. On the root's file system."""
 
-    lock: RunLock | Lease
+    lock: Lock
     renames = True
     """Whether a checkpoint is written aside, and then renamed."""
 
@@ -70,15 +69,16 @@ class Folder(ABC):
         """Lock it until `held` closes, and tidy it. The result is the one to go on with."""
         self.make()
         held.callback(self.leave)
-        # A mount that takes writes only in order is a bucket, whose rename is a copy if it has one.
-        can_rename = (
-            not isinstance(self.root, Url) and renames_folders(self.workroom) and takes_any_order(self.workroom)
-        )
+        can_rename = fs.storage_of(self.root).can_rename(self.workroom)
         folder = self if can_rename else self.without_rename()
         if folder.workroom != self.workroom:
             folder.make()
             held.callback(folder.leave)
-        folder.lock = RunLock(folder.workroom) if can_rename else lease_on(folder.workroom)
+        folder.lock = acquire(fs.join(folder.workroom, RUN_LOCK), as_lease=not can_rename, wait=False)
+        if not folder.lock.is_exclusive:
+            logger.warning(
+                "%s: the file system has no locks, so a second run there would go unnoticed.", folder.workroom
+            )
         held.callback(folder.lock.close)
         folder.sweep()
         return folder
@@ -103,8 +103,7 @@ class Folder(ABC):
         self.publish(staged, step)
 
     def check_still_held(self) -> None:
-        if isinstance(self.lock, Lease):
-            self.lock.check()
+        self.lock.check()
 
     def _sync_move(self, other: str) -> None:
         """After a rename between the workroom and the folder `other`."""
@@ -112,7 +111,7 @@ class Folder(ABC):
             fs.sync_folder(folder)
 
     def leave(self) -> None:
-        if self.workroom != self.root and not isinstance(self.workroom, Url):
+        if self.workroom != self.root and fs.is_local(self.workroom):
             with contextlib.suppress(OSError):  # it holds what was set aside, or the next run's lock
                 os.rmdir(self.workroom)
 

@@ -22,7 +22,6 @@ from safeckpt.runs.retention import Retention
 from safeckpt.storage import fs
 from safeckpt.storage.common import syscalls
 from safeckpt.storage.local import temp_files
-from safeckpt.storage.remote.url import Url
 
 logger = logging.getLogger("safeckpt")
 
@@ -248,7 +247,7 @@ class UnrenamedRunFolder(RunFolder):
         paths = [path for _, _, path in self._matching(self._visible)] if self._touched is None else [*self._touched]
         fs.for_each(in_place.settle, paths)
         self._touched = set()
-        if not isinstance(self.root, Url):  # where a kill can leave an empty folder, or a trial
+        if fs.is_local(self.root):  # where a kill can leave an empty folder, or a trial
             temp_files.sweep(self.workroom)
             trials = [path for match, _, path in self._matching(_HIDDEN, self.workroom) if match["stage"] == "old"]
             for path in (*trials, *(path for path in paths if fs.is_folder(path) and not fs.files_in(path))):

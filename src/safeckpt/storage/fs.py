@@ -1,72 +1,63 @@
-"""Files and folders, on a disk or in a store alike. A path is a string, or a `Url`.
+"""Files and folders, on a disk or in a store alike. A path is a string, or a `Url` that carries its storage.
 
 Unlike those of `os.path`, these do not take a failing disk or network for a missing file.
 """
 
 import contextlib
 import errno
-import io
 import logging
 import os
-import stat
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from safeckpt.runtime.workers import Workers
-from safeckpt.storage.common import syscalls
-from safeckpt.storage.common.interface import Sink, Source
+from safeckpt.storage.common.interface import Info, Sink, Source, Storage
 from safeckpt.storage.common.retrying import retrying
-from safeckpt.storage.common.streams import SpooledSource
-from safeckpt.storage.local import atomic, copy_replace, temp_files
-from safeckpt.storage.local.files import LocalSource
-from safeckpt.storage.remote.parts import SMALLEST_PART
+from safeckpt.storage.local.storage import LocalStorage
 from safeckpt.storage.remote.secrets import parts_of
-from safeckpt.storage.remote.source import open_remote
-from safeckpt.storage.remote.store import IN_FLIGHT, Info
 from safeckpt.storage.remote.url import Url
 
 logger = logging.getLogger("safeckpt")
-
 T = TypeVar("T")
 
-_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+_LOCAL = LocalStorage()
 _PIECE = 8 << 20
 _PIECES_AHEAD = 8
 
 
+def storage_of(path: str) -> Storage[Any]:
+    return path.storage if isinstance(path, Url) else _LOCAL
+
+
+def is_local(path: str) -> bool:
+    return storage_of(path).is_local
+
+
 def join(path: str, *names: str) -> str:
-    return path.child("/".join(filter(None, names))) if isinstance(path, Url) else os.path.join(path, *names)
+    return storage_of(path).join(path, *names)
 
 
 def parent(path: str) -> str:
-    return path.parent if isinstance(path, Url) else os.path.dirname(path)
+    return storage_of(path).parent(path)
 
 
 def absolute(path: str) -> str:
-    return path if isinstance(path, Url) else os.path.abspath(path)
+    """With no slash at its end."""
+    return storage_of(path).absolute(path)
 
 
 def real(path: str) -> str:
     """For telling whether two paths are one place."""
-    return Url(path.rstrip("/"), path.store, path.key) if isinstance(path, Url) else os.path.realpath(path)
+    return storage_of(path).absolute(path, follow_links=True)
 
 
 def info(path: str) -> Info | None:
-    if isinstance(path, Url):
-        return path.store.info(path)
     # Or it would be taken for a relative path. Every write is preceded by a look.
-    assert parts_of(path) is None, f"{path} has lost its store"
-    try:
-        status = retrying(lambda: os.stat(copy_replace.to_read(path)))
-    except OSError as error:
-        if error.errno in _ABSENT:
-            return None
-        raise
-    return Info(status.st_size, stat.S_ISDIR(status.st_mode), f"{status.st_ino} {status.st_mtime_ns}")
+    assert not is_local(path) or parts_of(path) is None, f"{path} has lost its store"
+    return storage_of(path).info(path)
 
 
 def exists(path: str) -> bool:
@@ -75,7 +66,7 @@ def exists(path: str) -> bool:
 
 
 def is_link(path: str) -> bool:
-    return not isinstance(path, Url) and os.path.islink(path)
+    return storage_of(path).is_link(path)
 
 
 def is_folder(path: str) -> bool:
@@ -86,56 +77,43 @@ def is_file(path: str) -> bool:
     return size_of(path) is not None
 
 
+def is_device(path: str) -> bool:
+    """Or a pipe: such as /dev/null, which must be written to and never replaced, and cannot be read back."""
+    return is_local(path) and os.path.exists(path) and not os.path.isfile(path)
+
+
 def size_of(path: str) -> int | None:
     """None unless it is a file."""
-    found = path.store.file_info(path) if isinstance(path, Url) else info(path)
+    found = storage_of(path).file_info(path)
     return None if found is None or found.is_folder else found.size
 
 
 def for_each(action: Callable[[str], T], paths: Sequence[str]) -> list[T]:
     """In a store, many at a time."""
-    is_distant = len(paths) > 1 and isinstance(paths[0], Url) and paths[0].store.concurrent
-    with Workers(IN_FLIGHT if is_distant else 0) as workers:
+    with Workers(storage_of(paths[0]).parallel_requests if len(paths) > 1 else 0) as workers:
         return [job.result() for job in [workers.submit(partial(action, path)) for path in paths]]
 
 
 def listdir(path: str) -> list[str]:
-    """Never from a cache. A store has no empty folders, so there one is missing."""
-    if not isinstance(path, Url):
-        return copy_replace.with_noted(path, retrying(lambda: os.listdir(path)))
-    if not (names := path.store.names_in(path)) and not is_folder(path):
-        code = errno.ENOTDIR if exists(path) else errno.ENOENT
+    """A store has no empty folders, so there one is missing."""
+    if not (names := names_in(path)) and not is_folder(path):
+        code = errno.ENOTDIR if info(path) else errno.ENOENT
         raise OSError(code, os.strerror(code), str(path))
     return names
 
 
 def names_in(path: str) -> list[str]:
     """Empty if there is no such folder."""
-    try:
-        return path.store.names_in(path) if isinstance(path, Url) else listdir(path)
-    except (FileNotFoundError, NotADirectoryError):
-        if isinstance(path, Url):  # no such bucket
-            raise
-        return []
+    return storage_of(path).names_in(path)
 
 
 def files_in(folder: str) -> list[str]:
     """At any depth, with forward slashes."""
-    if isinstance(folder, Url):
-        return sorted(folder.store.names_in(folder, deep=True))
-    return sorted(path.relative_to(folder).as_posix() for path in Path(folder).rglob("*") if path.is_file())
+    return sorted(storage_of(folder).names_in(folder, deep=True))
 
 
-@contextlib.contextmanager
-def open_file(path: str) -> Iterator[Source]:
-    if isinstance(path, Url):
-        with open_remote(path) as remote:
-            yield remote
-        return
-    with retrying(lambda: io.FileIO(copy_replace.to_read(path))) as file:
-        is_regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
-        with contextlib.closing(LocalSource(path, file) if is_regular else SpooledSource(file, path)) as source:
-            yield source
+def open_file(path: str) -> contextlib.AbstractContextManager[Source]:
+    return storage_of(path).open(path)
 
 
 def read(path: str, most: int = 1 << 62) -> bytes:
@@ -158,59 +136,21 @@ def pieces_of(source: Source) -> Generator[bytearray, None, None]:
             yield ahead.popleft().result()
 
 
-@contextlib.contextmanager
-def atomic_file(path: str, size: int, *, durable: bool, **local: bool) -> Iterator[Sink]:
-    """A sink whose contents replace `path` when the block ends, and vanish if it raises."""
-    with (
-        path.store.upload(path, size)
-        if isinstance(path, Url)
-        else atomic.atomic_file(path, size, durable=durable, **local) as sink
-    ):
-        yield sink
-    if size > SMALLEST_PART:
-        drop_uploads(path, idle_for=temp_files.ABANDONED_AFTER_SECONDS)
+def atomic_file(path: str, size: int, **options: bool) -> contextlib.AbstractContextManager[Sink]:
+    return storage_of(path).replace(path, size, **options)
 
 
 def new_file(path: str, size: int) -> contextlib.AbstractContextManager[Sink]:
-    """In a checkpoint that is not committed yet. Its folder is made, and no name is synced."""
-    if isinstance(path, Url):
-        return path.store.upload(path, size, only_new=True)
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    return atomic.new_file(path, size)
+    return storage_of(path).create(path, size)
 
 
 def write_new(path: str, content: bytes) -> None:
-    def attempt() -> None:
-        with new_file(path, len(content)) as sink:
-            sink.write(memoryview(content), 0)
-
-    retrying(attempt)
-
-
-def create(path: str, content: bytes) -> None:
-    """Unless it exists."""
-    with contextlib.suppress(FileExistsError):
-        path.store.create(path, content) if isinstance(path, Url) else write_new(path, content)
-
-
-def overwrite(path: str, content: bytes) -> None:
-    """On a mount, it may be missing or short for a moment."""
-    if isinstance(path, Url):
-        with path.store.upload(path, len(content)) as sink:
-            sink.write(memoryview(content), 0)
-        return
-    with copy_replace.opened_anew(path) as file:
-        file.write(content)
+    storage_of(path).write_new(path, content)
 
 
 def copy(source: str, target: str, *, atomically: bool = False) -> None:
     """Never through a link. Unless `atomically`, `target` is as for `new_file`, and any file there goes first."""
-    if (
-        isinstance(source, Url)
-        and isinstance(target, Url)
-        and source.store is target.store
-        and source.store.copy(source, target)
-    ):
+    if storage_of(source) is storage_of(target) and storage_of(source).copy(source, target):
         return
 
     def attempt() -> None:
@@ -233,54 +173,24 @@ def copy(source: str, target: str, *, atomically: bool = False) -> None:
 
 def remove(path: str) -> None:
     """A file, if it is there."""
-    if isinstance(path, Url):
-        path.store.remove(path)
-        return
-    copy_replace.forget(path)
-    if os.path.lexists(path):
-        with contextlib.suppress(FileNotFoundError):
-            retrying(lambda: os.unlink(path))
+    storage_of(path).remove(path)
 
 
 def remove_files(folder: str, names: Iterable[str]) -> None:
     """And the empty folders there, `folder` too."""
     files = list(names)
     for_each(remove, [join(folder, name) for name in files])
-    if isinstance(folder, Url):
-        for inner in sorted(
-            {"", *(up.as_posix() for name in files for up in Path(name).parents)} - {"."}, reverse=True
-        ):
-            folder.store.remove_empty_folder(folder.child(inner))
-        return
-    for inner, _, held in os.walk(folder, topdown=False):
-        if not held and not os.listdir(inner):
-            with contextlib.suppress(PermissionError, FileNotFoundError):  # a bucket's go with their last file
-                os.rmdir(inner)
-
-
-def drop_uploads(path: str, *, idle_for: float = 0) -> None:
-    """As `Store.drop_uploads`. Failing to is no reason not to save."""
-    try:
-        if isinstance(path, Url):
-            path.store.drop_uploads(path, idle_for=idle_for)
-    except OSError as error:
-        logger.info("Could not look for unfinished uploads: %s", error)
-
-
-def as_folder(path: str) -> str:
-    return Url(f"{path.rstrip('/')}/", path.store, path.key) if isinstance(path, Url) else path
+    storage_of(folder).remove_empty_folders(folder, files)
 
 
 def make_folder(path: str, *, durable: bool) -> None:
-    if not isinstance(path, Url):
-        retrying(lambda: atomic.make_folder(path, durable=durable))
+    storage_of(path).make_folder(path, durable=durable)
 
 
 def sync_folder(path: str) -> None:
-    if not isinstance(path, Url):
-        retrying(lambda: syscalls.sync_folder(path))
+    storage_of(path).sync(path, is_folder=True)
 
 
 def sync_written(path: str) -> None:
-    if not isinstance(path, Url):
-        atomic.sync_written(path)
+    """For a file that other code has written and closed. Its data is synced, and its name is not."""
+    storage_of(path).sync(path, is_folder=False)

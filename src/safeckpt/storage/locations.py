@@ -67,7 +67,7 @@ def on_disk(f: PathOrFile, instead: str) -> str:
     """For code that needs a real folder."""
     if (path := path_of(f)) is None:
         raise TypeError(f"Expected the path of a folder, but got a {type(f).__name__}.")
-    if isinstance(path, Url):
+    if not fs.is_local(path):
         raise ValueError(f"{path}: this takes a local folder, not a URL. {instead}")
     return path
 
@@ -100,14 +100,19 @@ def open_source(f: PathOrFile) -> Iterator[Source]:
 @contextmanager
 def open_sink(f: PathOrFile, size: int, *, durable: bool) -> Iterator[Sink]:
     path = path_of(f)
-    if path is not None and (isinstance(path, Url) or os.path.isfile(path) or not os.path.exists(path)):
+    if path is not None and not fs.is_device(path):
         with fs.atomic_file(path, size, durable=durable) as atomic:
             yield atomic
         return
     name = path or stream_name(f)
-    # A pipe or a device, such as /dev/null, must be written to and never replaced.
     with naming(name, saving=True), ExitStack() as stack:
         file = stack.enter_context(io.FileIO(path, "w")) if path else _binary_file(f, "write", "wb")
         sink = StreamSink(file, name)
         yield sink
         sink.finish(durable=durable)
+
+
+def folder_path(root: PathOrFile, storage_options: StorageOptions) -> str:
+    if (path := path_of(resolve(root, storage_options))) is None:
+        raise TypeError(f"root takes the path of a folder, not a {type(root).__name__}.")
+    return path

@@ -18,8 +18,8 @@ from safeckpt.runs.retention import Retention
 from safeckpt.runtime.progress import shown
 from safeckpt.storage import fs
 from safeckpt.storage.common.interface import naming
-from safeckpt.storage.remote.url import Url
-from safeckpt.storage.run_lock import holder_of
+from safeckpt.storage.common.names import RUN_LOCK
+from safeckpt.storage.lock import holder_of
 from safeckpt.tensorio.write import background
 from safeckpt.tensorio.write.snapshot import Snapshots
 from safeckpt.training.mirror import Mirror
@@ -74,16 +74,15 @@ class Run:
     def _relative(self, path: str) -> str:
         """Ranks may reach the root by different paths."""
         root = self.folder.root
-        return path[len(root.rstrip("/")) :].strip("/") if isinstance(root, Url) else os.path.relpath(path, root)
+        return path[len(root.rstrip("/")) :].strip("/") if not fs.is_local(root) else os.path.relpath(path, root)
 
     def _within_root(self, name: str) -> str:
-        path = fs.join(self.folder.root, name)
-        return path if isinstance(path, Url) else os.path.normpath(path)
+        return fs.absolute(fs.join(self.folder.root, name))
 
     def _sees(self, holder: str, workroom: str) -> bool:
         workroom = self._within_root(workroom)
         deadline = time.monotonic() + min(_VISIBLE_WITHIN_SECONDS, self._groups.timeout.total_seconds() / 2)
-        while holder_of(workroom) != holder:
+        while holder_of(fs.join(workroom, RUN_LOCK)) != holder:
             if self._groups.each_node:
                 return False
             if time.monotonic() > deadline:

@@ -28,8 +28,8 @@ from safeckpt.runs.retention import Retention
 from safeckpt.runtime import progress
 from safeckpt.storage import fs
 from safeckpt.storage.common.interface import naming
+from safeckpt.storage.common.names import TEMPORARY_FILE
 from safeckpt.storage.common.retrying import retrying
-from safeckpt.storage.local import temp_files
 from safeckpt.tensorio.write.flat_file import draft_of, write_values
 from safeckpt.training.entries import TensorFile
 from safeckpt.training.save_plan import SavePlan
@@ -111,7 +111,7 @@ class Commit:
             if (
                 name not in written
                 and name not in (UNFINISHED, MANIFEST)
-                and not temp_files.is_temporary(os.path.basename(name))
+                and not TEMPORARY_FILE.fullmatch(os.path.basename(name))
             ):
                 path, role = self._path(name), CONFIG if name in self.plan.editable else ATTACHED
                 with self._naming(name):

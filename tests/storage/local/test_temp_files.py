@@ -2,20 +2,19 @@ import os
 import time
 
 import safeckpt
-from safeckpt.storage.common import syscalls
-from safeckpt.storage.local import temp_files
+from safeckpt.storage.common import interface, names, syscalls
 from tests.support.platforms import as_windows
 
 OTHER_HOST = ".safeckpt-00000000-0123456789abcdef.tmp"
 
 
 def age(path):
-    then = time.time() - temp_files.ABANDONED_AFTER_SECONDS - 1
+    then = time.time() - interface.ABANDONED_AFTER_SECONDS - 1
     os.utime(path, (then, then))
 
 
 def test_a_live_writers_file_stays_however_old(path):
-    unfinished = path.with_name(temp_files.temporary_name())
+    unfinished = path.with_name(names.temporary_file())
     with open(unfinished, "wb") as file:
         assert syscalls.try_lock(file.fileno())
         age(unfinished)
@@ -37,7 +36,7 @@ def test_another_hosts_file_goes_only_once_it_is_old(path):
 
 def test_without_locks_age_decides(path, monkeypatch):
     as_windows(monkeypatch)
-    unfinished = path.with_name(temp_files.temporary_name())
+    unfinished = path.with_name(names.temporary_file())
     unfinished.touch()
     safeckpt.save(1, path)
     assert unfinished.exists()

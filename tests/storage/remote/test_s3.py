@@ -13,7 +13,7 @@ import torch
 
 import safeckpt
 from safeckpt.storage import fs
-from safeckpt.storage.local import temp_files
+from safeckpt.storage.common import interface
 from safeckpt.storage.locations import resolve
 from safeckpt.storage.remote import s3
 from tests.support.compare import assert_same
@@ -171,7 +171,7 @@ def test_a_writer_that_is_killed_in_mid_upload(bucket, proxy, large_state, monke
     assert safeckpt.load(bucket / "state", storage_options=bucket.options) == "old"
     safeckpt.save(large_state, bucket / "state", storage_options=bucket.options)
     assert len(bucket.uploads()) == 1  # for all that shows, its writer is alive
-    monkeypatch.setattr(temp_files, "ABANDONED_AFTER_SECONDS", 0.001)
+    monkeypatch.setattr(interface, "ABANDONED_AFTER_SECONDS", 0.001)
     time.sleep(1)
     safeckpt.save(large_state, bucket / "state", storage_options=bucket.options)
     assert not bucket.uploads()

@@ -1,14 +1,20 @@
-"""What the reader and the writer need from a place that holds bytes."""
+"""What safeckpt needs of a disk or a store, and of a file in one."""
 
 import errno
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Generic, NamedTuple, TypeVar
 
 from safeckpt.errors import CorruptCheckpointError
+from safeckpt.storage.common.retrying import retrying
+
+P = TypeVar("P", bound=str)
 
 # Direct I/O needs offsets, lengths and addresses in whole device blocks; this covers every common device.
 PAGE = 4096
+# Locks may not reach across hosts, so another host's file counts as abandoned only once it is this old.
+ABANDONED_AFTER_SECONDS = 3600
 
 
 class Source(ABC):
@@ -79,6 +85,90 @@ class Sink(ABC):
 
     def flush(self) -> None:  # noqa: B027
         """Once all is written: pass on what was held back, so that a full disk shows now."""
+
+
+class Info(NamedTuple):
+    size: int
+    is_folder: bool = False
+    version: str = ""
+
+
+class Storage(ABC, Generic[P]):
+    """Callers go through `storage.fs`. The defaults suit a store, which has no links and no folders of its own."""
+
+    is_local = False
+    parallel_requests = 0
+    """How many are worth making at once. 0 where threads gain nothing."""
+
+    @abstractmethod
+    def join(self, path: P, /, *names: str) -> str: ...
+
+    @abstractmethod
+    def parent(self, path: P, /) -> str: ...
+
+    @abstractmethod
+    def absolute(self, path: P, /, *, follow_links: bool = False) -> str: ...
+
+    @abstractmethod
+    def info(self, path: P, /) -> Info | None: ...
+
+    def file_info(self, path: P, /) -> Info | None:
+        """For a caller to whom a folder is as good as nothing, which may spare a request."""
+        return self.info(path)
+
+    def is_link(self, path: P, /) -> bool:
+        return False
+
+    @abstractmethod
+    def names_in(self, path: P, /, *, deep: bool = False) -> list[str]:
+        """What the folder holds, or with `deep` the files below it. Empty if it does not exist. Never cached."""
+
+    @abstractmethod
+    def open(self, path: P, /) -> AbstractContextManager[Source]: ...
+
+    @abstractmethod
+    def replace(self, path: P, size: int, /, **options: bool) -> AbstractContextManager[Sink]:
+        """A sink whose contents replace `path` when the block ends, and vanish if it raises.
+
+        The `options` are those of `local.atomic.atomic_file`.
+        """
+
+    @abstractmethod
+    def create(self, path: P, size: int, /) -> AbstractContextManager[Sink]:
+        """A file in a checkpoint that is not committed yet. Its folder is made, and no name is synced."""
+
+    def write_new(self, path: P, content: bytes, /) -> None:
+        def attempt() -> None:
+            with self.create(path, len(content)) as sink:
+                sink.write(memoryview(content), 0)
+
+        retrying(attempt)
+
+    @abstractmethod
+    def put(self, path: P, content: bytes, /, *, overwrite: bool) -> None:
+        """For a lease. Without `overwrite`, a file that is there stays, and of two callers one should win."""
+
+    def copy(self, source: P, target: P, /) -> bool:
+        """Without moving the bytes through this host. False where that cannot be done."""
+        return False
+
+    @abstractmethod
+    def remove(self, path: P, /) -> None: ...
+
+    @abstractmethod
+    def remove_empty_folders(self, path: P, removed: Iterable[str], /) -> None:
+        """After the files `removed` have gone from it. `path` itself counts."""
+
+    def drop_unfinished(self, folder: P, /) -> None:
+        """Free the room that killed writers' uploads take, and that no listing shows."""
+
+    def make_folder(self, path: P, /, *, durable: bool) -> None: ...
+
+    def sync(self, path: P, /, *, is_folder: bool) -> None: ...
+
+    def can_rename(self, folder: P, /) -> bool:
+        """Whether the folders in it can be renamed in one step."""
+        return False
 
 
 _ADVICE = {

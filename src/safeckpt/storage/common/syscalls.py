@@ -1,10 +1,12 @@
 """System calls that not every platform or file system has. Each has a plain path behind it."""
 
+import contextlib
 import ctypes
 import errno
 import mmap
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from safeckpt.storage.common.interface import PAGE
@@ -31,6 +33,15 @@ UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOT
 REFUSED = UNSUPPORTED | {errno.EPERM, errno.ESPIPE}
 # gcsfuse answers EMFILE for a folder. A file that is a mount point is busy.
 NO_RENAME = REFUSED | {errno.EXDEV, errno.EMFILE, errno.EBUSY}
+
+
+@contextlib.contextmanager
+def unless_refused() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in REFUSED:
+            raise
 
 
 def reopen_direct(path: str, fd: int, flags: int) -> int | None:
@@ -79,10 +90,8 @@ def sync_folder(path: str) -> None:
     except PermissionError:  # a drop box: writable, but not readable
         return
     try:
-        sync_file(fd)
-    except OSError as error:
-        if error.errno not in REFUSED:
-            raise
+        with unless_refused():
+            sync_file(fd)
     finally:
         os.close(fd)
 
@@ -98,6 +107,14 @@ def try_lock(fd: int) -> bool | None:
     except OSError:
         return None
     return True
+
+
+def lock_by_name(fd: int, path: str) -> bool | None:
+    """As `try_lock`. False too if the last holder has removed the file, so that a lock on it no longer counts."""
+    try:
+        return try_lock(fd) and os.path.samestat(os.fstat(fd), os.stat(path))
+    except FileNotFoundError:
+        return False
 
 
 def cached_pages(fd: int, offsets: list[int]) -> list[bool] | None:

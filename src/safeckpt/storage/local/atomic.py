@@ -1,15 +1,14 @@
-"""The commit rule: write under an unused name, sync, rename, and sync the folder."""
+"""Committing one file: write under an unused name, sync, rename, and sync the folder."""
 
 import contextlib
 import errno
 import io
 import os
-import secrets
 import shutil
 import stat
 from collections.abc import Callable, Iterator
 
-from safeckpt.storage.common import syscalls
+from safeckpt.storage.common import names, syscalls
 from safeckpt.storage.common.interface import Sink, naming
 from safeckpt.storage.local import copy_replace, temp_files
 from safeckpt.storage.local.files import LocalSink
@@ -26,14 +25,14 @@ def atomic_file(
     target = os.path.realpath(path) if follow_link else os.path.abspath(path)
     folder = os.path.dirname(target)
     with naming(path, saving=True):
-        copy_replace.settle(target)
+        copy_replace.recover(target)
         old = None if os.path.islink(target) and not follow_link else _writable_status(target)
         temp_files.sweep(folder)
         temporary = ""
         try:
             file = None
             while file is None:
-                temporary = os.path.join(folder, temp_files.temporary_name())
+                temporary = os.path.join(folder, names.temporary_file())
                 file = _create_locked(temporary, private=old is not None)
             with contextlib.closing(LocalSink(path, file)) as sink:
                 sink.prepare(temporary, size, durable=durable)
@@ -83,7 +82,7 @@ def new_file(path: str, size: int) -> Iterator[Sink]:
 
 def renames_folders(folder: str) -> bool:
     """Found by trying, under names that a run's sweep knows."""
-    first, second = (os.path.join(folder, f".safeckpt-old-0-{secrets.token_hex(8)}") for _ in range(2))
+    first, second = (os.path.join(folder, names.hidden_folder("old", 0)) for _ in range(2))
     os.mkdir(first)
     try:
         io.FileIO(os.path.join(first, "file"), "x").close()
@@ -114,7 +113,7 @@ def _create_locked(path: str, *, private: bool) -> io.FileIO | None:
     """Create and lock `path`. None if another writer's sweep got to it between the two."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | syscalls.BINARY
     file = io.FileIO(os.open(path, flags, 0o600 if private else 0o666), "w")
-    if syscalls.try_lock(file.fileno()) is False or not os.path.exists(path):
+    if syscalls.lock_by_name(file.fileno(), path) is False:
         file.close()
         return None
     return file
@@ -148,6 +147,5 @@ def make_folder(path: str, *, durable: bool) -> None:
 
 
 def sync_written(path: str) -> None:
-    """For a file that other code has written and closed. Its data is synced, and its name is not."""
     with open(path, "r+b" if os.name == "nt" else "rb") as file:  # Windows syncs only what is open for writing
         syscalls.sync_file(file.fileno())

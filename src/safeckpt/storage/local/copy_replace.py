@@ -10,15 +10,15 @@ import os
 from collections.abc import Iterable
 
 from safeckpt.storage.common import syscalls
+from safeckpt.storage.common.names import PENDING
 
-_NOTE = ".safeckpt-pending-"
 _TELLING = 1 << 16
 _PIECE = 8 << 20
 
 
 def _note_of(path: str) -> str:
     folder, name = os.path.split(path)
-    return os.path.join(folder, _NOTE + name)
+    return os.path.join(folder, PENDING + name)
 
 
 def _noted(path: str) -> str | None:
@@ -47,12 +47,12 @@ def _is_start_of(short: str, whole: str) -> bool:
 
 def with_noted(folder: str, names: list[str]) -> list[str]:
     """A listing, with the files that a cut copy has left missing."""
-    noted = (name.removeprefix(_NOTE) for name in names if name.startswith(_NOTE))
+    noted = (name.removeprefix(PENDING) for name in names if name.startswith(PENDING))
     return [*names, *(name for name in noted if name not in names and _noted(os.path.join(folder, name)))]
 
 
 def needed_in(folder: str, names: Iterable[str]) -> set[str]:
-    targets = (os.path.join(folder, name.removeprefix(_NOTE)) for name in names if name.startswith(_NOTE))
+    targets = (os.path.join(folder, name.removeprefix(PENDING)) for name in names if name.startswith(PENDING))
     return {os.path.basename(whole) for whole in map(_noted, targets) if whole}
 
 
@@ -65,7 +65,7 @@ def replace_by_copy(whole: str, target: str) -> None:
     forget(target)
 
 
-def settle(target: str) -> None:
+def recover(target: str) -> None:
     """Before `target` is replaced again."""
     if (whole := to_read(target)) != target:
         _copy(whole, target)

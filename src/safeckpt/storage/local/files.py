@@ -7,10 +7,9 @@ import os
 import threading
 
 from safeckpt.runtime.forks import not_inherited
-from safeckpt.storage.common import syscalls
+from safeckpt.storage.common import names, syscalls
 from safeckpt.storage.common.interface import PAGE, Sink, Source, naming
 from safeckpt.storage.common.retrying import TRANSIENT, retrying
-from safeckpt.storage.local import temp_files
 
 # Below this, the page cache is at least as fast as direct I/O.
 DIRECT_FROM = 16 << 20
@@ -181,7 +180,7 @@ class LocalSink(_Descriptors, Sink):
 
 def takes_any_order(folder: str) -> bool:
     """A mount of a bucket may take a file only from start to end, and spoils one on which anything else is tried."""
-    path = os.path.join(folder, temp_files.temporary_name())
+    path = os.path.join(folder, names.temporary_file())
     try:
         with io.FileIO(path, "x") as trial:
             for offset in (0, 2, 1) if hasattr(os, "pwrite") else ():

@@ -8,14 +8,15 @@ import contextlib
 import errno
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from fsspec.asyn import sync
 
 from safeckpt.runtime.workers import Workers
-from safeckpt.storage.common.interface import Sink
+from safeckpt.storage.common.interface import Info, Sink
 from safeckpt.storage.remote.parts import PartsSink, part_size
-from safeckpt.storage.remote.store import DENIED, IN_FLIGHT, Info, Store, replaced
+from safeckpt.storage.remote.store import DENIED, IN_FLIGHT, Store, replaced
 from safeckpt.storage.remote.url import Url
 
 _PIECE = 1 << 20
@@ -140,12 +141,11 @@ class S3Store(Store):
         if out and not self._call(url, lambda: sync(self._fs.loop, fetch)):
             raise replaced(url)
 
-    def create(self, url: Url, content: bytes) -> bool:
-        if self.info(url) is not None:
-            return False
-        if self._request(url, "put_object", Body=content, IfNoneMatch="*", unless=(*_TAKEN, "NotImplemented")):
-            return True
-        return self.file_info(url) is None and bool(self._request(url, "put_object", Body=content))
+    def _put_if_absent(self, url: Url, content: bytes) -> None:
+        put = partial(self._request, url, "put_object", Body=content)
+        is_refused = self.info(url) is None and not put(IfNoneMatch="*", unless=(*_TAKEN, "NotImplemented"))
+        if is_refused and self.file_info(url) is None:  # a store may know no conditions
+            put()
 
     @contextlib.contextmanager
     def upload(self, url: Url, size: int, *, only_new: bool = False) -> Iterator[Sink]:

@@ -1,20 +1,26 @@
-"""What safeckpt needs of a store, for any file system of fsspec's."""
+"""The storage interface, for any file system of fsspec's."""
 
 import contextlib
 import errno
+import logging
 import os
-import posixpath
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import PurePosixPath
+from typing import Any, TypeVar
 
-from safeckpt.storage.common.interface import Sink
+from safeckpt.errors import CorruptCheckpointError
+from safeckpt.storage.common import interface, names
+from safeckpt.storage.common.interface import Info, Sink, Source, Storage
 from safeckpt.storage.common.retrying import retrying
-from safeckpt.storage.local import temp_files
+from safeckpt.storage.remote.parts import SMALLEST_PART
 from safeckpt.storage.remote.secrets import Secrets
+from safeckpt.storage.remote.source import RemoteSource
 from safeckpt.storage.remote.url import Url
 
+logger = logging.getLogger("safeckpt")
 T = TypeVar("T")
 
 # One stream moves less than 100 MB/s on the large stores.
@@ -28,17 +34,11 @@ _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _STAMPS = ("generation", "ETag", "etag", "mtime", "last_modified", "modify", "created")
 
 
-class Info(NamedTuple):
-    size: int
-    is_folder: bool = False
-    version: str = ""
-
-
 def replaced(url: Url) -> OSError:
     return OSError(errno.ESTALE, "It was replaced or removed while it was being read", str(url))
 
 
-class Store:
+class Store(Storage[Url]):
     checks_versions = False
     """Whether `read_into` itself notices that an object has been replaced."""
     _client_retries = False
@@ -47,6 +47,7 @@ class Store:
         self._fs = filesystem
         self._secrets = secrets
         self.concurrent = bool(filesystem.async_impl)
+        self.parallel_requests = IN_FLIGHT * self.concurrent
         self._turn: Any = contextlib.nullcontext() if self.concurrent else threading.RLock()
 
     def _once(self, url: Url, action: Callable[[], T]) -> T:
@@ -75,6 +76,15 @@ class Store:
             return errno.ECONNRESET, cause
         return error.errno if isinstance(error, OSError) and error.errno == errno.ENOSPC else errno.EIO, cause
 
+    def join(self, url: Url, *names: str) -> Url:
+        return url.child("/".join(filter(None, names)))
+
+    def parent(self, url: Url) -> Url:
+        return url.parent
+
+    def absolute(self, url: Url, *, follow_links: bool = False) -> Url:
+        return Url(url.rstrip("/"), self, url.key)
+
     def info(self, url: Url) -> Info | None:
         def ask() -> Info | None:
             self._fs.invalidate_cache()
@@ -87,13 +97,7 @@ class Store:
 
         return self._call(url, ask)
 
-    def file_info(self, url: Url) -> Info | None:
-        """For a caller to whom a folder is as good as nothing, which may spare a request."""
-        return self.info(url)
-
     def names_in(self, url: Url, *, deep: bool = False) -> list[str]:
-        """What the folder holds, or with `deep` the files below it. Empty if it does not exist."""
-
         def ask() -> list[str]:
             self._fs.invalidate_cache()
             try:
@@ -104,6 +108,23 @@ class Store:
             return [key[len(start) :] for key in (key.strip("/") for key in keys) if key.startswith(start) and key]
 
         return self._call(url, ask)
+
+    @contextlib.contextmanager
+    def open(self, url: Url) -> Iterator[Source]:
+        if (info := self.info(url)) is None or info.is_folder:
+            code = errno.ENOENT if info is None else errno.EISDIR
+            raise OSError(code, os.strerror(code), str(url))
+
+        def check_unchanged() -> None:
+            if not self.checks_versions and self.info(url) != info:
+                raise replaced(url)
+
+        try:
+            yield RemoteSource(url, info.size, partial(self.read_into, url, info), self.parallel_requests)
+        except CorruptCheckpointError:
+            check_unchanged()
+            raise
+        check_unchanged()
 
     def read_into(self, url: Url, info: Info, out: memoryview, offset: int) -> None:
         def fetch() -> bytes:
@@ -116,18 +137,30 @@ class Store:
             raise replaced(url)
         out[:] = data
 
-    def create(self, url: Url, content: bytes) -> bool:
-        """False if it exists. Of two callers one wins, where the store can decide that."""
+    @contextlib.contextmanager
+    def replace(self, url: Url, size: int, /, **options: bool) -> Iterator[Sink]:
+        with self.upload(url, size) as sink:
+            yield sink
+        if size > SMALLEST_PART:
+            self._try_to_drop_uploads(url, interface.ABANDONED_AFTER_SECONDS)
 
-        def put() -> bool:
+    def create(self, url: Url, size: int) -> contextlib.AbstractContextManager[Sink]:
+        return self.upload(url, size, only_new=True)
+
+    def put(self, url: Url, content: bytes, *, overwrite: bool) -> None:
+        if overwrite:
+            with self.upload(url, len(content)) as sink:
+                sink.write(memoryview(content), 0)
+        else:
+            self._put_if_absent(url, content)
+
+    def _put_if_absent(self, url: Url, content: bytes) -> None:
+        def put() -> None:
             self._make_parent(url)
-            try:
+            with contextlib.suppress(FileExistsError):
                 self._fs.pipe_file(url.key, content, mode="create")
-            except FileExistsError:
-                return False
-            return True
 
-        return self._call(url, put)
+        self._call(url, put)
 
     def _make_parent(self, url: Url) -> None:
         if not self.concurrent:  # an object store has no folders, and would take this for a wish for a bucket
@@ -140,7 +173,7 @@ class Store:
         `only_new` keeps a writer that was taken for dead from replacing its successor's file, where the store can.
         """
         # Some file systems show a file while it is written, so it has another name until it is whole.
-        temporary = url.parent.child(temp_files.temporary_name())
+        temporary = url.parent.child(names.temporary_file())
         try:
             with self._stream(url, temporary.key) as sink:
                 yield sink
@@ -171,20 +204,27 @@ class Store:
         with contextlib.suppress(FileNotFoundError):
             self._call(url, lambda: self._fs.rm_file(url.key))
 
-    def remove_empty_folder(self, url: Url) -> None:
-        if not self.concurrent and not self.names_in(url):
-            with contextlib.suppress(FileNotFoundError):
-                self._call(url, lambda: self._fs.rmdir(url.key))
+    def remove_empty_folders(self, url: Url, removed: Iterable[str]) -> None:
+        folders = {"", *(up.as_posix() for name in removed for up in PurePosixPath(name).parents)} - {"."}
+        for folder in () if self.concurrent else map(url.child, sorted(folders, reverse=True)):
+            if not self.names_in(folder):
+                with contextlib.suppress(FileNotFoundError):
+                    self._call(folder, partial(self._fs.rmdir, folder.key))
 
-    def copy(self, source: Url, target: Url) -> bool:
-        """Without moving the bytes through this host. False where that cannot be done."""
-        return False
+    def drop_unfinished(self, folder: Url) -> None:
+        self._try_to_drop_uploads(Url(f"{folder.rstrip('/')}/", self, folder.key), 0)
+
+    def _try_to_drop_uploads(self, url: Url, idle_for: float) -> None:
+        try:
+            self.drop_uploads(url, idle_for=idle_for)
+        except OSError as error:  # no reason not to save
+            logger.info("Could not look for unfinished uploads: %s", error)
 
     def drop_uploads(self, url: Url, *, idle_for: float) -> None:
         """Free what killed writers have left of the object, or of those in the folder if `url` ends in a slash."""
         folder = url if url.endswith("/") else url.parent
         for name in self.names_in(folder):
-            if temp_files.is_temporary(posixpath.basename(name)) and self._idle_seconds(folder.child(name)) >= idle_for:
+            if names.TEMPORARY_FILE.fullmatch(name) and self._idle_seconds(folder.child(name)) >= idle_for:
                 self.remove(folder.child(name))
 
     def _idle_seconds(self, url: Url) -> float:

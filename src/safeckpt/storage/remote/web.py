@@ -15,8 +15,9 @@ from typing import IO, Any, NoReturn
 import aiohttp
 from fsspec.asyn import sync
 
+from safeckpt.storage.common.interface import Info
 from safeckpt.storage.remote.secrets import Parts, Secrets
-from safeckpt.storage.remote.store import Info, Store, replaced
+from safeckpt.storage.remote.store import Store, replaced
 from safeckpt.storage.remote.url import Url
 
 _PIECE = 1 << 20
@@ -130,5 +131,5 @@ class WebStore(Store):
     def upload(self, url: Url, size: int, *, only_new: bool = False) -> NoReturn:
         raise OSError(errno.EROFS, "A web address can only be read. Save to a store's own URL, such as s3://", str(url))
 
-    def create(self, url: Url, content: bytes) -> NoReturn:
+    def _put_if_absent(self, url: Url, content: bytes) -> NoReturn:
         self.upload(url, len(content))
