@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from safeckpt.api.converting import convert
     from safeckpt.api.diffing import diff
     from safeckpt.api.inspecting import inspect
+    from safeckpt.api.latest import latest
     from safeckpt.api.loading import load, load_into
     from safeckpt.api.normalizing import make_contiguous, normalize
     from safeckpt.api.safetensors_names import load_file, load_model, save_file, save_model
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     from safeckpt.core.tensors.devices import local_device
     from safeckpt.dataloader.loader import ResumableLoader
     from safeckpt.diagnostics.diagnosing import diagnose
-    from safeckpt.runs.selection import latest
     from safeckpt.training.checkpointer import Checkpointer
 
 __version__ = "0.1.0"
@@ -67,7 +67,7 @@ _HOMES = {
     "diagnose": "diagnostics.diagnosing",
     "diff": "api.diffing",
     "inspect": "api.inspecting",
-    "latest": "runs.selection",
+    "latest": "api.latest",
     "load": "api.loading",
     "load_into": "api.loading",
     "load_file": "api.safetensors_names",

@@ -25,7 +25,7 @@ class CheckpointError(RuntimeError):
         self.key = key
         """The dotted path of the value that is at fault, if it is about one."""
         if path is not None or advice:
-            args = (f"{self.problem.message} {advice}".rstrip(), *args[1:])
+            args = (self.problem.text, *args[1:])
         super().__init__(*args)
 
     @property
@@ -70,6 +70,10 @@ class Problem(NamedTuple):
     def message(self) -> str:
         """Without the advice, which whoever skips a damaged checkpoint is already following."""
         return self.reason if self.path is None else f"{self.path}: {self.reason}"
+
+    @property
+    def text(self) -> str:
+        return f"{self.message} {self.advice}".rstrip()
 
     def error(self, *notes: str) -> CorruptCheckpointError:
         advice = " ".join(notes) or self.advice

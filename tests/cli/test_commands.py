@@ -67,14 +67,14 @@ def test_any_checkpoint_fits(cli, path, state):
 def test_verify_names_each_damaged_file_and_tensor(cli, tmp_path):
     safeckpt.save({name: torch.ones(100) for name in "abcd"}, tmp_path / "shards", max_shard_size=400)
     save_file({"w": torch.ones(1)}, tmp_path / "foreign")
-    assert cli("verify", tmp_path / "shards")[:2] == (0, f"{tmp_path}/shards: sound\n")
+    assert cli("verify", tmp_path / "shards")[:2] == (0, f"{tmp_path}/shards: valid\n")
     first, second, _, fourth = sorted((tmp_path / "shards").glob("*.safetensors"))
     first.write_bytes(first.read_bytes()[:-1])
     flip(second, offset_of(second, "b"))
     fourth.unlink()
     status, out, _ = cli("verify", tmp_path / "shards", tmp_path / "foreign")
     assert status == 1 and f"{first.name}: the file is cut short" in out and f"{second.name}: tensor 'b' fails" in out
-    assert f"missing: '{fourth.name}'" in out and "sound, as far as it can be checked\n  it has no checksums" in out
+    assert f"missing: '{fourth.name}'" in out and "valid, as far as it can be checked\n  it has no checksums" in out
     outcome = cli("verify", tmp_path / "absent", tmp_path / "foreign", "--json")
     assert outcome.status == 2 and [result["ok"] for result in outcome.json["results"]] == [False, True]
 
@@ -102,7 +102,7 @@ def test_doctor_has_a_line_for_each_checkpoint(cli, tmp_path):
     assert outcome.status == 1 and outcome.lines == [
         "checkpoint-300 damaged model.safetensors: tensor 'bias' fails its checksum, so the file is damaged.",
         "checkpoint-200 incomplete state/optimizer.safetensors: the manifest lists this file, and it is missing.",
-        "checkpoint-100 sound",
+        "checkpoint-100 valid",
         "",
         f"Resume from {tmp_path}/checkpoint-100",
         "200 steps lost, up to the newest save.",

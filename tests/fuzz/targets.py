@@ -13,7 +13,7 @@ import xxhash
 
 import safeckpt
 from safeckpt.core.kinds.tensors import is_plain
-from safeckpt.runs.doctor import examine_run
+from safeckpt.runs.doctor import check_run
 from tests.fixtures import contents
 from tests.fixtures.contents import FORMAT_1
 from tests.support.compare import assert_same, bits
@@ -188,7 +188,7 @@ class Manifest(InFolder):
             (self.path / self.file).write_bytes(data)
         loaded = read_in_every_way(lambda: self.path)
         outcome(safeckpt.latest, self.path.parent)
-        outcome(examine_run, str(self.path.parent), thorough=True)
+        outcome(check_run, str(self.path.parent), thorough=True)
         if loaded is not REFUSED and isinstance(loaded.get("model"), dict) and "0.bias" in loaded["model"]:
             assert_same(loaded["model"], self.original["model"])
 

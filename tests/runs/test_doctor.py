@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import safeckpt
-from safeckpt.runs.doctor import examine_run
+from safeckpt.runs.doctor import check_run
 from tests.support.files import flip
 from tests.support.runs import save_steps, set_value, small_state
 
@@ -44,6 +44,10 @@ def remove(*names):
     return lambda folder: [(folder / name).unlink() for name in names]
 
 
+def by_code(problems):
+    return {problem.code: problem.message for problem in problems}
+
+
 def listing(root):
     return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in (root, *root.rglob("*"))}
 
@@ -68,10 +72,10 @@ def listing(root):
 )
 def test_a_stock_trainers_faults(root, damage, status, code, told):
     damage(root / "checkpoint-8")
-    before, report = listing(root), examine_run(str(root), thorough=True)
+    before, report = listing(root), check_run(str(root), thorough=True)
     bad, good = report.checkpoints
-    assert (bad.status, bad.faults[0].code, good.status, good.faults) == (status, code, "sound", [])
-    assert told in bad.faults[0].message
+    assert (bad.status, bad.problems[0].code, good.status, good.problems) == (status, code, "valid", [])
+    assert told in bad.problems[0].message
     assert report.resume.path == safeckpt.latest(root) == str(root / "checkpoint-4") and report.steps_lost == 4
     assert listing(root) == before
 
@@ -79,8 +83,8 @@ def test_a_stock_trainers_faults(root, damage, status, code, told):
 @pytest.mark.parametrize("prefix", ["module.", "_orig_mod."])
 def test_wrapper_prefixes_and_infinite_masks_do_not_stop_a_resume(root, prefix):
     rewrite(lambda k, v: (prefix + k, v.fill_(-math.inf) if "wpe" in k else v))(root / "checkpoint-8")
-    newest = examine_run(str(root), thorough=True).resume
-    assert newest.number == 8 and repr(prefix) in dict(newest.warnings)["wrapper-prefix"]
+    newest = check_run(str(root), thorough=True).resume
+    assert newest.number == 8 and repr(prefix) in by_code(newest.warnings)["wrapper-prefix"]
 
 
 @pytest.mark.parametrize("token", [TOKEN, "of-a-private-hub"])
@@ -102,15 +106,15 @@ def test_deepspeeds_own_files_make_up_for_empty_weights(root):
     rewrite(lambda k, v: (k, torch.empty(0)))(folder)
     (folder / "global_step8").mkdir()
     (folder / "optimizer.pt").rename(shard := folder / "global_step8/zero_pp_rank_0_mp_rank_00_optim_states.pt")
-    newest = examine_run(str(root), thorough=True).resume
-    assert newest.number == 8 and "zero_to_fp32" in dict(newest.warnings)["empty-weights"]
+    newest = check_run(str(root), thorough=True).resume
+    assert newest.number == 8 and "zero_to_fp32" in by_code(newest.warnings)["empty-weights"]
     for rank in (0, 1):
         shutil.copy(folder / "rng_state.pth", folder / f"rng_state_{rank}.pth")
     (folder / "rng_state.pth").unlink()
-    assert examine_run(str(root), thorough=True).checkpoints[0].faults[0].code == "no-optimizer"
+    assert check_run(str(root), thorough=True).checkpoints[0].problems[0].code == "no-optimizer"
     (folder / "rng_state_1.pth").unlink()
     flip(shard, 500)
-    assert examine_run(str(root), thorough=True).resume.number == 4
+    assert check_run(str(root), thorough=True).resume.number == 4
 
 
 def test_inspect_and_verify_know_a_trainers_folder(root):
@@ -132,8 +136,8 @@ def test_a_stock_accelerator(tmp_path, automatic):
     saved = [job.accelerator.save_state(tmp_path / f"step_{step}") for step in (10, 20, 30)]
     os.unlink(saved[2] / "optimizer_1.bin")
     os.unlink(saved[1] / "random_states_0.pkl")
-    report = examine_run(str(tmp_path), thorough=True)
-    assert [each.faults[0].code for each in report.lost] == ["missing-file", "unfinished"]
+    report = check_run(str(tmp_path), thorough=True)
+    assert [each.problems[0].code for each in report.lost] == ["missing-file", "unfinished"]
     assert report.resume.path == safeckpt.latest(tmp_path) == str(saved[0])
     assert report.steps_lost == (None if automatic else 20)
 
@@ -147,18 +151,18 @@ def test_our_own_run(tmp_path):
     (tmp_path / "checkpoint-3/safeckpt_manifest.json").unlink()
     (tmp_path / f".safeckpt-new-5-{'0' * 16}").mkdir()
     (tmp_path / "checkpoint-1").rename(tmp_path / "best")
-    report = examine_run(str(tmp_path), thorough=True)
-    found = [(each.number, [fault.code for fault in (*each.faults, *each.warnings)]) for each in report.checkpoints]
+    report = check_run(str(tmp_path), thorough=True)
+    found = [(each.number, [fault.code for fault in (*each.problems, *each.warnings)]) for each in report.checkpoints]
     assert found == [(5, ["unfinished"]), (4, ["nan-weights"]), (3, ["unfinished"]), (2, []), (None, [])]
     assert (report.resume.number, report.steps_lost) == (2, 3)
     assert "half written" in safeckpt.verify(tmp_path / "checkpoint-3").problems[0]
-    assert examine_run(str(tmp_path / "best"), thorough=True).resume.path == str(tmp_path / "best")
+    assert check_run(str(tmp_path / "best"), thorough=True).resume.path == str(tmp_path / "best")
 
 
 def test_weights_alone_get_a_warning(tmp_path):
     with safeckpt.Checkpointer(tmp_path, {"model": torch.nn.DataParallel(torch.nn.Linear(1, 1)).state_dict()}) as ckpt:
         ckpt.save(1)
-    assert list(dict(examine_run(str(tmp_path), thorough=True).resume.warnings)) == ["no-optimizer", "wrapper-prefix"]
+    assert list(by_code(check_run(str(tmp_path), thorough=True).resume.warnings)) == ["no-optimizer", "wrapper-prefix"]
 
 
 def test_checkpoints_in_no_known_order_never_pass_for_none(root, tmp_path, cli):
@@ -178,5 +182,5 @@ def test_whole_states_from_save_and_edited_configs(tmp_path):
         ckpt.save(1)
     cut("config.json")(tmp_path / "checkpoint-1")
     safeckpt.save(small_state(), f"{tmp_path}/checkpoint-2/")
-    report = examine_run(str(tmp_path), thorough=True)
-    assert [list(dict(each.faults + each.warnings)) for each in report.checkpoints] == [[], ["changed-config"]]
+    report = check_run(str(tmp_path), thorough=True)
+    assert [list(by_code(each.problems + each.warnings)) for each in report.checkpoints] == [[], ["changed-config"]]

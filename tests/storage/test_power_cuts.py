@@ -10,13 +10,13 @@ import pytest
 import torch
 
 import safeckpt
-from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT, RankGroups
-from safeckpt.runs.named_dir import SingleFolder
+from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT
+from safeckpt.runs.named_dir import NamedDir
 from safeckpt.runs.retention import Retention
-from safeckpt.runs.run_dir import RunFolder
+from safeckpt.runs.run_dir import RunDir
 from safeckpt.storage.common import syscalls
 from safeckpt.training.request import SaveRequest
-from safeckpt.training.run import Run
+from safeckpt.training.run import Run, RunOptions
 from tests.support.power_cuts import Recording, failing, lay_out
 from tests.support.runs import resumed, save_steps, set_value, small_state, steps_in
 
@@ -86,21 +86,19 @@ def begin_run(top):
 
 def save_as_adapters_do(folder, value):
     """With a file of a hook's beside the entries."""
-    run = Run(folder, RankGroups(DEFAULT_TIMEOUT), None)
-    try:
-        with run.staged(value) as staged:
+    with Run(RunOptions.checked(False, DEFAULT_TIMEOUT, None)) as run:
+        run.open(folder)
+        with run.saving(value) as staged:
             Path(staged, "note").write_text(str(value))
-            run.commit(SaveRequest({"model": weights(value)}), Retention(keep_last=1), {}, in_background=False)
-    finally:
-        run.release()
+            run.commit(SaveRequest({"model": weights(value)}), Retention(keep_last=1))
 
 
 def save_named(top, value):
-    save_as_adapters_do(SingleFolder(top / "last"), value)
+    save_as_adapters_do(NamedDir(top / "last"), value)
 
 
 def save_in_framework(top, value):
-    save_as_adapters_do(RunFolder(str(top), framework_folder=str(top)), value)
+    save_as_adapters_do(RunDir(str(top), framework_folder=str(top)), value)
 
 
 def read_framework(top):
@@ -113,7 +111,8 @@ def read_named(top):
         return None
     assert safeckpt.verify(top / "last").ok
     value = safeckpt.load(top / "last")["model"]["a"][0].item()
-    Run(SingleFolder(top / "last"), RankGroups(DEFAULT_TIMEOUT), None).release()  # which finishes what was begun
+    with NamedDir(top / "last").locked():  # which finishes what was begun
+        pass
     assert safeckpt.verify(top / "last").ok and (top / "last/note").read_text() == str(value)
     return value
 
@@ -132,7 +131,7 @@ SCENARIOS = {
     "same step": Scenario(begin_run, save_step_again, read_run),
     "same step, in two renames": Scenario(begin_run, save_step_again_without_exchange, read_run),
 }
-# These also sync the name of their workroom, which only what is set aside depends on.
+# These also sync the name of their work folder, which only what is quarantined depends on.
 OF_ADAPTERS = {
     "new named folder": Scenario(lambda top: None, lambda top: save_named(top, NEW), read_named, None),
     "named folder": Scenario(lambda top: save_named(top, OLD), lambda top: save_named(top, NEW), read_named),

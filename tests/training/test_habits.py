@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import safeckpt
-from safeckpt.training.writing import Commit
+from safeckpt.training.writing import WriteJob
 from tests.support.runs import Noisy, resumed, save_steps, seed_all, set_value, small_state, steps_in
 
 
@@ -86,8 +86,8 @@ def test_nan_is_seen_within_an_object_of_the_users(tmp_path):
 
 
 def test_reading_and_adding_files_while_the_save_is_in_flight(tmp_path, monkeypatch):
-    commit = Commit.__call__
-    monkeypatch.setattr(Commit, "__call__", lambda self: (time.sleep(0.2), commit(self)))
+    commit = WriteJob.__call__
+    monkeypatch.setattr(WriteJob, "__call__", lambda self: (time.sleep(0.2), commit(self)))
     with safeckpt.Checkpointer(tmp_path, {"a": 1}) as ckpt:
         ckpt.save(1)
         (tmp_path / "checkpoint-1").mkdir(exist_ok=True)

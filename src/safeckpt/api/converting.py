@@ -22,8 +22,8 @@ from safeckpt.errors import CheckpointError
 from safeckpt.format import index
 from safeckpt.format.header import checked_metadata
 from safeckpt.layouts import hub
-from safeckpt.layouts.native import current, has_manifest, read_manifest
-from safeckpt.layouts.opening import open_checkpoint, under
+from safeckpt.layouts.detect import detect
+from safeckpt.layouts.opening import open_checkpoint, ready_to_read, under
 from safeckpt.restore import round_robin
 from safeckpt.restore.locating import Subtree
 from safeckpt.restore.masters import with_masters
@@ -92,7 +92,7 @@ def convert(
     folder = folder_of(dst, max_shard_size)
     shard_size = None if max_shard_size is None else index.parse_size(max_shard_size)
     is_wide = cast is not None and cast.itemsize > 2
-    wanted = None if is_wide and _is_in_pieces(src) else under(entry)
+    wanted = None if is_wide and _is_sharded(src) else under(entry)
     with (
         shown("Converting", src, progress),
         open_checkpoint(src, wanted=wanted, trust_pickle=trust_pickle) as checkpoint,
@@ -133,9 +133,9 @@ def _write_folder(
     return fs.join(folder, name + index.INDEX_SUFFIX * (len(index.split_into_shards(flat.entries, limit)) > 1))
 
 
-def _is_in_pieces(src: PathOrFile) -> bool:
-    path = None if hub.is_named_by(src) else path_of(src)
-    return path is not None and has_manifest(path) and bool(read_manifest(current(path)).places)
+def _is_sharded(src: PathOrFile) -> bool:
+    manifest = None if hub.is_named_by(src) else detect(ready_to_read(src)).manifest
+    return manifest is not None and bool(manifest.places)
 
 
 def _refuse_overwriting(checkpoint: Checkpoint, path: str | None, folder: str | None) -> None:

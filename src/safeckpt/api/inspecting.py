@@ -7,9 +7,8 @@ from typing import Any
 
 from safeckpt.format.dtypes import DTYPES
 from safeckpt.format.tree import Node, plain_value, tag_of
-from safeckpt.layouts.framework import TRAINER_STATE, trainer_metrics, trainer_state
-from safeckpt.layouts.native import has_manifest, read_manifest
 from safeckpt.layouts.opening import open_checkpoint, under
+from safeckpt.layouts.trainer import TRAINER_STATE, trainer_metrics, trainer_state
 from safeckpt.storage import fs
 from safeckpt.storage.locations import PathOrFile, StorageOptions, resolve
 from safeckpt.tensorio.read.checkpoint import Checkpoint
@@ -78,8 +77,7 @@ def _progress_of(checkpoint: Checkpoint) -> dict[str, Any]:
     if folder is not None and fs.is_file(fs.join(folder, TRAINER_STATE)):
         state = trainer_state(folder)
         facts = {"step": state["global_step"], "metrics": trainer_metrics(state)}
-    if folder is not None and checkpoint.has_entry_files and has_manifest(folder):
-        manifest = read_manifest(folder)
+    if (manifest := checkpoint.manifest) is not None:
         facts = {"step": manifest.step, "metrics": facts.get("metrics", {}) | manifest.metrics, "ranks": manifest.ranks}
     return facts
 

@@ -15,8 +15,9 @@ from safeckpt.core.tensors.devices import MapLocation, Placement, rank_and_count
 from safeckpt.distributed.collective import index_if_distributed, joined_ranks, on_each
 from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT
 from safeckpt.errors import CorruptCheckpointError, some_of
-from safeckpt.layouts.native import View
-from safeckpt.layouts.opening import Wanted, open_checkpoint, under
+from safeckpt.layouts.base import View
+from safeckpt.layouts.files.opener import Wanted
+from safeckpt.layouts.opening import open_checkpoint, under
 from safeckpt.restore import round_robin
 from safeckpt.restore.locating import Subtree
 from safeckpt.restore.modules import fit_of
@@ -180,7 +181,7 @@ def _best_entries(
     files: ExitStack,
 ) -> tuple[Checkpoint, list[str]]:
     """Of a training checkpoint, only the model is open. Returns it with the entries that fit best, and any as good."""
-    is_run = opened.has_entry_files and opened.format == "safeckpt"
+    is_run = opened.manifest is not None
     others = [key for key, node in opened.structure.by_label(opened.root).items() if node is None] if is_run else []
     if not others:
         return opened, []

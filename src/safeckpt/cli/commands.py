@@ -12,9 +12,10 @@ from typing import Any
 import click
 
 import safeckpt
+from safeckpt.api.verifying import problems_in, report_of
 from safeckpt.cli import views
 from safeckpt.cli.output import counted, say, show_json, size_of, styled, working, write_raw
-from safeckpt.errors import CheckpointError
+from safeckpt.errors import CheckpointError, Problem
 from safeckpt.format.index import CONFIGS, WEIGHT_NAMES
 from safeckpt.format.keys import is_secret
 from safeckpt.storage import fs
@@ -76,7 +77,7 @@ def _examples(*lines: str) -> str:
 def commands() -> None:
     """Look at, check and convert PyTorch checkpoints, whoever wrote them.
 
-    The exit status is 0 for sound or equal, 1 for damaged or different, and 2 if the command could not run.
+    The exit status is 0 for valid or equal, 1 for damaged or different, and 2 if the command could not run.
     """
 
 
@@ -109,7 +110,7 @@ def verify(paths: list[str], as_json: bool) -> int:
     for path in paths:
         try:
             with working("Checking"):
-                report = safeckpt.verify(path, progress=False)
+                report = report_of(found := problems_in(path, progress=False))
         except (CheckpointError, OSError, ValueError) as error:  # the other paths are still checked
             say(styled("error: ", "red"), message_of(error), stderr=True)
             results.append({"path": path, "ok": False, "error": message_of(error)})
@@ -118,7 +119,7 @@ def verify(paths: list[str], as_json: bool) -> int:
         status = max(status, OK if report.ok else DAMAGED)
         results.append({"path": path, "ok": report.ok, **vars(report)})
         if not as_json:
-            views.show_verified(path, report)
+            views.show_verified(path, found)
     if as_json:
         show_json({"ok": status == OK, "results": results})
     return status
@@ -129,28 +130,30 @@ def verify(paths: list[str], as_json: bool) -> int:
 @click.option("--quick", is_flag=True, help="Read only headers and sizes. This misses flipped bits.")
 @_usual_options
 def doctor(run_dir: str, quick: bool, as_json: bool) -> int:
-    """Judge a run's checkpoints, and say where to resume from.
+    """Check a run's checkpoints, and say where to resume from.
 
-    The run may be safeckpt's, or a stock Trainer's or Accelerate's. Nothing is changed.
+    The run may be safeckpt's, or a plain Trainer's or Accelerate's. Nothing is changed.
     """
-    from safeckpt.runs.doctor import examine_run
+    from safeckpt.runs.doctor import check_run
 
     with working("Checking"):
-        report = examine_run(_existing_folder(run_dir), thorough=not quick)
+        report = check_run(_existing_folder(run_dir), thorough=not quick)
     if as_json:
         show_json(
             {
                 "checkpoints": [
                     {
-                        "path": verdict.path,
-                        "number": verdict.number,
-                        "status": verdict.status,
-                        "faults": [fault._asdict() for fault in verdict.faults],
-                        "warnings": [fault._asdict() for fault in verdict.warnings],
+                        "path": each.path,
+                        "number": each.number,
+                        "status": "sound"
+                        if each.status == "valid"
+                        else each.status,  # as scripts have read it since 0.1.0
+                        "faults": _as_json(each.problems),
+                        "warnings": _as_json(each.warnings),
                     }
-                    for verdict in report.checkpoints
+                    for each in report.checkpoints
                 ],
-                "warnings": [fault._asdict() for fault in report.warnings],
+                "warnings": _as_json(report.warnings),
                 "resume_from": report.resume and report.resume.path,
                 "steps_lost": report.steps_lost,
                 "saves_lost": len(report.lost),
@@ -158,18 +161,22 @@ def doctor(run_dir: str, quick: bool, as_json: bool) -> int:
         )
     else:
         views.show_run(run_dir, report, thorough=not quick)
-    return DAMAGED if any(verdict.faults for verdict in report.checkpoints) else OK
+    return DAMAGED if any(each.problems for each in report.checkpoints) else OK
+
+
+def _as_json(problems: list[Problem]) -> list[dict[str, str]]:
+    return [{"code": problem.code, "message": problem.message} for problem in problems]
 
 
 @commands.command(epilog=_examples('last=$(safeckpt latest runs/a) && python train.py --resume "$last"'))
 @click.argument("run_dir")
 @_usual_options
 def latest(run_dir: str, as_json: bool) -> int:
-    """Print the path of a run's newest sound checkpoint.
+    """Print the path of a run's newest valid checkpoint.
 
-    If the folder holds none yet, it prints nothing and the status is 0. If none of them is sound, the status is 1.
+    If the folder holds none yet, it prints nothing and the status is 0. If none of them is valid, the status is 1.
     """
-    from safeckpt.runs.doctor import refuse_unordered
+    from safeckpt.runs.discovery import refuse_unordered
 
     with working("Checking"):
         path = safeckpt.latest(_existing_folder(run_dir), progress=False)

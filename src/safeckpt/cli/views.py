@@ -10,11 +10,11 @@ from rich.text import Text
 from safeckpt.api.inspecting import Summary, TensorInfo
 from safeckpt.cli import outline
 from safeckpt.cli.output import console, counted, say, show_table, size_of, styled
-from safeckpt.layouts.faults import reason_of
+from safeckpt.errors import Problem
+from safeckpt.storage.common.names import HIDDEN_FOLDER
 
 if TYPE_CHECKING:
     from safeckpt.conversion.differences import DiffReport
-    from safeckpt.layouts.files.checks import VerifyReport
     from safeckpt.runs.doctor import RunReport
 
 _ROWS_THROUGH_A_PIPE = 60
@@ -23,7 +23,7 @@ _LINES_AROUND_THE_ROWS = 7
 _LONGEST_VALUE = 60
 _MOST_LISTED = 10
 _MOST_REASONS = 3
-_COLOURS = {"sound": "green", "damaged": "red", "incomplete": "yellow"}
+_COLOURS = {"valid": "green", "damaged": "red", "incomplete": "yellow"}
 
 
 def show_summary(path: str, summary: Summary, *, everything: bool) -> None:
@@ -101,44 +101,44 @@ def _value(value: Any) -> str:
     return _cut(value if isinstance(value, str) and value.startswith("<") else repr(value))
 
 
-def show_verified(path: str, report: "VerifyReport") -> None:
-    status = "sound" if report.ok else "damaged"
-    remark = ", as far as it can be checked" * (report.ok and bool(report.unchecked))
+def show_verified(path: str, found: list[Problem]) -> None:
+    status = "valid" if all(problem.is_warning for problem in found) else "damaged"
+    remark = ", as far as it can be checked" * (status == "valid" and bool(found))
     say(f"{path}: ", styled(status, _COLOURS[status]), remark)
-    for problem in report.problems:
-        say("  ", _within(path, reason_of(problem)))
-    for message in report.unchecked:
-        say("  ", styled(_within(path, message), "dim"))
+    for problem in sorted(found, key=lambda problem: (problem.is_warning, problem.message)):
+        say("  ", styled(_within(path, problem), "dim" if problem.is_warning else ""))
 
 
-def _within(folder: str, message: str) -> str:
-    """A message that starts with a path, without what the line above has said."""
-    bare = folder.rstrip(os.sep)
-    return message.removeprefix(f"{folder}: ").removeprefix(f"{bare}: ").removeprefix(f"{bare}{os.sep}")
+def _within(folder: str, problem: Problem) -> str:
+    """Without the part of its path that the line has said already."""
+    bare, path = folder.rstrip(os.sep), problem.path or folder
+    return problem.reason if path in (folder, bare) else f"{path.removeprefix(bare + os.sep)}: {problem.reason}"
 
 
 def show_run(root: str, report: "RunReport", *, thorough: bool) -> None:
     rows = []
-    for verdict in report.checkpoints:
-        reasons = [_within(verdict.path, fault.message) for fault in verdict.faults[:_MOST_REASONS]]
-        reasons += [f"And {len(verdict.faults) - _MOST_REASONS} more."] * (len(verdict.faults) > _MOST_REASONS)
-        told = [fault for fault in verdict.warnings if fault.code != "unchecked"]
-        why = [*map(styled, reasons), *(styled(_within(verdict.path, fault.message), "yellow") for fault in told)]
-        if thorough and not verdict.faults and len(told) < len(verdict.warnings):
+    for each in report.checkpoints:
+        reasons = [_within(each.path, problem) for problem in each.problems[:_MOST_REASONS]]
+        reasons += [f"And {len(each.problems) - _MOST_REASONS} more."] * (len(each.problems) > _MOST_REASONS)
+        told = [warning for warning in each.warnings if warning.code != "unchecked"]
+        why = [*map(styled, reasons), *(styled(_within(each.path, warning), "yellow") for warning in told)]
+        if thorough and not each.problems and len(told) < len(each.warnings):
             why.append(styled("Some files have no checksums.", "dim"))
-        name = os.path.basename(os.path.abspath(verdict.path))
-        name = f"(save of {verdict.number})" if name.startswith(".safeckpt-new") else name
-        rows.append([styled(name), styled(verdict.status, _COLOURS[verdict.status]), Text(" ").join(why)])
+        name = os.path.basename(os.path.abspath(each.path))
+        name = (
+            f"(save of {each.number})" if (hidden := HIDDEN_FOLDER.match(name)) and hidden["stage"] == "new" else name
+        )
+        rows.append([styled(name), styled(each.status, _COLOURS[each.status]), Text(" ").join(why)])
     show_table(rows, stretchy=[2])
     say()
-    for fault in report.warnings:
-        say(styled(fault.message, "yellow"))
+    for warning in report.warnings:
+        say(styled(warning.message, "yellow"))
     if not thorough:
         say("Only headers and sizes were read.")
     if report.resume is None:
-        is_any_sound = any(not verdict.faults for verdict in report.checkpoints)
+        is_any_valid = any(not each.problems for each in report.checkpoints)
         say(
-            "The names do not say which is the newest." if is_any_sound else f"{root} has no checkpoint to resume from."
+            "The names do not say which is the newest." if is_any_valid else f"{root} has no checkpoint to resume from."
         )
         return
     say("Resume from ", styled(report.resume.path, "bold"))

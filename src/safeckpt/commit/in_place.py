@@ -1,4 +1,4 @@
-"""One checkpoint's folder, where nothing can be renamed. The manifest alone says whether it is a checkpoint.
+"""Committing where nothing can be renamed, as in a store. The manifest goes last, and alone makes a checkpoint.
 
 A mark lies in the folder from before the first file is written until the manifest is, and from before the manifest is
 removed until the last file is. So what a killed writer leaves is told from damage. The mark lists the files that are
@@ -7,38 +7,87 @@ someone else's.
 
 import json
 import logging
-from collections.abc import Collection
+import shutil
+from collections.abc import Collection, Sequence
 
+from safeckpt.commit.folders import FolderCommitter, hidden_in, holds_only_user_files
+from safeckpt.commit.protocol import Staged
 from safeckpt.errors import CheckpointError, some_of
-from safeckpt.format.manifest import MANIFEST
-from safeckpt.layouts.native import INCOMING, UNFINISHED, is_committed, read_manifest
+from safeckpt.format.manifest import MANIFEST, Manifest
+from safeckpt.layouts.framework import outdated_by_a_save
+from safeckpt.layouts.native import is_committed, own_manifest, read_manifest
 from safeckpt.storage import fs
+from safeckpt.storage.common.names import INCOMING, UNFINISHED
+from safeckpt.storage.local import temp_files
 
 logger = logging.getLogger("safeckpt")
 
 
-def _mark(path: str, strangers: Collection[str]) -> None:
-    fs.write_new(fs.join(path, UNFINISHED), json.dumps(sorted(strangers)).encode())
+class InPlaceCommitter(FolderCommitter):
+    writes_in_place = True
+    _touched: set[str] | None = None
+    """The folders that may have a mark. None until all have been looked at."""
+
+    def _touch(self, path: str) -> None:
+        self.lock.check()
+        if self._touched is not None:
+            self._touched.add(path)
+        self._finish(path)
+
+    def _finish(self, path: str) -> None:
+        finish(path, outdated_by_a_save(path) if self.destination.is_named else ())
+
+    def begin(self, step: int) -> str:
+        """A checkpoint that replaces other files is committed in a subfolder, and then copied up."""
+        self._touch(path := self.destination.path(step))
+        is_in_the_way = not self.destination.is_named and own_manifest(path, step) is None and fs.exists(path)
+        if is_in_the_way and not holds_only_user_files(path):
+            self._evict(step)
+        _mark(path, held := fs.files_in(path))
+        fs.make_folder(staged := fs.join(path, INCOMING) if held else path, durable=True)
+        return staged
+
+    def publish(self, staged: Staged) -> None:
+        assert staged.manifest is not None
+        fs.write_new(fs.join(staged.folder, MANIFEST), staged.manifest)
+        fs.sync_folder(staged.folder)
+        self._finish(self.destination.path(staged.step))
+
+    def _move(self, path: str, place: str) -> None:
+        self._touch(path)
+        for name in sorted(fs.files_in(path), key=MANIFEST.__eq__):
+            fs.copy(fs.join(path, name), fs.join(place, name))
+        _remove(path, ())
+
+    def remove(self, checkpoints: Sequence[Manifest], *, keep_user_files: bool) -> None:
+        for manifest in checkpoints:
+            self._touch(path := self.destination.path(manifest.step))
+            _remove(path, set(fs.files_in(path)) - {MANIFEST, *manifest.files} if keep_user_files else ())
+
+    def recover(self) -> None:
+        self.lock.check()
+        destination = self.destination
+        paths = destination.paths() if self._touched is None else list(self._touched)
+        fs.for_each(self._finish, paths)
+        self._touched = set()
+        if fs.is_local(destination.root) and not destination.is_named:  # a kill can leave an empty folder, or a trial
+            temp_files.sweep(destination.work_dir)
+            trials = [path for stage, _, path in hidden_in(destination.work_dir) if stage == "old"]
+            for path in (*trials, *(path for path in paths if fs.is_folder(path) and not fs.files_in(path))):
+                shutil.rmtree(path, ignore_errors=True)
+
+
+def _mark(path: str, user_files: Collection[str]) -> None:
+    fs.write_new(fs.join(path, UNFINISHED), json.dumps(sorted(user_files)).encode())
     fs.sync_folder(path)
     fs.sync_folder(fs.parent(path))
 
 
-def begin(path: str, *, beside_what_is_there: bool) -> str:
-    """The folder to write to. A checkpoint that replaces another is committed in a subfolder, and then copied up."""
-    settle(path)
-    _mark(path, fs.files_in(path))
-    if beside_what_is_there:
-        path = fs.join(path, INCOMING)
-    fs.make_folder(path, durable=True)
-    return path
-
-
-def remove(path: str, strangers: Collection[str]) -> None:
-    settle(path)
-    _mark(path, strangers)
+def _remove(path: str, user_files: Collection[str]) -> None:
+    _mark(path, user_files)
     fs.remove(fs.join(path, MANIFEST))
     fs.sync_folder(path)
-    settle(path)
+    finish(path)
 
 
 def is_leftover(path: str) -> bool:
@@ -49,7 +98,7 @@ def is_leftover(path: str) -> bool:
     return not fs.is_local(path) and not fs.is_file(fs.join(path, MANIFEST)) and not fs.exists(path)
 
 
-def settle(path: str, outdated: Collection[str] = ()) -> None:
+def finish(path: str, outdated: Collection[str] = ()) -> None:
     """Finish what was committed, and remove what was not. `outdated` are other tools' files that must not stay."""
     if not fs.is_file(mark := fs.join(path, UNFINISHED)):
         return

@@ -1,4 +1,4 @@
-"""Writing a weights folder in the Hugging Face layout, over any earlier layout.
+"""Committing a weights folder in the Hugging Face layout, over any earlier layout.
 
 Readers prefer `model.safetensors` to the index. So the one step that commits is the rename of that
 file; for shards over shards, the rename of the index; and for shards over that file, its removal.
@@ -7,8 +7,9 @@ file; for shards over shards, the rename of the index; and for shards over that 
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
+from safeckpt.commit.protocol import Committer, Staged, commit
 from safeckpt.core.flat import Flat
 from safeckpt.errors import CheckpointError, CorruptCheckpointError
 from safeckpt.format import index as layout
@@ -23,7 +24,7 @@ from safeckpt.storage.common.interface import Sink, naming
 from safeckpt.storage.common.names import WEIGHTS_LOCK
 from safeckpt.storage.common.retrying import retrying
 from safeckpt.storage.locations import open_sink
-from safeckpt.storage.lock import acquire
+from safeckpt.storage.lock import Lock, acquire
 from safeckpt.tensorio.write.flat_file import draft_of, write_values
 
 _INDEX = WEIGHTS + INDEX_SUFFIX
@@ -51,17 +52,15 @@ def store_folder(
 
     def attempt() -> None:
         fs.make_folder(folder, durable=durable)
-        with contextlib.closing(
-            acquire(fs.join(folder, WEIGHTS_LOCK), as_lease=not fs.is_local(folder), wait=True)
-        ) as lock:
-            writer = _FolderWriter(folder, durable)
-            writer.refuse_other_kind(name)
-            if lock.is_exclusive:
-                writer.remove_unfinished_shards()
+        lock = acquire(fs.join(folder, WEIGHTS_LOCK), as_lease=not fs.is_local(folder), wait=True)
+        with contextlib.closing(lock):
+            committer = _WeightsCommitter(folder, name, configs, lock, durable)
+            committer.refuse_other_kind()
+            committer.recover()
             if len(drafts) == 1:
-                writer.write_single(name, drafts[0], flat, configs)
+                committer.write_single(drafts[0], flat)
             else:
-                writer.write_shards(drafts, spans, flat, configs)
+                committer.write_shards(drafts, spans, flat)
 
     with naming(folder, saving=True):
         retrying(attempt)
@@ -80,10 +79,13 @@ def is_in_checkpoint(flat: Flat, folder: str, name: str) -> bool:
     return True
 
 
-class _FolderWriter:
-    def __init__(self, folder: str, durable: bool) -> None:
-        self._folder = folder
-        self._durable = durable
+class _WeightsCommitter(Committer):
+    def __init__(self, folder: str, name: str, configs: Mapping[str, bytes], lock: Lock, durable: bool) -> None:
+        self._folder, self._name, self._configs, self._durable = folder, name, configs, durable
+        self.lock = lock
+        self._unpublished = contextlib.ExitStack()
+        """Whole files under temporary names. Closing it renames them, the last one first."""
+        self._index, self._hides_index = b"", False
 
     def _path(self, name: str) -> str:
         return fs.join(self._folder, name)
@@ -96,8 +98,9 @@ class _FolderWriter:
         if self._durable:
             fs.sync_folder(self._folder)
 
-    def refuse_other_kind(self, name: str) -> None:
+    def refuse_other_kind(self) -> None:
         """A folder with both a model and an adapter means different things to different readers."""
+        name = self._name
         if fs.exists(self._path(MANIFEST)):
             raise CheckpointError(
                 "it is a training checkpoint, which other weights would damage. Save elsewhere.", path=self._folder
@@ -110,16 +113,17 @@ class _FolderWriter:
                     path=self._folder,
                 )
 
-    def write_single(self, name: str, draft: Draft, flat: Flat, configs: Mapping[str, bytes]) -> None:
-        with self._staged(configs), self._file(name, draft.file_size) as sink:
-            write_values(sink, draft, flat.values)
-        self._sync()
-        if name == WEIGHTS:
+    def write_single(self, draft: Draft, flat: Flat) -> None:
+        with self._unpublished:
+            self._stage_configs()
+            write_values(self._unpublished.enter_context(self._file(self._name, draft.file_size)), draft, flat.values)
+            commit(self, Staged(self._folder, {}, ()))
+        if self._name == WEIGHTS:
             listed = self._listed_shards() or set()
             self._remove([_INDEX])
             self._remove_shards(listed, keep=set())
 
-    def write_shards(self, drafts: list[Draft], spans: list[slice], flat: Flat, configs: Mapping[str, bytes]) -> None:
+    def write_shards(self, drafts: list[Draft], spans: list[slice], flat: Flat) -> None:
         listed = self._listed_shards() or set()
         taken = listed.union(fs.names_in(self._folder))
         generations = (layout.shard_names(len(drafts), generation) for generation in itertools.count(1))
@@ -128,18 +132,14 @@ class _FolderWriter:
             for (name, draft), span in zip(shards.items(), spans, strict=True):
                 with self._file(name, draft.file_size) as sink:
                     write_values(sink, draft, flat.values[span])
-            over_single = fs.exists(self._path(WEIGHTS))
-            if not over_single:  # which would hide the index until the sync below
-                self._sync()
             entries = {name: draft.entries for name, draft in shards.items()}
-            index = layout.dump_index(entries, {name: draft.digest for name, draft in shards.items()})
-            with self._staged(configs):
-                with self._file(_INDEX, len(index)) as sink:
-                    sink.write(memoryview(index), 0)
-                if over_single:
-                    self._sync()
-                    self._remove([WEIGHTS])
-            self._sync()
+            self._index = layout.dump_index(entries, {name: draft.digest for name, draft in shards.items()})
+            # While the single file hides the index, one sync serves for the shards' names and for the index's.
+            self._hides_index = fs.exists(self._path(WEIGHTS))
+            sizes = {name: draft.file_size for name, draft in shards.items()}
+            with self._unpublished:
+                self._stage_configs()
+                commit(self, Staged(self._folder, sizes, [""] * (self._durable and not self._hides_index)))
         except BaseException:
             with contextlib.suppress(OSError):  # the first failure is the one to report
                 committed = self._listed_shards() or set()
@@ -147,16 +147,23 @@ class _FolderWriter:
             raise
         self._remove_shards(listed, keep=set(shards))
 
-    @contextlib.contextmanager
-    def _staged(self, configs: Mapping[str, bytes]) -> Iterator[None]:
-        """Write the configs that differ, and publish them straight after the block has published the weights."""
-        with contextlib.ExitStack() as staged:
-            for name, content in configs.items():
-                if self._read(name, len(content) + 1) != content:
-                    sink = staged.enter_context(self._file(name, len(content)))
-                    sink.write(memoryview(content), 0)
-                    sink.flush()
-            yield
+    def _stage_configs(self) -> None:
+        """Those that differ. They are published straight after the weights."""
+        for name, content in self._configs.items():
+            if self._read(name, len(content) + 1) != content:
+                sink = self._unpublished.enter_context(self._file(name, len(content)))
+                sink.write(memoryview(content), 0)
+                sink.flush()
+
+    def publish(self, staged: Staged) -> None:
+        if self._index:
+            with self._file(_INDEX, len(self._index)) as sink:
+                sink.write(memoryview(self._index), 0)
+        if self._hides_index:
+            self._sync()
+            self._remove([WEIGHTS])
+        self._unpublished.close()
+        self._sync()
 
     def _read(self, name: str, most: int = MAX_HEADER_BYTES) -> bytes | None:
         try:
@@ -172,9 +179,9 @@ class _FolderWriter:
         except CorruptCheckpointError:
             return None
 
-    def remove_unfinished_shards(self) -> None:
+    def recover(self) -> None:
         """Free the space that a killed save took, before taking more."""
-        if (listed := self._listed_shards()) is not None:
+        if self.lock.is_exclusive and (listed := self._listed_shards()) is not None:
             unlisted = (name for name in self._shard_like() if name not in listed)
             self._remove([name for name in unlisted if is_signed(self._read(name, SIGNED_BYTES) or b"")])
 

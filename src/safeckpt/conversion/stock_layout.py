@@ -3,12 +3,12 @@
 import logging
 import os
 import shutil
-import tempfile
 from typing import Any
 
 import safetensors.torch
 import torch
 
+from safeckpt.commit.protocol import Staged, commit
 from safeckpt.conversion.differences import differences
 from safeckpt.core.tensors.devices import Placement
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, UnsafePickleError, some_of
@@ -27,14 +27,15 @@ from safeckpt.format.manifest import (
     TENSORS,
     Manifest,
 )
-from safeckpt.layouts.framework import GUARD_FILES, TRAINER_STATE
-from safeckpt.layouts.huggingface import training_members
-from safeckpt.layouts.native import View, current, damage_in, has_manifest, read_manifest
+from safeckpt.layouts.base import Depth, Purpose, Scope, View
+from safeckpt.layouts.check import require_valid
+from safeckpt.layouts.detect import detect
 from safeckpt.layouts.opening import open_checkpoint
 from safeckpt.layouts.random_states import to_stock
+from safeckpt.layouts.trainer import GUARD_FILES, TRAINER_STATE
 from safeckpt.restore.optimizer_records import recorded_parameters
+from safeckpt.runs.named_dir import NamedDir
 from safeckpt.storage import fs
-from safeckpt.storage.common import syscalls
 from safeckpt.storage.common.interface import naming
 from safeckpt.tensorio.read.materialize import build
 
@@ -42,35 +43,32 @@ logger = logging.getLogger("safeckpt")
 
 
 def write_stock(source: str, target: str) -> None:
-    manifest = read_manifest(source := current(source)) if has_manifest(source) else None
+    manifest, source = (layout := detect(source)).manifest, layout.folder
     if manifest is None or (TRAINER_STATE not in manifest.files and "accelerator" not in manifest.entries):
         raise CheckpointError(
             "only a checkpoint from safeckpt's Trainer or Accelerate adapter has a stock layout.", path=source
         )
     if os.path.lexists(target) and (not os.path.isdir(target) or os.listdir(target)):
         raise CheckpointError("it exists already. Choose a new folder.", path=target)
-    if damage := damage_in(source, configs=False):
-        raise CorruptCheckpointError(damage[0])
-    parent = os.path.dirname(os.path.abspath(target))
-    with naming(target, saving=True):
-        fs.make_folder(parent, durable=True)
-        with tempfile.TemporaryDirectory(prefix=".safeckpt-", dir=parent) as scratch:
-            os.mkdir(staged := os.path.join(scratch, "new"))
-            _copy_other_files(source, manifest, staged)
+    require_valid(source, Scope(Depth.BYTES, Purpose.LOAD))
+    with naming(target, saving=True), (destination := NamedDir(target, work_beside=True)).locked():
+        if (committer := destination.committer).writes_in_place:
+            raise CheckpointError("this file system cannot rename a folder. Convert on a disk, and copy.", path=target)
+        try:
+            _copy_other_files(source, manifest, staged := committer.begin(0))
             (_for_trainer if TRAINER_STATE in manifest.files else _for_accelerate)(source, manifest, staged)
             _check_against(source, manifest, staged)
             names = fs.files_in(staged)
             for name in names:
                 fs.sync_written(os.path.join(staged, name))
-            for name in {os.path.dirname(name) for name in names}:
-                syscalls.sync_folder(os.path.join(staged, name))
-            os.rename(staged, target)
-        syscalls.sync_folder(parent)
+            commit(committer, Staged(staged, {}, sorted({os.path.dirname(name) for name in names}, reverse=True)))
+        finally:
+            destination.clean_up()
 
 
 def _check_against(source: str, manifest: Manifest, staged: str) -> None:
     """An entry at a time. Stock files have one name for a tie, and the random state in another form."""
-    for key, file in training_members(staged).items():
+    for key, file in detect(staged).files.items():
         if key in manifest.entries and not _is_anothers(os.path.basename(file), manifest):
             try:
                 with open_checkpoint(source, wanted=key.__eq__) as ours, open_checkpoint(file) as theirs:
@@ -80,7 +78,9 @@ def _check_against(source: str, manifest: Manifest, staged: str) -> None:
                 continue
             if is_lossy:
                 logger.warning(
-                    "%s: %r trains parameters outside the model, which a stock resume will lose.", source, key
+                    "%s: %r trains parameters outside the model, which a resume without safeckpt will lose.",
+                    source,
+                    key,
                 )
             if report.changed:
                 raise CorruptCheckpointError(
@@ -111,7 +111,7 @@ def _for_trainer(source: str, manifest: Manifest, target: str) -> None:
     as_built = _entry(source, BASE).keys() if BASE in manifest.entries else ()
     if CHANGED in manifest.entries and _entry(source, CHANGED).keys() - as_built:
         raise CheckpointError(
-            "training has changed tensors that PEFT's file does not hold, so a stock Trainer would lose "
+            "training has changed tensors that PEFT's file does not hold, so a plain Trainer would lose "
             "them. Resume it with the callback.",
             path=source,
         )

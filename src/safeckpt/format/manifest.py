@@ -1,7 +1,7 @@
 """The manifest of a training checkpoint: its step, and every file that belongs to it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
@@ -77,8 +77,22 @@ class Manifest:
         """The files without which a resume would be wrong."""
         return [name for name, file in self.files.items() if file.role != CONFIG]
 
+    @property
+    def side_files(self) -> list[str]:
+        """Those that a resume needs and that hold no entry, such as a second adapter's or a trainer's state."""
+        of_entries = {name for files in self.entries.values() for name in files.values()}
+        return [name for name in self.needed if name not in of_entries and self.files[name].role != PIECES]
+
+    def sizes(self, names: Iterable[str]) -> dict[str, int]:
+        return {name: self.files[name].size for name in names}
+
     def file_of(self, entry: str, rank: int) -> str:
         return self.entries[entry].get(str(rank), self.entries[entry]["0"])
+
+
+def missing_manifest(folder: str) -> CorruptCheckpointError:
+    reason = f"it has no {MANIFEST}, so it is half written, or another tool wrote it."
+    return CorruptCheckpointError(reason, path=folder, advice=RESTORE, code="unfinished")
 
 
 def checksum_of(content: bytes) -> str:

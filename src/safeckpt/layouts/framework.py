@@ -1,142 +1,201 @@
-"""Judging the checkpoints of a stock Trainer or Accelerate, which have no manifest. No torch."""
+"""What the Trainer's and Accelerate's own checkpoints share: weights, a pickle for each other entry, no manifest."""
 
-import json
 import os
 import re
+from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from functools import cached_property, partial
 
-from safeckpt.errors import RESTORE, CorruptCheckpointError, UnsafePickleError, some_of
-from safeckpt.format.index import WEIGHT_NAMES
-from safeckpt.format.manifest import MANIFEST, STATE_FOLDER
-from safeckpt.layouts.faults import Fault
-from safeckpt.layouts.huggingface import training_members
-from safeckpt.layouts.native import UNFINISHED, View, has_manifest
+from safeckpt.errors import RESTORE, Problem, UnsafePickleError, some_of
+from safeckpt.format.index import ADAPTER_WEIGHTS
+from safeckpt.format.manifest import MANIFEST
+from safeckpt.format.structure import Structure
+from safeckpt.format.tree import Node
+from safeckpt.layouts.base import Depth, Listing, Purpose, Scope, View
+from safeckpt.layouts.files import weight_checks
+from safeckpt.layouts.files.checks import archive_problems, file_problems, unchecked
+from safeckpt.layouts.files.opener import Opener, Wanted
+from safeckpt.layouts.huggingface import WeightsFolder
 from safeckpt.storage import fs
+from safeckpt.tensorio.read.checkpoint import Checkpoint, OnDamage, combined
 
-TRAINER_STATE = "trainer_state.json"
-GUARD_FILES = ("optimizer.pt", "scheduler.pt")
-"""In our checkpoints, these hold a note that no loader accepts."""
-# Each tool writes this file last, or as good as last.
-_MARKS = (TRAINER_STATE, "random_states_0.pkl")
-_UNFINISHED = "checkpoint-is-incomplete.txt"
+# training_args.bin and Accelerate's sampler.bin are left out: they are pickled objects, not state.
+_STATE_FILE = re.compile(
+    r"(?P<key>(optimizer|scheduler|scaler|rng_state|random_states|custom_checkpoint|dl_state_dict)(_\d+)?)"
+    r"\.(pt|pth|bin|pkl)"
+)
+# Accelerate's second and later models. Safetensors comes last, so that it wins.
+_FURTHER_MODELS = (re.compile(r"pytorch_(?P<key>model_\d+)\.bin"), re.compile(r"(?P<key>model_\d+)\.safetensors"))
+_INCOMPLETE = "checkpoint-is-incomplete.txt"
 # DeepSpeed and FSDP keep the state in files and folders that start like this.
 _SHARDED = ("global_step", "pytorch_model_fsdp", "zero_to_fp32.py")
-
 _RANDOM = ("rng_state", "random_states")
-_METRIC = re.compile(r"loss|best_metric|eval_(?!.*(runtime|per_second)$).*")
-
-STOCK_VIEW = View(stock=True)
 
 
-def is_stock(folder: str) -> bool:
-    if has_manifest(folder) or has_lost_its_manifest(folder):
-        return False
-    return any(fs.is_file(fs.join(folder, mark)) for mark in _MARKS)
-
-
-def is_cut_off(folder: str) -> bool:
-    """Whether a stock Trainer began this checkpoint, and did not get as far as its state."""
-    names = fs.listdir(folder)
-    is_numbered = re.fullmatch(r"checkpoint-\d+", os.path.basename(fs.absolute(folder).rstrip("/")))
-    return bool(is_numbered) and "training_args.bin" in names and TRAINER_STATE not in names
-
-
-def has_lost_its_manifest(folder: str) -> bool:
-    """Every checkpoint of ours has the random state in this file."""
-    marks = (UNFINISHED, f"{STATE_FOLDER}/safeckpt_rng.safetensors")
-    return not has_manifest(folder) and any(fs.is_file(fs.join(folder, name)) for name in marks)
-
-
-def refuse_engines_own(folder: str) -> None:
-    if found := [name for name in sorted(fs.listdir(folder)) if name.startswith(_SHARDED)]:
+def refuse_sharded_pickles(listing: Listing) -> None:
+    if found := [name for name in listing.names if name.startswith(_SHARDED)]:
         raise UnsafePickleError(
-            f"DeepSpeed or FSDP wrote {found[0]!r} in a layout of its own, which needs pickle and which "
-            "safeckpt does not open. Finish that run without safeckpt, or start a new one from its weights.",
-            path=folder,
+            f"DeepSpeed or FSDP wrote {found[0]!r} in a layout of its own, which needs pickle and which safeckpt does "
+            "not open.",
+            path=listing.path,
+            advice="Finish that run without safeckpt, or start a new one from its weights.",
         )
 
 
-def check_stock(folder: str) -> None:
-    """Raise if it lacks what a resume needs. No tensor file is opened."""
-    if fault := next(gaps_in(folder, exact=False), None):
-        raise CorruptCheckpointError(f"{fault.message} {RESTORE}")
-    if fs.exists(fs.join(folder, TRAINER_STATE)):
-        trainer_state(folder)
+def _state_files(listing: Listing) -> dict[str, str]:
+    """The names of those beside the weights, by entry. Empty for a folder that no framework has saved to."""
+    names = listing.names
+    files = {match["key"]: match[0] for match in map(_STATE_FILE.fullmatch, names) if match}
+    models = {match["key"]: match[0] for model in _FURTHER_MODELS for match in map(model.fullmatch, names) if match}
+    return models | files if files else {}
 
 
-def gaps_in(folder: str, *, exact: bool) -> Iterator[Fault]:
-    """`exact` also wants what a resume could do without, though it would not be the same."""
-    names, members = fs.listdir(folder), training_members(folder, need_weights=False)
-    if _UNFINISHED in names:
-        yield Fault("unfinished", f"{folder}: it has {_UNFINISHED}, so it is half written.")
-    elif not any(mark in names for mark in _MARKS):
-        last = _MARKS["optimizer.bin" in names or os.path.basename(folder).startswith("checkpoint_")]
-        yield Fault("unfinished", f"{folder}: it has no {last} (nor {MANIFEST}), so it is half written.")
-        return
-    of_engine = [path[len(folder) :] for path in engine_files(folder)]
-    held = {*members, *(["model"] if of_engine or not set(names).isdisjoint(WEIGHT_NAMES) else [])}
-    if any("optim" in name for name in of_engine):
-        held |= {"optimizer", "scheduler"}
-    needed = ["model", "optimizer", "scheduler"] if TRAINER_STATE in names else []
-    if exact and not needed:  # Accelerate saves what it was given, which the run's other checkpoints show
-        needed = [key for key in _held_by_others(folder) if key.startswith(("model", "optimizer", "scheduler"))]
-    lacking = [key for key in needed if key not in held]
-    ranks = sorted(
-        int(key.rpartition("_")[2] if key[-1].isdigit() else 0) for key in members if key.startswith(_RANDOM)
-    )
-    lacking += ["random"] * (exact and (not ranks or ranks[-1] >= len(ranks)))
-    if 0 < sum(name.endswith("_optim_states.pt") for name in of_engine) < len(ranks):
-        lacking.append("optimizer")
-    if lacking:
-        cause = ", or was saved with save_only_model" * (TRAINER_STATE in names and "optimizer" in lacking)
-        code = "no-optimizer" if "optimizer" in lacking else "missing-file"
-        some = "some of " * bool(of_engine or (ranks and "random" in lacking))
-        yield Fault(code, f"{folder}: it lacks {some}the {some_of(lacking)} state, so it is incomplete{cause}.")
+def outdated_by_a_save(folder: str) -> list[str]:
+    """A framework would take the optimizer that it once saved in `folder` for that of the new weights."""
+    return list(_state_files(Listing(folder)).values()) if fs.is_folder(folder) else []
 
 
-def _held_by_others(folder: str) -> list[str]:
-    """The entries of the checkpoint before this one."""
-    root, name = fs.parent(path := fs.absolute(folder)), os.path.basename(path.rstrip("/"))
-    stem = name.rstrip("0123456789")
-    numbered = (re.fullmatch(rf"{re.escape(stem)}([0-9]+)", other) for other in fs.names_in(root) if stem != name)
-    earlier = sorted(
-        (int(match[1]), match[0]) for match in numbered if match and int(match[1]) < int(name[len(stem) :])
-    )
-    path = fs.join(root, earlier[-1][1]) if earlier else ""
-    return list(training_members(path, need_weights=False)) if path and fs.is_folder(path) else []
+class FrameworkCheckpoint(WeightsFolder):
+    LAST_FILE: str
+    """The framework writes it last, or as good as last."""
+    WITHOUT_OPTIMIZER = ""
+    """Another reason than a crash for the lack of an optimizer, for a message."""
 
+    @abstractmethod
+    def _required_entries(self, *, exact: bool) -> list[str]: ...
 
-def ranks_lost_since_the_last(folder: str) -> list[str]:
-    """Random states that the checkpoint before has. A kill leaves that, and so does going on with fewer ranks."""
-    members = training_members(folder, need_weights=False)
-    return [key for key in _held_by_others(folder) if key.startswith(_RANDOM) and key not in members]
+    def _problems_of_last_file(self, scope: Scope) -> Iterator[Problem]:
+        return iter(())
 
+    @property
+    def _is_cut_off(self) -> bool:
+        """Whether the framework has clearly begun it, and not finished."""
+        return False
 
-def engine_files(folder: str) -> list[str]:
-    """Those in which DeepSpeed or FSDP keeps the state."""
-    names = fs.listdir(folder)
-    if not any(name.startswith(_SHARDED) for name in names):
-        return []
-    tops = [fs.join(folder, name) for name in names if name.startswith((*_SHARDED[:2], "optimizer_", "pytorch_model"))]
-    inner = [fs.join(top, name) for top in tops if fs.is_folder(top) for name in fs.files_in(top)]
-    return sorted([*inner, *(top for top in tops if "_fsdp" in os.path.basename(top) and fs.is_file(top))])
+    @cached_property
+    def files(self) -> dict[str, str]:
+        if not (names := _state_files(self.listing)):
+            return {}
+        # PEFT's place for an adapter that is not called `default`.
+        adapters = (fs.join(self.path, name, ADAPTER_WEIGHTS) for name in self.listing.names)
+        weights = self.usual_weights or next(filter(fs.is_file, adapters), None)
+        return ({"model": weights} if weights else {}) | {key: fs.join(self.path, name) for key, name in names.items()}
 
+    @property
+    def is_training(self) -> bool:
+        return bool(self.files)
 
-def trainer_state(folder: str) -> dict[str, Any]:
-    try:
-        state: dict[str, Any] = json.loads(fs.read(path := fs.join(folder, TRAINER_STATE)))
-        state["global_step"] = int(state["global_step"])
-    except (ValueError, TypeError, LookupError, RecursionError, OverflowError) as error:
-        raise CorruptCheckpointError(
-            f"this is not a valid trainer state ({error}).", path=path, advice=RESTORE
-        ) from error
-    return state
+    @property
+    def is_finished(self) -> bool:
+        return self.LAST_FILE in self.listing.names
 
+    def open(self, opener: Opener, wanted: Wanted | None, view: View) -> Checkpoint:
+        # Beside weights that safeckpt wrote, another tool's state files are from an earlier save.
+        if not self.files or not (view.to_resume or (self.usual_weights and not self._has_our_weights())):
+            return super().open(opener, wanted, view)
+        members = {key: opener.file(file) for key, file in self.files.items() if wanted is None or wanted(key)}
 
-def trainer_metrics(state: dict[str, Any]) -> dict[str, float]:
-    """The last value of each loss and score that a Trainer has logged."""
-    history = state.get("log_history")
-    logs = [log for log in history if isinstance(log, dict)] if isinstance(history, list) else []
-    last = {key: value for log in (*logs, {"best_metric": state.get("best_metric")}) for key, value in log.items()}
-    return {key: value for key, value in last.items() if type(value) is float and _METRIC.fullmatch(key)}
+        def make_root(_: Structure, roots: list[Node]) -> Node:
+            nodes = dict(zip(members, roots, strict=True))
+            return ["dict", *(part for key in self.files for part in (key, nodes.get(key)))]
+
+        checkpoint = combined(self.path, "training folder", list(members.values()), make_root)
+        checkpoint.folder, checkpoint.has_entry_files = self.path, True
+        return checkpoint
+
+    def problems(self, scope: Scope) -> Iterator[Problem]:
+        read_values = scope.depth is Depth.BYTES
+        if scope.purpose is Purpose.VERIFY:
+            # Without the framework's own marks, it may be a script's folder that was never meant to hold more.
+            is_frameworks = self._is_cut_off or (self.is_finished and self.is_training)
+            files = list(self.files.values()) if is_frameworks or self.usual_weights else []
+            yield from self._problems_of_files(files or [self._weights()], read_values)
+            if not is_frameworks:
+                return
+        yield from self._gaps(exact=scope.purpose is Purpose.RESUME)
+        if scope.depth in (Depth.HEADERS, Depth.BYTES) and not scope.share.start:  # the first rank reads them all
+            if scope.purpose is not Purpose.VERIFY:
+                yield from self._problems_of_entries(scope)
+            for path in self._sharded_files:
+                if path.endswith((".pt", ".bin")):
+                    yield from archive_problems(path, read_values=read_values)
+                else:
+                    yield unchecked(path, "it is in FSDP's own format, which has no checksums.")
+        if self.is_finished:
+            yield from self._problems_of_last_file(scope)
+
+    def _gaps(self, *, exact: bool) -> Iterator[Problem]:
+        """`exact` also wants what a resume could do without, though it would not be the same."""
+        if _INCOMPLETE in self.listing.names:
+            yield Problem("unfinished", self.path, f"it has {_INCOMPLETE}, so it is half written.", RESTORE)
+        elif not self.is_finished:
+            reason = f"it has no {self.LAST_FILE} (nor {MANIFEST}), so it is half written."
+            yield Problem("unfinished", self.path, reason, RESTORE)
+            return
+        sharded = [path[len(self.path) :] for path in self._sharded_files]
+        held = {*self.files, *(["model"] if sharded or self.usual_weights else [])}
+        if any("optim" in name for name in sharded):
+            held |= {"optimizer", "scheduler"}
+        lacking = [key for key in self._required_entries(exact=exact) if key not in held]
+        ranks = sorted(
+            int(key.rpartition("_")[2] if key[-1].isdigit() else 0) for key in self.files if key.startswith(_RANDOM)
+        )
+        lacking += ["random"] * (exact and (not ranks or ranks[-1] >= len(ranks)))
+        if 0 < sum(name.endswith("_optim_states.pt") for name in sharded) < len(ranks):
+            lacking.append("optimizer")
+        if lacking:
+            cause = self.WITHOUT_OPTIMIZER * ("optimizer" in lacking)
+            some = "some of " * bool(sharded or (ranks and "random" in lacking))
+            reason = f"it lacks {some}the {some_of(lacking)} state, so it is incomplete{cause}."
+            yield Problem("no-optimizer" if "optimizer" in lacking else "missing-file", self.path, reason, RESTORE)
+
+    def _problems_of_entries(self, scope: Scope) -> Iterator[Problem]:
+        read_values = scope.depth is Depth.BYTES
+        before = self._entries_of_previous() if scope.warnings else []
+        if lost := [key for key in before if key.startswith(_RANDOM) and key not in self.files]:
+            reason = f"it lacks {some_of(lost, 3)}, unlike the one before. That is right only if the world size shrank."
+            yield Problem("fewer-ranks", self.path, reason, is_warning=True)
+        for key, file in (({"model": self.usual_weights} if self.usual_weights else {}) | self.files).items():
+            if key.startswith("model"):
+                yield from file_problems(file, read_values=read_values, read=partial(self._problems_of_model, scope))
+            else:
+                yield from archive_problems(file, read_values=read_values)
+
+    def _problems_of_model(self, scope: Scope, weights: Checkpoint, on_damage: OnDamage) -> Iterator[Problem]:
+        if empty := weight_checks.placeholders(weights):
+            reason = f"it has empty ZeRO-3 placeholders for weights, such as {some_of(empty, 2)}."
+            way_on = " DeepSpeed resumes from its own files. For real weights, run zero_to_fp32.py."
+            is_warning = bool(self._sharded_files)
+            yield Problem("empty-weights", weights.name, reason + way_on * is_warning, is_warning=is_warning)
+        if scope.depth is Depth.BYTES and (with_nan := weight_checks.with_nan(weights, on_damage)):
+            reason = f"it has NaN weights, such as {some_of(with_nan, 3)}."
+            yield Problem("nan-weights", weights.name, reason, is_warning=scope.purpose is not Purpose.RESUME)
+        if prefixes := weight_checks.wrapper_prefixes(list(weights.structure.by_label(weights.root))):
+            reason = (
+                f"its keys have the wrapper prefix {some_of(prefixes)}. safeckpt loads them, and other code skips "
+                f"them. For that, run safeckpt convert --strip-prefix {prefixes[0]}"
+            )
+            yield Problem("wrapper-prefix", weights.name, reason, is_warning=True)
+
+    def warnings(self, scope: Scope) -> Iterator[Problem]:
+        if "optimizer" not in self.files and not self._sharded_files:
+            yield weight_checks.no_optimizer(self.path)
+
+    def _entries_of_previous(self) -> list[str]:
+        """Those of the checkpoint before this one in its run, which show what this one should hold."""
+        root, name = fs.parent(path := fs.absolute(self.path)), os.path.basename(path)
+        stem = name.rstrip("0123456789")
+        matches = (re.fullmatch(rf"{re.escape(stem)}([0-9]+)", other) for other in fs.names_in(root) if stem != name)
+        earlier = [(int(match[1]), match[0]) for match in matches if match and int(match[1]) < int(name[len(stem) :])]
+        previous = fs.join(root, max(earlier)[1]) if earlier else ""
+        return list(type(self)(Listing(previous)).files) if previous and fs.is_folder(previous) else []
+
+    @cached_property
+    def _sharded_files(self) -> list[str]:
+        """Those in which DeepSpeed or FSDP keeps the state."""
+        if not any(name.startswith(_SHARDED) for name in self.listing.names):
+            return []
+        starts = (*_SHARDED[:2], "optimizer_", "pytorch_model")
+        tops = [fs.join(self.path, name) for name in self.listing.names if name.startswith(starts)]
+        inner = [fs.join(top, name) for top in tops if fs.is_folder(top) for name in fs.files_in(top)]
+        return sorted([*inner, *(top for top in tops if "_fsdp" in os.path.basename(top) and fs.is_file(top))])

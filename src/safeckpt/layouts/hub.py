@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from urllib.parse import unquote
 
 from safeckpt.format.index import CONFIGS, WEIGHT_NAMES, parse_index
+from safeckpt.storage import fs
 from safeckpt.storage.locations import HUB
 
 logger = logging.getLogger("safeckpt")
@@ -19,6 +20,16 @@ _URL = re.compile(r"hf://(?P<repository>[^/@]+/[^/@]+)(@(?P<revision>refs/(pr|co
 
 def is_named_by(f: object) -> bool:
     return isinstance(f, str) and f.startswith(HUB)
+
+
+def behind_cache_entry(folder: str) -> str:
+    """The current snapshot, if `folder` is a `models--owner--name` folder of the Hub cache."""
+    snapshots, main = fs.join(folder, "snapshots"), fs.join(folder, "refs", "main")
+    is_entry = fs.is_local(folder) and fs.is_folder(snapshots) and fs.is_file(main)
+    if not is_entry or not set(WEIGHT_NAMES).isdisjoint(fs.listdir(folder)):
+        return folder
+    commit = fs.read(main).decode().strip()
+    return fs.join(snapshots, commit) if commit in fs.listdir(snapshots) else folder
 
 
 def download(url: str) -> str:

@@ -1,106 +1,106 @@
-"""What a folder holds: weights, a stock Trainer's or Accelerate's checkpoint, or an entry of the Hub cache."""
+"""A folder of weights, as `save_pretrained` writes it: one file or an index of shards, and configs."""
 
 import errno
-import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator
+from functools import cached_property
 
-from safeckpt.errors import CheckpointError, CorruptCheckpointError, some_of
+from safeckpt.errors import CheckpointError, CorruptCheckpointError, Problem, some_of
+from safeckpt.format import json_text
 from safeckpt.format.header import SIGNED_BYTES, is_signed
-from safeckpt.format.index import ADAPTER_WEIGHTS, INDEX_SUFFIX, WEIGHT_NAMES, parse_index
-from safeckpt.format.structure import Structure
-from safeckpt.format.tree import Node
+from safeckpt.format.index import ADAPTER_WEIGHTS, CONFIGS, INDEX_SUFFIX, WEIGHT_NAMES, parse_index
+from safeckpt.format.manifest import STATE_FOLDER, missing_manifest
+from safeckpt.layouts.base import Depth, Layout, Purpose, Scope, View
+from safeckpt.layouts.files import weight_checks
+from safeckpt.layouts.files.checks import file_problems, unchecked
+from safeckpt.layouts.files.opener import Opener, Wanted, opened
 from safeckpt.storage import fs
-from safeckpt.tensorio.read.checkpoint import Checkpoint, combined
+from safeckpt.tensorio.read.checkpoint import Checkpoint
 
-# training_args.bin and Accelerate's sampler.bin are left out: they are pickled objects, not state.
-_TRAINING_FILE = re.compile(
-    r"(?P<key>(optimizer|scheduler|scaler|rng_state|random_states|custom_checkpoint|dl_state_dict)(_\d+)?)"
-    r"\.(pt|pth|bin|pkl)"
-)
-# Accelerate's second and later models. Safetensors comes last, so that it wins.
-_FURTHER_MODELS = (re.compile(r"pytorch_(?P<key>model_\d+)\.bin"), re.compile(r"(?P<key>model_\d+)\.safetensors"))
 _ANY_SHARD = re.compile(r".*-\d{5,}-of-\d{5,}\.\w+")
 _ANY_WEIGHTS = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", INDEX_SUFFIX)
 
 
-def version(path: str) -> object:
-    """Something that changes whenever the checkpoint at `path` is replaced."""
-    try:
-        if not fs.is_local(path) and (found := fs.info(path)) is not None and not found.is_folder:
-            return found
-        return fs.for_each(fs.info, [path, *(fs.join(path, name) for name in WEIGHT_NAMES[:2])])
-    except OSError:  # opening it will say why
-        if not fs.is_local(path):
-            raise
-        return None
+def holds_weights(folder: str) -> bool:
+    """Under a usual name, or as any adapter's."""
+    return any(name in WEIGHT_NAMES or name.endswith(ADAPTER_WEIGHTS) for name in fs.files_in(folder))
 
 
-def behind_cache_entry(folder: str) -> str:
-    """The current snapshot, if `folder` is a `models--owner--name` folder of the Hub cache."""
-    snapshots, main = fs.join(folder, "snapshots"), fs.join(folder, "refs", "main")
-    if (
-        not fs.is_local(folder)
-        or not fs.is_folder(snapshots)
-        or not fs.is_file(main)
-        or usual_weights(fs.listdir(folder))
-    ):
-        return folder
-    with open(main, encoding="utf-8") as file:
-        commit = file.read().strip()
-    return fs.join(snapshots, commit) if commit in fs.listdir(snapshots) else folder
+class WeightsFolder(Layout):
+    def matches(self) -> bool:
+        return True
 
+    @cached_property
+    def usual_weights(self) -> str | None:
+        return next((fs.join(self.path, name) for name in WEIGHT_NAMES if name in self.listing.names), None)
 
-def usual_weights(names: list[str]) -> str | None:
-    return next((name for name in WEIGHT_NAMES if name in names), None)
+    @property
+    def has_checkpoint_files(self) -> bool:
+        return self.usual_weights is not None or STATE_FOLDER in self.listing.names
 
+    def _weights(self) -> str:
+        """The path of the weights, or of their index."""
+        folder, names = self.path, self.listing.names
+        if self.usual_weights is not None:
+            return self.usual_weights
+        shards = [name for name in names if _ANY_SHARD.fullmatch(name)]
+        others = [name for name in names if name.endswith(_ANY_WEIGHTS) and name not in (*shards, "training_args.bin")]
+        if len(others) == 1:
+            return fs.join(folder, others[0])
+        if others:
+            raise CheckpointError(
+                f"it holds several checkpoints: {some_of(others)}. Pass the path of one.", path=folder
+            )
+        if shards:
+            reason = "it has shards but no index, so a save or a copy did not finish."
+            raise CorruptCheckpointError(reason, path=folder, advice="Use an earlier checkpoint.")
+        inner = [name for name in names if fs.is_folder(fs.join(folder, name))]
+        hint = f". Pass one of its folders, if you meant that: {some_of(inner)}" if inner else ""
+        raise FileNotFoundError(errno.ENOENT, f"There is no checkpoint in this folder{hint}", folder)
 
-def weights_in(folder: str) -> str:
-    """The path of the folder's weights, or of their index."""
-    names = sorted(fs.listdir(folder))
-    if usual := usual_weights(names):
-        return fs.join(folder, usual)
-    shards = [name for name in names if _ANY_SHARD.fullmatch(name)]
-    others = [name for name in names if name.endswith(_ANY_WEIGHTS) and name not in (*shards, "training_args.bin")]
-    if len(others) == 1:
-        return fs.join(folder, others[0])
-    if others:
-        raise CheckpointError(f"it holds several checkpoints: {some_of(others)}. Pass the path of one.", path=folder)
-    if shards:
-        raise CorruptCheckpointError(
-            "it has shards but no index, so a save or a copy did not finish. Use an earlier checkpoint.", path=folder
-        )
-    inner = [name for name in names if fs.is_folder(fs.join(folder, name))]
-    hint = f". Pass one of its folders, if you meant that: {some_of(inner)}" if inner else ""
-    raise FileNotFoundError(errno.ENOENT, f"There is no checkpoint in this folder{hint}", folder)
+    def _has_our_weights(self) -> bool:
+        if (path := self.usual_weights) is not None and path.endswith(INDEX_SUFFIX):
+            return parse_index(path, fs.read(path)).digests is not None
+        return path is not None and is_signed(fs.read(path, SIGNED_BYTES))
 
+    def open(self, opener: Opener, wanted: Wanted | None, view: View) -> Checkpoint:
+        checkpoint = opener.file(self._weights(), wanted)
+        checkpoint.folder = self.path
+        return checkpoint
 
-def is_ours(weights: str) -> bool:
-    if weights.endswith(INDEX_SUFFIX):
-        return parse_index(weights, fs.read(weights)).digests is not None
-    return is_signed(fs.read(weights, SIGNED_BYTES))
+    def problems(self, scope: Scope) -> Iterator[Problem]:
+        read_values = scope.depth is Depth.BYTES
+        if scope.purpose is Purpose.VERIFY:
+            yield from self._problems_of_files([self._weights()], read_values)
+            return
+        if not self._holds_training_state():
+            yield missing_manifest(self.path).problem
+        if self.usual_weights is not None:
+            yield from file_problems(self.usual_weights, read_values=read_values)
 
+    def _holds_training_state(self) -> bool:
+        """Whether `save` wrote a model and an optimizer here."""
+        try:
+            if not self._has_our_weights():
+                return False
+            with opened(self._weights()) as checkpoint:
+                return checkpoint.structure.holds_optimizer_state(checkpoint.root)
+        except CorruptCheckpointError:  # which the check of the file will find again
+            return False
 
-def training_members(folder: str, *, need_weights: bool = True) -> dict[str, str]:
-    """The file of each entry of a stock Trainer or Accelerate checkpoint. Empty for any other folder."""
-    names = sorted(fs.listdir(folder))
-    files = {match["key"]: match[0] for match in map(_TRAINING_FILE.fullmatch, names) if match}
-    if not files:
-        return {}
-    models = {match["key"]: match[0] for model in _FURTHER_MODELS for match in map(model.fullmatch, names) if match}
-    weights = usual_weights(names)
-    if weights is None and need_weights:
-        return {}
-    adapters = (os.path.join(name, ADAPTER_WEIGHTS) for name in names)  # PEFT's place for one not called `default`
-    weights = weights or next((name for name in adapters if fs.is_file(fs.join(folder, name))), None)
-    return {key: fs.join(folder, name) for key, name in {"model": weights, **models, **files}.items() if name}
+    def _problems_of_files(self, files: list[str], read_values: bool) -> Iterator[Problem]:
+        for file in files:
+            yield from file_problems(file, read_values=read_values)
+        for path in filter(fs.is_file, (fs.join(self.path, name) for name in CONFIGS)):
+            try:  # they have no checksums, but one that is cut short shows
+                json_text.loads_file(fs.read(path))
+            except ValueError as error:
+                yield Problem("corrupt", path, f"this is not valid JSON ({error}).")
+        if inner := [name for name in self.listing.names if name.startswith("checkpoint")]:
+            yield unchecked(
+                self.path, f"only its own weights were checked, not {some_of(inner, 2)}. For a run, use doctor."
+            )
 
-
-def training_checkpoint(folder: str, members: Mapping[str, str], opened: Mapping[str, Checkpoint]) -> Checkpoint:
-    def make_root(_: Structure, roots: list[Node]) -> Node:
-        nodes = dict(zip(opened, roots, strict=True))
-        return ["dict", *(part for key in members for part in (key, nodes.get(key)))]
-
-    checkpoint = combined(folder, "training folder", list(opened.values()), make_root)
-    checkpoint.has_entry_files = True
-    return checkpoint
+    def warnings(self, scope: Scope) -> Iterator[Problem]:
+        with opened(self._weights()) as checkpoint:
+            yield from weight_checks.warnings_of_state(checkpoint, self.path)

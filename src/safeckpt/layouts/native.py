@@ -1,12 +1,12 @@
-"""Opening and checking a training checkpoint, by its manifest. No torch."""
+"""safeckpt's own training checkpoint: a manifest, and the files that it lists."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 
 import xxhash
 
-from safeckpt.errors import RESTORE, CheckpointError, CorruptCheckpointError
+from safeckpt.errors import RESTORE, CheckpointError, CorruptCheckpointError, Problem, some_of
 from safeckpt.format.limits import MAX_HEADER_BYTES
 from safeckpt.format.manifest import (
     MANIFEST,
@@ -16,61 +16,104 @@ from safeckpt.format.manifest import (
     TENSORS,
     Manifest,
     checksum_of,
+    missing_manifest,
     parse_manifest,
 )
-from safeckpt.format.shard_map import ShardMap, parse_shard_map
+from safeckpt.format.shard_map import parse_shard_map
 from safeckpt.format.structure import Structure
 from safeckpt.format.tree import Node, flat_tree
+from safeckpt.layouts.base import Depth, Layout, Purpose, Scope, View
+from safeckpt.layouts.files import weight_checks
+from safeckpt.layouts.files.opener import Opener, Wanted, opened
+from safeckpt.layouts.huggingface import WeightsFolder
 from safeckpt.runtime import progress
 from safeckpt.storage import fs
-from safeckpt.storage.locations import open_source
-from safeckpt.tensorio.read.checkpoint import Checkpoint, SafetensorsPart, combined, stored_tree
+from safeckpt.storage.common.names import INCOMING, UNFINISHED
+from safeckpt.tensorio.read.checkpoint import Checkpoint, OnDamage, SafetensorsPart, combined, stored_tree
 from safeckpt.tensorio.read.rank_shards import OUTLINE, ShardedPart, missing_file, other_file
 
 logger = logging.getLogger("safeckpt")
 
-INCOMING = ".safeckpt-incoming"
-UNFINISHED = ".safeckpt-unfinished"
-"""Where nothing can be renamed, this file is in a checkpoint's folder while that is written or removed."""
-
-ALL = slice(None)
-_ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+# Every checkpoint of ours has this file, so it shows one that has lost its manifest.
+_RANDOM_STATE = f"{STATE_FOLDER}/safeckpt_rng.safetensors"
 
 
-@dataclass(frozen=True)
-class View:
-    """Which of a training checkpoint's files to see."""
+class NativeCheckpoint(Layout):
+    def matches(self) -> bool:
+        path = fs.join(self.path, MANIFEST)
+        self.has_manifest = fs.is_file(path) or fs.is_link(path) or self.folder != self.path
+        return self.has_manifest or any(fs.is_file(fs.join(self.path, name)) for name in (UNFINISHED, _RANDOM_STATE))
 
-    rank: int = 0
-    own_entries: bool = False
-    """Whether to see what safeckpt saved beside the user's state, such as the RNG."""
-    stock: bool = False
-    """Whether another tool's state files count even beside weights that safeckpt wrote."""
-    checkers: int = 1
-    """The number of ranks that divide among them the pieces which are only to be checked."""
+    @cached_property
+    def folder(self) -> str:
+        return _where_whole(self.path)
+
+    @cached_property
+    def manifest(self) -> Manifest | None:
+        return read_manifest(self.folder) if self.has_manifest else None
 
     @property
-    def share(self) -> slice:
-        return slice(self.rank % self.checkers, None, self.checkers)
+    def files(self) -> dict[str, str]:
+        entries = self.manifest.entries if self.manifest else {}
+        return {entry: fs.join(self.folder, by_rank["0"]) for entry, by_rank in entries.items()}
 
+    @property
+    def is_training(self) -> bool:
+        return True
 
-DEFAULT_VIEW = View()
+    @property
+    def is_finished(self) -> bool:
+        return self.has_manifest
+
+    def open(self, opener: Opener, wanted: Wanted | None, view: View) -> Checkpoint:
+        if self.manifest is not None:
+            return _open(self.folder, self.manifest, opener, wanted, view)
+        if fs.is_file(fs.join(self.path, UNFINISHED)):
+            reason = "its save has not finished, or it is being removed."
+            raise CorruptCheckpointError(reason, path=self.path, advice=RESTORE, code="unfinished")
+        logger.warning("%s has lost its manifest, so only its weights are read.", self.path)
+        return WeightsFolder(self.listing).open(opener, wanted, view)
+
+    def problems(self, scope: Scope) -> Iterator[Problem]:
+        if (manifest := self.manifest) is None:
+            raise missing_manifest(self.path)
+        yield from (error.problem for error in wrong_sizes(self.folder, manifest.sizes(manifest.needed)))
+        yield from scope.if_renamed(self.folder, manifest.step)
+        if manifest.non_finite and scope.purpose is Purpose.RESUME:
+            reason = f"it has NaN or infinite parameters, such as {some_of(manifest.non_finite, 3)}."
+            yield Problem("nan-weights", self.folder, reason)
+        if scope.depth is Depth.SIDE_FILES:
+            yield from self._damage_in(manifest, manifest.side_files)
+        elif scope.depth is Depth.BYTES:
+            names = manifest.files if scope.purpose is Purpose.VERIFY else manifest.needed
+            yield from self._damage_in(manifest, sorted(names)[scope.share])
+
+    def _damage_in(self, manifest: Manifest, names: list[str]) -> Iterator[Problem]:
+        progress.expect(sum(manifest.sizes(names).values()))
+        for name in names:
+            damage: list[CorruptCheckpointError] = []
+            try:
+                check_file(self.folder, manifest, name, damage.append)
+            except CorruptCheckpointError as error:
+                damage.append(error)
+            yield from sorted(error.problem for error in damage)
+
+    def warnings(self, scope: Scope) -> Iterator[Problem]:
+        manifest = self.manifest
+        assert manifest is not None
+        configs = sorted(manifest.files.keys() - set(manifest.needed)) if scope.depth is Depth.BYTES else []
+        for edit in self._damage_in(manifest, configs):
+            yield Problem("changed-config", edit.path, f"{edit.reason} No resume needs it.", is_warning=True)
+        with opened(self.path, lambda opener: self.open(opener, None, View())) as checkpoint:
+            yield from weight_checks.warnings_of_state(checkpoint, self.path)
 
 
 def read_manifest(folder: str) -> Manifest:
     path = fs.join(folder, MANIFEST)
     try:
         return parse_manifest(path, fs.read(path, MAX_HEADER_BYTES))
-    except _ABSENT:
-        raise CorruptCheckpointError(
-            f"it has no {MANIFEST}, so it is half written, or another tool wrote it.", path=folder, advice=RESTORE
-        ) from None
-
-
-def current(folder: str) -> str:
-    """Where the checkpoint in `folder` is whole: one that replaces another in place is committed in a subfolder."""
-    incoming = fs.join(folder, INCOMING)
-    return incoming if is_committed(incoming) else folder
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise missing_manifest(folder) from None
 
 
 def is_committed(folder: str) -> bool:
@@ -83,40 +126,42 @@ def is_committed(folder: str) -> bool:
         return True
 
 
-def has_manifest(folder: str) -> bool:
-    path = fs.join(folder, MANIFEST)
-    return fs.is_file(path) or fs.is_link(path) or current(folder) != folder
+def _where_whole(folder: str) -> str:
+    """A checkpoint that replaces another in place is first committed in a subfolder."""
+    incoming = fs.join(folder, INCOMING)
+    return incoming if is_committed(incoming) else folder
+
+
+def own_manifest(path: str, step: int | None = None) -> Manifest | None:
+    """None for anything that this version cannot show to be a checkpoint of this step, written here."""
+    try:
+        manifest = None if fs.is_link(path) else read_manifest(_where_whole(path))
+    except CheckpointError:
+        return None
+    return manifest if manifest is not None and step in (None, manifest.step) else None
 
 
 def checksum_of_file(path: str) -> str:
     digest = xxhash.xxh3_64()
-    with open_source(path) as source:
+    with fs.open_file(path) as source:
         for piece in fs.pieces_of(source):
             digest.update(piece)
     return digest.hexdigest()
 
 
-def wrong_sizes(
-    folder: str, manifest: Manifest, names: Sequence[str]
-) -> Iterator[tuple[int | None, CorruptCheckpointError]]:
-    """Each with the size that was found. None is a missing file."""
-    paths = [fs.join(folder, name) for name in names]
-    for name, path, found in zip(names, paths, fs.for_each(fs.size_of, paths), strict=True):
+def wrong_sizes(folder: str, sizes: Mapping[str, int]) -> Iterator[CorruptCheckpointError]:
+    paths = [fs.join(folder, name) for name in sizes]
+    for path, expected, found in zip(paths, sizes.values(), fs.for_each(fs.size_of, paths), strict=True):
         if found is None:
-            yield None, missing_file(path)
-        elif found != (expected := manifest.files[name].size):
-            message = f"{path}: the file has {found:,} bytes, and was saved with {expected:,}. {RESTORE}"
-            yield found, CorruptCheckpointError(message)
+            yield missing_file(path)
+        elif found != expected:
+            reason = f"the file has {found:,} bytes, and was saved with {expected:,}."
+            yield CorruptCheckpointError(reason, path=path, advice=RESTORE)
 
 
-def check_size(folder: str, manifest: Manifest, *names: str) -> None:
-    for _, error in wrong_sizes(folder, manifest, names):
+def _check_size(folder: str, manifest: Manifest, name: str) -> None:
+    for error in wrong_sizes(folder, manifest.sizes([name])):
         raise error
-
-
-def check_complete(folder: str, manifest: Manifest) -> None:
-    """A quick look: whether each file that a resume needs is there, at its full size."""
-    check_size(folder, manifest, *manifest.needed)
 
 
 def _check_belongs(checkpoint: Checkpoint, manifest: Manifest, name: str) -> None:
@@ -125,76 +170,14 @@ def _check_belongs(checkpoint: Checkpoint, manifest: Manifest, name: str) -> Non
         raise other_file(part.name)
 
 
-def _read_places(folder: str, manifest: Manifest, entry: str) -> ShardMap:
-    name = manifest.places[entry]
-    check_size(folder, manifest, name)
-    content = fs.read(path := fs.join(folder, name))
-    if checksum_of(content) != manifest.files[name].checksum:
-        raise other_file(path)
-    return parse_shard_map(
-        path, content, {key: file.size for key, file in manifest.files.items() if file.role == PIECES}
-    )
-
-
-def _with_pieces(outline: Checkpoint, folder: str, manifest: Manifest, entry: str, view: View) -> Checkpoint:
-    part = outline.parts[0]
-    if not isinstance(part, SafetensorsPart) or OUTLINE not in part.header.own:
-        raise other_file(part.name)
-    pieced = ShardedPart(part, _read_places(folder, manifest, entry), folder, manifest.files, view.share)
-    return Checkpoint(outline.name, outline.format, [pieced], stored_tree)
-
-
-def open_training_folder(
-    folder: str,
-    open_file: Callable[[str], Checkpoint],
-    wanted: Callable[[str], bool] | None,
-    view: View,
-    *,
-    verify: bool,
-) -> Checkpoint:
-    """A dict of the entries. Those that are not `wanted` are None, unless none at all is wanted."""
-    manifest = read_manifest(folder)
-    names = {
-        entry: manifest.file_of(entry, view.rank)
-        for entry in manifest.entries
-        if view.own_entries or entry not in OWN_ENTRIES
-    }
-    opened = {}
-    for entry in list(filter(wanted, names)) or names:
-        check_size(folder, manifest, names[entry])
-        opened[entry] = open_file(fs.join(folder, names[entry]))
-        if verify:
-            _check_belongs(opened[entry], manifest, names[entry])
-        if entry in manifest.places:
-            opened[entry] = _with_pieces(opened[entry], folder, manifest, entry, view)
-
-    if "model" in opened and len(manifest.entries["model"]) > 1 and not view.own_entries and not view.rank:
-        logger.warning("%s: each rank saved other weights as 'model', and these are only rank 0's.", folder)
-
-    def make_root(structure: Structure, roots: list[Node]) -> Node:
-        # Weights lie bare at the top, for other readers. Any other file holds a dict of its one entry.
-        nodes = {
-            entry: structure.by_label(root).get(entry) if names[entry].startswith(f"{STATE_FOLDER}/") else root
-            for entry, root in zip(opened, roots, strict=True)
-        }
-        return ["dict", *(part for entry in names for part in (entry, nodes.get(entry)))]
-
-    checkpoint = combined(folder, "safeckpt", list(opened.values()), make_root)
-    checkpoint.folder, checkpoint.has_entry_files = folder, True
-    checkpoint.metadata["step"] = str(manifest.step)
-    return checkpoint
-
-
-def check_file(
-    folder: str, manifest: Manifest, name: str, on_damage: Callable[[CorruptCheckpointError], None] | None = None
-) -> None:
+def check_file(folder: str, manifest: Manifest, name: str, on_damage: OnDamage | None = None) -> None:
     path = fs.join(folder, name)
-    check_size(folder, manifest, name)
+    _check_size(folder, manifest, name)
     unread = manifest.files[name].size
     if manifest.files[name].role in (TENSORS, PIECES):
-        with open_source(path) as source:
+        with fs.open_file(path) as source:
             part = SafetensorsPart(source, verify=True)
-            # An outline's tree fits only the whole tensors.
+            # A skeleton's tree fits only the whole tensors.
             make_tree = (lambda _: flat_tree(0)) if OUTLINE in part.header.own else stored_tree
             checkpoint = Checkpoint(path, "safeckpt", [part], make_tree)
             _check_belongs(checkpoint, manifest, name)
@@ -205,23 +188,46 @@ def check_file(
     progress.advance(unread)
 
 
-def check_side_files(folder: str, manifest: Manifest) -> None:
-    """Those that a resume needs and that hold no entry, such as a second adapter's or a trainer's state."""
-    of_entries = {name for files in manifest.entries.values() for name in files.values()}
-    for name in manifest.needed:
-        if name not in of_entries and manifest.files[name].role != PIECES:
-            check_file(folder, manifest, name)
+def _with_shards(skeleton: Checkpoint, folder: str, manifest: Manifest, entry: str, view: View) -> Checkpoint:
+    part, name = skeleton.parts[0], manifest.places[entry]
+    if not isinstance(part, SafetensorsPart) or OUTLINE not in part.header.own:
+        raise other_file(part.name)
+    _check_size(folder, manifest, name)
+    content = fs.read(path := fs.join(folder, name))
+    if checksum_of(content) != manifest.files[name].checksum:
+        raise other_file(path)
+    sizes = {key: file.size for key, file in manifest.files.items() if file.role == PIECES}
+    sharded = ShardedPart(part, parse_shard_map(path, content, sizes), folder, manifest.files, view.share)
+    return Checkpoint(skeleton.name, skeleton.format, [sharded], stored_tree)
 
 
-def damage_in(folder: str, *, configs: bool, share: slice = ALL) -> list[str]:
-    """A message for each damaged file or tensor, in this `share` of them. No load needs the `configs` unchanged."""
-    damage: list[CorruptCheckpointError] = []
-    manifest = read_manifest(folder)
-    names = sorted(manifest.files if configs else manifest.needed)[share]
-    progress.expect(sum(manifest.files[name].size for name in names))
-    for name in names:
-        try:
-            check_file(folder, manifest, name, damage.append)
-        except CorruptCheckpointError as error:
-            damage.append(error)
-    return sorted(set(map(str, damage)))
+def _open(folder: str, manifest: Manifest, opener: Opener, wanted: Wanted | None, view: View) -> Checkpoint:
+    """A dict of the entries. Those that are not `wanted` are None, unless none at all is wanted."""
+    names = {
+        entry: manifest.file_of(entry, view.rank)
+        for entry in manifest.entries
+        if view.own_entries or entry not in OWN_ENTRIES
+    }
+    members = {}
+    for entry in list(filter(wanted, names)) or names:
+        _check_size(folder, manifest, names[entry])
+        members[entry] = opener.file(fs.join(folder, names[entry]))
+        if opener.verify:
+            _check_belongs(members[entry], manifest, names[entry])
+        if entry in manifest.places:
+            members[entry] = _with_shards(members[entry], folder, manifest, entry, view)
+    if "model" in members and len(manifest.entries["model"]) > 1 and not view.own_entries and not view.rank:
+        logger.warning("%s: each rank saved other weights as 'model', and these are only rank 0's.", folder)
+
+    def make_root(structure: Structure, roots: list[Node]) -> Node:
+        # Weights lie bare at the top, for other readers. Any other file holds a dict of its one entry.
+        nodes = {
+            entry: structure.by_label(root).get(entry) if names[entry].startswith(f"{STATE_FOLDER}/") else root
+            for entry, root in zip(members, roots, strict=True)
+        }
+        return ["dict", *(part for entry in names for part in (entry, nodes.get(entry)))]
+
+    checkpoint = combined(folder, "safeckpt", list(members.values()), make_root)
+    checkpoint.folder, checkpoint.has_entry_files, checkpoint.manifest = folder, True, manifest
+    checkpoint.metadata["step"] = str(manifest.step)
+    return checkpoint

@@ -1,6 +1,6 @@
-"""The global random state, between safeckpt's form and those of a stock Trainer and Accelerate."""
+"""The global random state, between safeckpt's form and those of a plain Trainer and Accelerate."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -11,8 +11,8 @@ _TRAINER = ("python", "numpy", "cpu")
 _ACCELERATE = ("random_state", "numpy_random_seed", "torch_manual_seed")
 
 
-def entry_of(names: Mapping[str, Any], rank: int, ranks: int) -> str | None:
-    """Which entry of a stock checkpoint has this rank's state."""
+def entry_of(names: Container[str], rank: int, ranks: int) -> str | None:
+    """Which entry of a framework's own checkpoint has this rank's state."""
     candidates = (f"random_states_{rank}", f"rng_state_{rank}" if ranks > 1 else "rng_state")
     return next((name for name in candidates if name in names), None)
 

@@ -15,7 +15,7 @@ from safeckpt.errors import CorruptCheckpointError, some_of
 from safeckpt.format.manifest import CHANGED
 from safeckpt.format.structure import joined
 from safeckpt.format.tree import Node
-from safeckpt.layouts.native import View, read_manifest
+from safeckpt.layouts.base import View
 from safeckpt.layouts.opening import open_checkpoint
 from safeckpt.pretrained import adapter_settings, adapters
 from safeckpt.restore.fit import misfit
@@ -31,10 +31,10 @@ from safeckpt.tensorio.read.materialize import build
 def changed_beside(plan: Plan, subtree: Subtree) -> tuple[Checkpoint, Node]:
     """The entry of a training checkpoint that goes with the adapter at `subtree`. The node is None if there is none."""
     checkpoint = plan.checkpoint
-    if subtree.path != "model" or not checkpoint.has_entry_files or checkpoint.format != "safeckpt":
+    if subtree.path != "model" or checkpoint.manifest is None:
         return checkpoint, None
     is_open = checkpoint.structure.by_label(checkpoint.root).get(CHANGED) is not None
-    if not is_open and CHANGED in read_manifest(checkpoint.name).entries:
+    if not is_open and CHANGED in checkpoint.manifest.entries:
         view = View(rank_and_count()[0], own_entries=True)
         checkpoint = plan.files.enter_context(open_checkpoint(checkpoint.name, wanted=CHANGED.__eq__, view=view))
     return checkpoint, checkpoint.structure.by_label(checkpoint.root).get(CHANGED)

@@ -54,6 +54,11 @@ def real(path: str) -> str:
     return storage_of(path).absolute(path, follow_links=True)
 
 
+def relative(path: str, start: str) -> str:
+    """In a store, `path` must be within `start`."""
+    return os.path.relpath(path, start) if is_local(start) else path[len(start.rstrip("/")) :].strip("/")
+
+
 def info(path: str) -> Info | None:
     # Or it would be taken for a relative path. Every write is preceded by a look.
     assert not is_local(path) or parts_of(path) is None, f"{path} has lost its store"

@@ -13,18 +13,15 @@ from safeckpt.core.parallel.modules import engines_in
 from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.devices import rank_and_count
 from safeckpt.dataloader.worker_signals import STOP_SIGNALS
-from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT, RankGroups, checked_timeout
+from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT
 from safeckpt.runs.retention import Retention, whole_number
-from safeckpt.runs.run_dir import RunFolder
-from safeckpt.runs.selection import root_path
+from safeckpt.runs.run_dir import RunDir
 from safeckpt.storage import fs
-from safeckpt.storage.locations import PathOrFile, StorageOptions, resolve
+from safeckpt.storage.locations import PathOrFile, StorageOptions, folder_path
 from safeckpt.training import frozen_base
 from safeckpt.training.dry_run import DryRun, refuse_layouts
 from safeckpt.training.request import MODEL, SaveRequest, check_state, refuse_stand_ins
-from safeckpt.training.resuming import Resume
-from safeckpt.training.run import Run
-from safeckpt.training.save_plan import check_savable
+from safeckpt.training.run import Run, RunOptions
 from safeckpt.training.schedule import Schedule
 from safeckpt.training.signals import SignalWatch
 
@@ -73,16 +70,13 @@ class Checkpointer:
     ) -> None:
         check_state(state)
         refuse_stand_ins(state)
-        self._folder = RunFolder(fs.absolute(root_path(resolve(root, storage_options))))
+        self._folder = RunDir(fs.absolute(folder_path(root, storage_options)))
         self._state = state
         self._retention = Retention(keep_last, keep_every, keep_best, metric, mode)
         self._schedule = Schedule(every, keep_every)
-        self._background = background
+        self._options = RunOptions.checked(background, timeout, progress)
         self._signals = tuple(map(signal.Signals, signals))
-        self._timeout = checked_timeout(timeout)
-        self._progress = progress
         self._run: Run | None = None
-        self._dry_run: DryRun | None = None
         self._saved: int | None = None
         self._seen: int | None = None
         self._moved_on = False
@@ -106,21 +100,15 @@ class Checkpointer:
                 self._release()
 
     def resume(self, step: int | None = None) -> int:
-        """Restore the state from the newest sound checkpoint, or from `step`. Returns its step, or 0 if there is none.
+        """Restore the state from the newest valid checkpoint, or from `step`. Returns its step, or 0 if there is none.
 
         Raises:
             CorruptCheckpointError: There are checkpoints and none is usable, or that of `step` is damaged.
             MismatchError: The checkpoint does not fit the state.
         """
         chosen = None if step is None else whole_number("step", step, 0)
-        run = self._open()
-        run.wait()
-        assert isinstance(run.folder, RunFolder)
-        resume = Resume(run.folder, self._state, run.ranks, self._progress)
-        self._saved = resume.newest() if chosen is None else resume.exactly(chosen)
-        run.went_back_to = chosen
+        self._saved = self._open().resume(self._folder, self._state, chosen)
         self._resumed, self._seen = True, None
-        self._dry_run = DryRun(self._state) if self._saved is None else None
         self._schedule.go_to(self._saved or 0)
         return self._saved or 0
 
@@ -160,17 +148,17 @@ class Checkpointer:
 
     def _open(self) -> Run:
         if self._run is None:
-            self._masks = StateIndex(self._state).masks()
             frozen_base.note(self._state.get(MODEL))
             with ExitStack() as unless_open:
-                groups = RankGroups(self._timeout)
-                unless_open.callback(groups.close)
-                groups.ranks.run_on_all("the start of the run", lambda: refuse_layouts(self._state))
-                self._dry_run = DryRun(self._state)
-                self._run = Run(self._folder, groups, self._progress)
+                unless_open.callback((run := Run(self._options)).close)
+                run.ranks.run_on_all("the start of the run", lambda: refuse_layouts(self._state))
+                run.note_masks(self._state)
+                run.dry_run = DryRun(self._state)
+                run.open(self._folder)
                 unless_open.pop_all()
+            self._run = run
             self._watch = SignalWatch(self._signals)
-            self._let_go = weakref.finalize(self, _let_go, self._run, groups, self._watch)
+            self._let_go = weakref.finalize(self, _let_go, run, self._watch)
             self._schedule.restart_clock()
         return self._run
 
@@ -197,18 +185,16 @@ class Checkpointer:
         due = method == "save" or is_scored or ((reached or late or stop) and is_new)
         self._moved_on = step == self._saved and not due
         if due:
-            self._save(run, step, metrics, in_background=self._background and not stop)
+            self._save(run, step, metrics, now=bool(stop))
         if stop:
             if run.ranks.rank == 0:
-                logger.warning("Stopping on %s. %s is saved.", signal.Signals(stop).name, run.folder.path(step))
+                logger.warning("Stopping on %s. %s is saved.", signal.Signals(stop).name, self._folder.path(step))
             self._release()
             raise SystemExit(128 + stop)
         return bool(due)
 
     def _look_ahead(self, run: Run, call: str) -> None:
-        """Say after the first step what would otherwise come out hours later."""
-        check_savable(SaveRequest(self._state), self._dry_run, run.ranks, call)
-        self._dry_run = None
+        run.look_ahead(SaveRequest(self._state), call)
         if not self._resumed and run.ranks.rank == 0 and (found := self._folder.checkpoints()):
             logger.warning(
                 "resume() was not called, and %s exists. This run's saves may replace it or rotate it out.",
@@ -226,7 +212,7 @@ class Checkpointer:
                 raise
             logger.error("The previous save failed, and the last one is still to be tried: %s", error)
 
-    def _save(self, run: Run, step: int, metrics: Mapping[str, Any] | None, *, in_background: bool) -> None:
+    def _save(self, run: Run, step: int, metrics: Mapping[str, Any] | None, *, now: bool) -> None:
         numbers: dict[str, float] = {}
         # Rank 0's count, but a score that only another rank has is still one.
         for theirs in reversed(run.ranks.run_on_all(f"the save of step {step}", lambda: _as_numbers(metrics))):
@@ -241,8 +227,8 @@ class Checkpointer:
                 step,
             )
         self._saved = None
-        with run.staged(step):
-            run.commit(SaveRequest(self._state, self._masks), self._retention, numbers, in_background=in_background)
+        with run.saving(step):
+            run.commit(SaveRequest(self._state), self._retention, numbers, now=now)
         self._saved = step
         self._schedule.restart_clock()
 
@@ -258,9 +244,9 @@ class Checkpointer:
             )
 
 
-def _let_go(run: Run, groups: RankGroups, watch: SignalWatch) -> None:
+def _let_go(run: Run, watch: SignalWatch) -> None:
     watch.close()
-    run.release(then=groups.close)
+    run.close()
 
 
 def _as_numbers(metrics: Mapping[str, Any] | None) -> dict[str, float]:

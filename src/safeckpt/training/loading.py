@@ -1,4 +1,4 @@
-"""Loading one checkpoint, ours or a stock framework's, into live state on every rank."""
+"""Loading one checkpoint, of any layout, into live state on every rank."""
 
 import contextlib
 import logging
@@ -15,13 +15,13 @@ from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.devices import Placement, local_device
 from safeckpt.distributed.buckets import restore_buckets
 from safeckpt.distributed.ranks import Ranks
-from safeckpt.errors import CorruptCheckpointError, MismatchError, some_of
+from safeckpt.errors import CorruptCheckpointError, MismatchError, Problem, some_of
 from safeckpt.format.manifest import BASE, BUCKETS, BUFFERS, CHANGED, OWN_ENTRIES, RNG, Manifest
 from safeckpt.layouts import random_states
-from safeckpt.layouts.faults import reason_of
-from safeckpt.layouts.framework import STOCK_VIEW, refuse_engines_own
-from safeckpt.layouts.huggingface import training_members
-from safeckpt.layouts.native import View, check_side_files, has_manifest, read_manifest
+from safeckpt.layouts.base import Layout, View
+from safeckpt.layouts.detect import detect
+from safeckpt.layouts.framework import refuse_sharded_pickles
+from safeckpt.layouts.native import check_file
 from safeckpt.layouts.opening import open_checkpoint
 from safeckpt.restore import round_robin
 from safeckpt.restore.plan import Plan
@@ -68,30 +68,29 @@ class Load:
         self._warnings: list[str] = []
         self._was_touched = was_touched
         self.touched = False
-        self.stock_random_state: Mapping[str, Any] = {}
+        self.framework_random_state: Mapping[str, Any] = {}
 
-    def attempt(self, progress: bool | None) -> str | None:
-        """Load all but the random state, or say why the checkpoint is unsound. Any other failure raises on all."""
+    def attempt(self, progress: bool | None) -> Problem | None:
+        """Load all but the random state, or say why the checkpoint is not valid. Any other failure raises on all."""
         with contextlib.ExitStack() as self._files, shown("Loading", self._path, progress):
             # No rank writes to its state before all have found that it fits, nor completes it before all have read.
             for phase in (self._plan_it, self._read):
                 self.touched |= phase == self._read
-                faults = self._ranks.run_on_all(CALL, partial(_damage_found_by, phase))
-                if any(faults):
-                    return str(next(filter(None, faults)))
+                if problem := first_of(self._ranks.run_on_all(CALL, partial(_damage_found_by, phase))):
+                    return problem
             self._ranks.run_on_all(CALL, self._plan.complete)
             self._ranks.run_on_all(CALL, self._finish)
         return None
 
     def insist(self, progress: bool | None) -> "Load":
-        if (fault := self.attempt(progress)) is not None:
-            raise CorruptCheckpointError(
-                " ".join([fault, "Use an earlier checkpoint.", *[PARTLY_WRITTEN] * self.touched])
-            )
+        if (problem := self.attempt(progress)) is not None:
+            raise problem.error("Use an earlier checkpoint.", *[PARTLY_WRITTEN] * self.touched)
         return self
 
     def _plan_it(self) -> None:
-        checkpoint = self._open_ours() if has_manifest(self._path) else self._open_stock()
+        layout = detect(self._path)
+        self._manifest = layout.manifest
+        checkpoint = self._open_third_party(layout) if self._manifest is None else self._open_ours(self._manifest)
         self._plan = plan = Plan(
             round_robin.with_true_order(checkpoint), Placement(None), self._files, strict=self._strict
         )
@@ -120,8 +119,7 @@ class Load:
         may_hold_masters = self._to_train and self._manifest is not None and entry in self._manifest.places
         return self._whole or may_hold_masters or entry in (*self._state, *self._implied, *self._beside, *OWN_ENTRIES)
 
-    def _open_ours(self) -> Checkpoint:
-        self._manifest = manifest = read_manifest(self._path)
+    def _open_ours(self, manifest: Manifest) -> Checkpoint:
         view = View(self._ranks.rank, own_entries=True, checkers=self._ranks.count)
         checkpoint = self._files.enter_context(open_checkpoint(self._path, wanted=self._is_wanted, view=view))
         if manifest.ranks != self._ranks.count:
@@ -140,20 +138,19 @@ class Load:
             self._warnings.append(f"it holds {some_of(unused)}, which the state lacks, so that is not restored.")
         return checkpoint
 
-    def _open_stock(self) -> Checkpoint:
-        refuse_engines_own(self._path)
-        members = training_members(self._path, need_weights=False)
-        rng = random_states.entry_of(members, self._ranks.rank, self._ranks.count)
+    def _open_third_party(self, layout: Layout) -> Checkpoint:
+        refuse_sharded_pickles(layout.listing)
+        view, rng = View(to_resume=True), random_states.entry_of(layout.files, self._ranks.rank, self._ranks.count)
         checkpoint = self._files.enter_context(
-            open_checkpoint(self._path, wanted=lambda entry: entry == rng or self._is_wanted(entry), view=STOCK_VIEW)
+            open_checkpoint(self._path, wanted=lambda entry: entry == rng or self._is_wanted(entry), view=view)
         )
         self._own = {}
         if rng is None:
             self._warnings.append(f"it has no random state for rank {self._ranks.rank}, so the resume is not exact.")
         else:
             node = checkpoint.structure.by_label(checkpoint.root)[rng]
-            self.stock_random_state = build(checkpoint, {rng: node}, Placement("cpu"))[rng]
-            self._own[RNG] = random_states.from_stock(self.stock_random_state, local_device())
+            self.framework_random_state = build(checkpoint, {rng: node}, Placement("cpu"))[rng]
+            self._own[RNG] = random_states.from_stock(self.framework_random_state, local_device())
         return checkpoint
 
     def _allow_other_rank_count(self, manifest: Manifest) -> None:
@@ -173,7 +170,8 @@ class Load:
 
     def _read(self) -> None:
         if self._whole and self._manifest is not None and self._ranks.rank == 0:
-            check_side_files(self._path, self._manifest)
+            for name in self._manifest.side_files:
+                check_file(self._plan.checkpoint.name, self._manifest, name)
         self._plan.read(check_the_rest=self._whole)
 
     def _finish(self) -> None:
@@ -207,11 +205,16 @@ class Load:
             GlobalRandomState().load_state_dict(self._own[RNG])
 
 
-def _damage_found_by(phase: Callable[[], None]) -> str | None:
+def first_of(problems: list[Any]) -> Problem | None:
+    """Of those that the ranks have exchanged, which come back as lists."""
+    return next((Problem(*fields) for fields in problems if fields), None)
+
+
+def _damage_found_by(phase: Callable[[], None]) -> Problem | None:
     try:
         phase()
     except CorruptCheckpointError as error:
-        return reason_of(error)
+        return error.problem
     return None
 
 

@@ -13,9 +13,7 @@ from safeckpt.core.parallel.modules import engines_in
 from safeckpt.core.parallel.optimizers import bare, is_optimizer
 from safeckpt.core.state_index import StateIndex
 from safeckpt.errors import some_of
-from safeckpt.format.index import ADAPTER_WEIGHTS, WEIGHT_NAMES
 from safeckpt.format.manifest import OWN_ENTRIES
-from safeckpt.storage import fs
 
 MODEL = "model"
 SAME_AS_RANK_0 = object()
@@ -30,8 +28,6 @@ class SaveRequest:
     """What a save is given."""
 
     state: Mapping[str, Any]
-    masks: Sequence[Tensor] = ()
-    """The parameters that may hold -inf."""
     beside: Mapping[str, nn.Module] = field(default_factory=dict)
     """Modules that are saved in some other way, or the wrappers of those in the state."""
     weights_folder: str = ""
@@ -40,6 +36,8 @@ class SaveRequest:
     """Those of the files already in the staging folder that no resume reads."""
     with_base: bool = False
     """Whether a PEFT model is saved whole, and not as its adapter."""
+    masks: Sequence[Tensor] = ()
+    """The parameters that may hold -inf. The run fills this in."""
 
 
 def check_state(state: Any) -> None:
@@ -56,10 +54,6 @@ def refuse_stand_ins(state: Mapping[str, Any]) -> None:
             raise TypeError(f"state[{key!r}] is a DataLoader, which has no state. Wrap it in safeckpt.ResumableLoader.")
         if type(value) is dict and any(value.keys() >= keys for keys in _TELLTALE_KEYS):
             raise TypeError(f"state[{key!r}] is the result of state_dict(). Pass the object itself, to restore it.")
-
-
-def holds_weights(folder: str) -> bool:
-    return any(name in WEIGHT_NAMES or name.endswith(ADAPTER_WEIGHTS) for name in fs.files_in(folder))
 
 
 def implied_by_engines(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,92 +1,130 @@
-"""Loading the checkpoint that all ranks can use."""
+"""Settling on the checkpoint that all ranks can use."""
 
-import os
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
+from safeckpt.distributed.collective import on_each
+from safeckpt.distributed.rank_groups import RankGroups
 from safeckpt.distributed.ranks import Ranks
-from safeckpt.errors import CheckpointError, CorruptCheckpointError, some_of
-from safeckpt.layouts.check import evident_fault
-from safeckpt.layouts.native import current, has_manifest
+from safeckpt.errors import CheckpointError, Problem, some_of
+from safeckpt.layouts.base import ALL, Depth, Layout, Purpose, Scope
+from safeckpt.layouts.check import first_problem, require_valid
+from safeckpt.layouts.detect import detect
+from safeckpt.layouts.framework import refuse_sharded_pickles
 from safeckpt.restore.postcheck import PARTLY_WRITTEN
-from safeckpt.runs.run_dir import RunFolder
-from safeckpt.runs.selection import none_usable, thorough_fault, warn_of_fallback
+from safeckpt.runs.run_dir import RunDir
+from safeckpt.runs.selection import probe_files, select
 from safeckpt.storage import fs
-from safeckpt.training.loading import CALL, Load
+from safeckpt.tensorio import in_flight
+from safeckpt.training.loading import CALL, Load, first_of
+
+_CHOICE = "the choice of a checkpoint"
+
+
+def choose(run_dir: RunDir, groups: RankGroups, progress: bool | None) -> tuple[int, Layout] | None:
+    """The newest checkpoint that is valid on every node, with its step. Nothing is loaded or changed."""
+    ranks, own = groups.ranks, dict[int, str]()
+    # Where all see one folder, each reads its share of the files.
+    share = ALL if groups.each_node else slice(ranks.rank, None, ranks.count)
+
+    def candidates() -> dict[int, str]:
+        nonlocal own
+        in_flight.wait_for(run_dir.root)
+        own = on_each(ranks, _CHOICE, run_dir.checkpoints)
+        steps = set[int]().union(*ranks.exchange(_CHOICE, list(own)))
+        return {step: own.get(step) or run_dir.path(step) for step in sorted(steps, reverse=True)}
+
+    def probe_own(step: int, path: str) -> Problem | None:
+        if step not in own:
+            return Problem("missing-file", path, f"rank {ranks.rank} does not see it. Copy it to that rank's node.")
+        return probe_files(step, path, progress, share) if groups.checks_files or not groups.each_node else None
+
+    selection = select(
+        run_dir.root, candidates, lambda *each: first_of(ranks.run_on_all(_CHOICE, lambda: probe_own(*each)))
+    )
+    if ranks.rank == 0:
+        selection.warn_of_skipped()
+    return (chosen[0], loadable(chosen[1])) if (chosen := selection.insist()) else None
+
+
+def admit(path: str, groups: RankGroups) -> Layout:
+    """For a checkpoint that the user has named: check what loading its entries will not."""
+
+    def check() -> int | None:
+        in_flight.wait_for(path)
+        fs.listdir(path)  # the system's own error, if it is no folder
+        require_valid(path, Scope(Depth.SIDE_FILES if groups.checks_files else Depth.SIZES, Purpose.LOAD))
+        return manifest.step if (manifest := detect(path).manifest) else None
+
+    if len(steps := set(groups.ranks.run_on_all(_CHOICE, check))) > 1:
+        raise CheckpointError(
+            f"the ranks were given different checkpoints, of steps {sorted(steps, key=str)}. Give all the same one, or "
+            "let the framework pick the newest.",
+            path=path,
+        )
+    return loadable(path)
+
+
+def loadable(path: str) -> Layout:
+    """So that a framework hears of what cannot be loaded before it begins to."""
+    if not (layout := detect(path)).has_manifest:
+        refuse_sharded_pickles(layout.listing)
+    return layout
 
 
 class Resume:
-    def __init__(self, run: RunFolder, state: Mapping[str, Any], ranks: Ranks, progress: bool | None) -> None:
-        self._run = run
+    """Checks each candidate by loading it, so that a valid one is read once. The folder must be locked."""
+
+    def __init__(self, run_dir: RunDir, state: Mapping[str, Any], ranks: Ranks, progress: bool | None) -> None:
+        self._run_dir = run_dir
         self._state = state
         self._ranks = ranks
         self._progress = progress
         self._touched = False
+        root = run_dir.root
+        names = ranks.run_on_first(CALL, lambda: [(n, fs.relative(p, root)) for n, p in run_dir.checkpoints().items()])
+        self._paths: dict[int, str] = {step: fs.join(root, name) for step, name in names}
 
     def newest(self) -> int | None:
-        """Load the newest sound checkpoint, and return its step. None if there is no checkpoint at all."""
-        faults: dict[int, str] = {}
-        for step in self._steps():
-            if (fault := self._attempt(step, must_be_finite=True)) is None:
-                self._ranks.run_on_first(CALL, partial(self._set_aside, faults, step))
-                return step
-            faults[step] = fault
-        if faults:
-            # They stay where they are, so that the next launch does not take the root for an empty one.
-            raise none_usable(self._run.root, faults, *[PARTLY_WRITTEN] * self._touched)
-        return None
+        """Load the newest valid checkpoint, and return its step. None if there is no checkpoint at all."""
+        selection = select(self._run_dir.root, lambda: self._paths, lambda n, _: self._attempt(n, Purpose.RESUME))
+        # If none is valid they stay where they are, so that the next launch does not take the folder for a new run's.
+        if (chosen := selection.insist(*[PARTLY_WRITTEN] * self._touched, by_hand="resume(step=...)")) is None:
+            return None
+
+        def quarantine() -> None:
+            move = self._run_dir.committer.quarantine
+            selection.warn_of_skipped({step: move(step, self._paths[step]) for step in selection.skipped})
+
+        self._ranks.run_on_first(CALL, quarantine)
+        return chosen[0]
 
     def exactly(self, step: int) -> int:
-        if step not in (steps := self._steps()):
-            held = f"steps {some_of(steps, 10)}" if steps else "no checkpoint"
-            raise CheckpointError(f"{self._run.path(step)} does not exist. {self._run.root} holds {held}.")
-        if (fault := self._attempt(step, must_be_finite=False)) is not None:
-            notes = [
-                fault,
-                "Without step=, resume() takes the newest sound checkpoint.",
-                *[PARTLY_WRITTEN] * self._touched,
-            ]
-            raise CorruptCheckpointError(" ".join(notes))
+        if step not in self._paths:
+            held = f"steps {some_of(self._paths, 10)}" if self._paths else "no checkpoint"
+            raise CheckpointError(f"{self._run_dir.path(step)} does not exist. {self._run_dir.root} holds {held}.")
+        if (problem := self._attempt(step, Purpose.LOAD)) is not None:
+            way_on = "Without step=, resume() takes the newest valid checkpoint."
+            raise problem.error(way_on, *[PARTLY_WRITTEN] * self._touched)
         return step
 
-    def _steps(self) -> list[int]:
-        names = self._ranks.run_on_first(
-            CALL, lambda: [(n, os.path.basename(p)) for n, p in self._run.checkpoints().items()]
-        )
-        self._paths = {step: fs.join(self._run.root, name) for step, name in names}
-        return list(self._paths)
-
-    def _set_aside(self, faults: Mapping[int, str], step: int) -> None:
-        if faults:
-            moved = {
-                bad: f"{fault} It is now {self._run.set_aside(bad, self._paths[bad])}." for bad, fault in faults.items()
-            }
-            warn_of_fallback(moved, step, self._paths[step])
-
-    def _attempt(self, step: int, *, must_be_finite: bool) -> str | None:
-        """Load one checkpoint, or say why it is unsound. Any other failure is raised on all ranks."""
-        path = current(self._paths[step])
-        fault: str | None = self._ranks.run_on_first(
-            CALL,
-            lambda: (
-                evident_fault(path, step, must_be_finite=must_be_finite)
-                if has_manifest(path)
-                else thorough_fault(path, step)
-            ),
-        )
-        if fault is not None:
-            return fault
-        load = Load(path, self._state, self._ranks, whole=True, was_touched=self._touched)
+    def _attempt(self, step: int, purpose: Purpose) -> Problem | None:
+        """Load one checkpoint, or say why it is not valid. Any other failure is raised on all ranks."""
+        layout = detect(path := self._paths[step])
+        # Only a manifest tells of NaN without a look at the values.
+        scope = Scope(Depth.SIZES if layout.has_manifest else Depth.BYTES, purpose, step)
+        if problem := first_of([self._ranks.run_on_first(CALL, lambda: first_problem(path, scope))]):
+            return problem
+        load = Load(layout.folder, self._state, self._ranks, whole=True, was_touched=self._touched)
         try:
-            fault = load.attempt(self._progress)
+            problem = load.attempt(self._progress)
         except CheckpointError as error:
             if not self._touched or load.touched:
                 raise
-            note = f"A newer checkpoint turned out to be damaged while it was being loaded. {PARTLY_WRITTEN}"
-            raise type(error)(f"{error}\n  {note}") from error
+            note = "A newer checkpoint turned out to be damaged while it was being loaded."
+            raise error.with_note(f"{note} {PARTLY_WRITTEN}") from error
         self._touched |= load.touched
-        if fault is None:
+        if problem is None:
             load.ready_for_training()
             load.restore_random_state()  # last, since a load hook may draw from it
-        return fault
+        return problem

@@ -8,8 +8,9 @@ from datetime import datetime, timezone
 from functools import partial
 from typing import Any
 
+from safeckpt.commit.protocol import Staged, commit
 from safeckpt.distributed.ranks import Ranks
-from safeckpt.errors import CheckpointError, some_of
+from safeckpt.errors import some_of
 from safeckpt.format.finite import FiniteWatch
 from safeckpt.format.header import Draft
 from safeckpt.format.manifest import (
@@ -22,13 +23,13 @@ from safeckpt.format.manifest import (
     checksum_of,
 )
 from safeckpt.format.shard_map import dump_shard_map
-from safeckpt.layouts.native import UNFINISHED, checksum_of_file
-from safeckpt.runs.base import Folder
+from safeckpt.layouts.native import checksum_of_file
+from safeckpt.runs.base import SaveDir
 from safeckpt.runs.retention import Retention
 from safeckpt.runtime import progress
 from safeckpt.storage import fs
 from safeckpt.storage.common.interface import naming
-from safeckpt.storage.common.names import TEMPORARY_FILE
+from safeckpt.storage.common.names import TEMPORARY_FILE, UNFINISHED
 from safeckpt.storage.common.retrying import retrying
 from safeckpt.tensorio.write.flat_file import draft_of, write_values
 from safeckpt.training.entries import TensorFile
@@ -40,17 +41,17 @@ _MOST_NON_FINITE = 10
 
 
 @dataclass
-class Commit:
+class WriteJob:
     """One save, from its plan on. It touches no live state unless the plan holds some."""
 
-    run: Folder
+    folder: SaveDir
     retention: Retention
     ranks: Ranks
     step: int
     staged: str
     metrics: Mapping[str, float]
     then: Callable[[], None]
-    """For the first rank of each site, once all is done."""
+    """For the first rank of each node, once all is done."""
     plan: SavePlan
 
     def __call__(self) -> None:
@@ -60,14 +61,14 @@ class Commit:
             self.ranks.run_on_first(call, lambda: self._commit(reports))
         except BaseException:
             # A rank that is out of reach may still be writing, to a folder that must keep its mark.
-            if self.ranks.leads and (self.run.renames or self.ranks.is_connected):
-                tidy(self.run)
+            if self.ranks.leads and (not self.folder.committer.writes_in_place or self.ranks.is_connected):
+                self.folder.clean_up()
             raise
         # Where each node has a copy, none removes the one before until all have this one.
         self.ranks.run_on_first(call, self._finish)
 
     def _finish(self) -> None:
-        tidy(self.run, self.retention)
+        self.folder.clean_up(self.retention)
         self.then()
 
     def _path(self, name: str = "") -> str:
@@ -99,7 +100,7 @@ class Commit:
             write_values(sink, draft, file.flat.values, watch)
 
     def _naming(self, name: str = "") -> Any:
-        return naming(fs.join(self.run.path(self.step), name).rstrip(os.sep), saving=True)
+        return naming(fs.join(self.folder.path(self.step), name).rstrip(os.sep), saving=True)
 
     def _write_bytes(self, name: str, content: bytes) -> None:
         with self._naming(name):
@@ -119,8 +120,8 @@ class Commit:
                     yield name, File(fs.size_of(path) or 0, checksum_of_file(path), role)
 
     def _commit(self, reports: list[dict[str, Any]]) -> None:
-        path, site, earlier = self.run.path(self.step), self.ranks.node_ranks, self.run.manifest_of(self.step)
-        files = {name: File(*facts) for rank in site for name, facts in reports[rank]["files"].items()}
+        path, here, earlier = self.folder.path(self.step), self.ranks.node_ranks, self.folder.manifest_of(self.step)
+        files = {name: File(*facts) for rank in here for name, facts in reports[rank]["files"].items()}
         manifest = Manifest(
             step=self.step,
             ranks=self.ranks.count,
@@ -129,7 +130,7 @@ class Commit:
             non_finite=list({name: None for report in reports for name in report["non_finite"]})[:_MOST_NON_FINITE],
             entries=self.plan.entries,
             files=files | dict(self._attached(files)),
-            site=site if len(site) < self.ranks.count else None,
+            site=here if len(here) < self.ranks.count else None,
             places={entry: name for entry, (name, _) in self.plan.places.items()},
         )
         examples = some_of(manifest.non_finite, 3)
@@ -137,19 +138,7 @@ class Commit:
             logger.warning("%s is not replaced: parameters such as %s are now NaN or infinite.", path, examples)
             return
         with self._naming():
-            self.run.commit(self.staged, self.step, manifest)
+            commit(self.folder.committer, Staged.of(self.staged, manifest))
         logger.info("Saved %s.", path)
         if manifest.non_finite:
-            logger.warning("%s has NaN or infinite parameters, such as %s. A resume will pass over it.", path, examples)
-
-
-def tidy(run: Folder, retention: Retention | None = None) -> None:
-    """A failure here loses nothing, so it neither stops training nor hides the failure before it."""
-    try:
-        if retention is not None:
-            run.retire(retention)
-        elif fs.is_folder(run.root):  # the old checkpoint goes only once the new one's name is safe
-            fs.sync_folder(run.root)
-        run.sweep()
-    except (OSError, CheckpointError) as error:
-        logger.warning("Could not remove old checkpoints from %s: %s", run.root, error)
+            logger.warning("%s has NaN or infinite parameters, such as %s. A resume will skip it.", path, examples)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import safeckpt
-from safeckpt.training.writing import Commit
+from safeckpt.training.writing import WriteJob
 from tests.support.compare import assert_same
 from tests.support.files import flip, full_disk
 from tests.support.models import tiny
@@ -112,8 +112,8 @@ def test_the_last_finite_checkpoint_stays(tmp_path):
 @pytest.mark.parametrize("kind", MODELS)
 @pytest.mark.parametrize(("limit", "background", "kept"), [(2, False, [8, 18]), (3, True, [8, 16, 18]), (1, True, [8])])
 def test_the_best_model_is_kept_and_loaded(tmp_path, monkeypatch, kind, limit, background, kept):
-    commit, at = Commit.__call__, {}
-    monkeypatch.setattr(Commit, "__call__", lambda self: (time.sleep(0.1 * background), commit(self)))
+    commit, at = WriteJob.__call__, {}
+    monkeypatch.setattr(WriteJob, "__call__", lambda self: (time.sleep(0.1 * background), commit(self)))
     note = on("on_step_end", lambda step: at.update({step: weights(made)}))
     settings = {"compute_metrics": scores(5, 1), "callbacks": [note], "background": background}
     made = trainer(tmp_path, MODELS[kind], save_total_limit=limit, **settings | BEST)

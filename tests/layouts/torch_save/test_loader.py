@@ -187,5 +187,5 @@ def test_torch_load_is_restricted_but_for_trusted_pickles():
         path.name: re.findall(r"^[^\"#\n]*torch\.load\((.*)", path.read_text(), re.MULTILINE)
         for path in (ROOT / "src").rglob("*.py")
     }
-    assert sorted(name for name, found in calls.items() if found) == ["pickles.py", "trusted.py"]
-    assert all("weights_only=True" in call for call in calls["pickles.py"])
+    assert sorted(name for name, found in calls.items() if found) == ["loader.py", "trusted.py"]
+    assert all("weights_only=True" in call for call in calls["loader.py"])

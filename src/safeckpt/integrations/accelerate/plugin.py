@@ -18,13 +18,13 @@ from safeckpt.core.parallel.wrappers import unwrap
 from safeckpt.diagnostics.during_training import Announcer
 from safeckpt.diagnostics.memory import Setup
 from safeckpt.distributed.collective import index_if_distributed
-from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT, RankGroups, checked_timeout
+from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT
 from safeckpt.errors import CheckpointError, some_of
 from safeckpt.integrations.accelerate import registries
 from safeckpt.integrations.accelerate.states import States
 from safeckpt.pretrained.adapters import has_adapters
 from safeckpt.storage.locations import StorageOptions
-from safeckpt.training.mirror import Mirror
+from safeckpt.training.run import RunOptions
 
 
 class SafeCheckpointPlugin:
@@ -48,10 +48,7 @@ class SafeCheckpointPlugin:
         mirror: str | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        self._mirror = None if mirror is None else Mirror(mirror, storage_options)
-        self._background = background
-        self._timeout = checked_timeout(timeout)
-        self._progress = progress
+        self._options = RunOptions.checked(background, timeout, progress, mirror, storage_options)
         self._attached: list[_Attached] = []
 
     def attach(self, accelerator: Accelerator) -> "SafeCheckpointPlugin":
@@ -59,18 +56,15 @@ class SafeCheckpointPlugin:
         registries.check(accelerator)
         if isinstance(getattr(vars(accelerator).get("save_state"), "__self__", None), _Attached):
             raise CheckpointError("This Accelerator has a SafeCheckpointPlugin already. Detach that one first.")
-        each_node = accelerator.project_configuration.save_on_each_node
-        groups = RankGroups(self._timeout, alone=accelerator.num_processes == 1, each_node=each_node)
-        states = States(accelerator, groups, background=self._background, progress=self._progress, mirror=self._mirror)
-        self._attached.append(_Attached(accelerator, states, self._progress, self._timeout))
+        self._attached.append(_Attached(accelerator, self._options))
         return self
 
     def wait(self) -> None:
         """Wait until a background save is committed and mirrored, and raise its failure if it is not."""
         for attached in self._attached:
             attached.states.wait()
-        if self._mirror is not None:
-            self._mirror.wait()
+        if self._options.mirror is not None:
+            self._options.mirror.wait()
 
     def detach(self, accelerator: Accelerator | None = None) -> None:
         """Wait, and give the Accelerator its own methods back."""
@@ -82,10 +76,10 @@ class SafeCheckpointPlugin:
 class _Attached:
     """Each public method has the signature of the Accelerator's own."""
 
-    def __init__(self, accelerator: Any, states: States, progress: bool | None, timeout: timedelta) -> None:
+    def __init__(self, accelerator: Any, options: RunOptions) -> None:
         self.accelerator = accelerator
-        self.states = states
-        self._options: dict[str, Any] = {"progress": progress, "timeout": timeout}
+        self.states = States(accelerator, options)
+        self._options: dict[str, Any] = {"progress": options.progress, "timeout": options.timeout}
         self._announcer = Announcer()
         self._backward_passes = 0
         self._before = {name: vars(accelerator)[name] for name in registries.METHODS if name in vars(accelerator)}

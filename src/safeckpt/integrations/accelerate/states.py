@@ -4,33 +4,29 @@ import logging
 import os
 import re
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from safeckpt.core.parallel.modules import is_sharded
-from safeckpt.core.state_index import StateIndex
 from safeckpt.distributed.buckets import wrapper_of
-from safeckpt.distributed.rank_groups import RankGroups
 from safeckpt.errors import MismatchError, some_of
 from safeckpt.format.manifest import SECOND_PLACE
 from safeckpt.integrations.accelerate import registries
 from safeckpt.integrations.accelerate.hooks import after_hooks
 from safeckpt.integrations.accelerate.loaders import STEM, Loaders
 from safeckpt.integrations.accelerate.participation import Participation
-from safeckpt.runs.base import Folder
-from safeckpt.runs.named_dir import SingleFolder
+from safeckpt.layouts.base import Layout
+from safeckpt.layouts.huggingface import holds_weights
+from safeckpt.runs.base import SaveDir
+from safeckpt.runs.named_dir import NamedDir
 from safeckpt.runs.retention import Retention
-from safeckpt.runs.run_dir import RunFolder
+from safeckpt.runs.run_dir import RunDir
 from safeckpt.storage import fs
 from safeckpt.storage.locations import on_disk
-from safeckpt.training import choosing
 from safeckpt.training.dry_run import DryRun, refuse_layouts
-from safeckpt.training.loading import Load
-from safeckpt.training.mirror import USE_A_MIRROR, Mirror
-from safeckpt.training.request import MODEL, SaveRequest, holds_weights, implied_by_engines
-from safeckpt.training.run import Run
-from safeckpt.training.save_plan import check_savable
+from safeckpt.training.mirror import USE_A_MIRROR
+from safeckpt.training.request import MODEL, SaveRequest, implied_by_engines
+from safeckpt.training.run import Run, RunOptions
 
 logger = logging.getLogger("safeckpt")
 
@@ -38,91 +34,70 @@ _OWN = "accelerator"
 
 
 class States:
-    def __init__(
-        self, accelerator: Any, groups: RankGroups, *, background: bool, progress: bool | None, mirror: Mirror | None
-    ) -> None:
-        self._mirror = mirror
-        self._accelerator = accelerator
-        self._groups = groups
-        self._background = background
-        self._progress = progress
+    def __init__(self, accelerator: Any, options: RunOptions) -> None:
+        self._accelerator, settings = accelerator, accelerator.project_configuration
+        self._run = Run(options, alone=accelerator.num_processes == 1, each_node=settings.save_on_each_node)
         self.loaders = Loaders(accelerator)
-        self._run: Run | None = None
-        self._masks: list[Any] | None = None
-        self._dry_run: DryRun | None = None
-        self._went_back_to: int | None = None
-        self._participation = Participation(groups)
-        self._mentioned_gradients = self._has_loaded = False
-        if mirror is not None and accelerator.project_configuration.automatic_checkpoint_naming:
-            fetch = partial(mirror.fetch_newest, self._automatic_folder())
-            groups.ranks.run_on_all("the fetch from the mirror", fetch if groups.checks_files else bool)
-        elif mirror is not None and groups.ranks.rank == 0 and (held := fs.names_in(mirror.root)):
+        self._participation = Participation(self._run.groups)
+        self._mentioned_gradients = False
+        if (mirror := options.mirror) is not None and settings.automatic_checkpoint_naming:
+            self._run.fetch_newest(self._automatic_folder())
+        elif mirror is not None and self._run.ranks.rank == 0 and (held := fs.names_in(mirror.root)):
             logger.warning(
                 "%s holds %s. load_state fetches the one of the name that it is given.", mirror.root, some_of(held)
             )
+
+    @property
+    def _is_new(self) -> bool:
+        return not self._run.is_open and not self._run.has_restored
 
     def begin_training(self) -> None:
         """Refuse now what no save could hold."""
         state = registries.all_but_models_and_loaders(self._accelerator)
         refuse_layouts(state, registries.numbered(MODEL, registries.models(self._accelerator)))
-        if self._masks is None and not self._has_loaded:  # nothing has been saved yet
-            self._dry_run = DryRun(state)
+        if self._is_new:
+            self._run.dry_run = DryRun(state)
 
     def wait(self) -> None:
-        run, self._run = self._run, None
-        if run is not None:
-            try:
-                run.wait()
-            finally:
-                run.release()
+        try:
+            self._run.wait()
+        finally:
+            self._run.unlock()
 
     def close(self) -> None:
         try:
             self.wait()
-            if self._mirror is not None:
-                self._mirror.close()
-                self._mirror.wait()
         finally:
             self.loaders.stop()
-            self._groups.close()
+            self._run.close()
+        if self._run.options.mirror is not None:
+            self._run.options.mirror.wait()
 
-    def _automatic_folder(self) -> RunFolder:
+    def _automatic_folder(self) -> RunDir:
         project = os.path.abspath(_local(self._accelerator.project_dir))
         root = os.path.join(project, "checkpoints")
-        # Stock code takes every name in the root for a checkpoint, so our own files go beside it where they can.
+        # Accelerate takes every name in the root for a checkpoint, so our own files go beside it where they can.
         beside = root if os.path.ismount(real := os.path.realpath(root)) else os.path.dirname(real)
-        return RunFolder(root, "checkpoint_", framework_folder=beside)
+        return RunDir(root, "checkpoint_", framework_folder=beside)
 
     def save(self, output_dir: Any) -> Path:
         self.wait()
         settings = self._accelerator.project_configuration
-        folder: Folder
+        folder: SaveDir
         if settings.automatic_checkpoint_naming:
             # One that has loaded alone has counted on alone.
-            settings.iteration = max(self._groups.ranks.exchange("save_state()", settings.iteration))
+            settings.iteration = max(self._run.ranks.exchange("save_state()", settings.iteration))
             folder, step = self._automatic_folder(), settings.iteration
             path, limit = os.path.join(settings.project_dir, "checkpoints", f"checkpoint_{step}"), settings.total_limit
         elif output_dir is None:
             raise ValueError("Pass save_state a folder, or set automatic_checkpoint_naming in a ProjectConfiguration.")
         else:
-            folder, path, limit = SingleFolder(_local(output_dir)), output_dir, None
+            folder, path, limit = NamedDir(_local(output_dir)), output_dir, None
             step = int(number[0]) if (number := re.search(r"\d+$", folder.root)) else 0
-        groups = (
-            self._groups
-            if isinstance(folder, RunFolder) or self._needs_all()
-            else self._participation.to_save(_local(path))
-        )
-        if groups is not None:
-            if isinstance(folder, RunFolder) and self._went_back_to is None:
-                groups.ranks.run_on_first("save_state()", lambda: _refuse_taken(folder, step))
-            if self._mirror is not None and isinstance(folder, SingleFolder):
-                check = partial(self._mirror.check_named, folder, has_loaded=self._has_loaded)
-                groups.ranks.run_on_all("save_state()", bool if groups.ranks.rank else check)
-            self._save(
-                Run(folder, groups, self._progress, self._mirror),
-                step,
-                Retention(None if limit is None else max(1, limit)),
-            )
+        is_collective = isinstance(folder, RunDir) or self._needs_all()
+        if groups := self._run.groups if is_collective else self._participation.to_save(_local(path)):
+            with self._run.among(groups):
+                self._save(folder, step, Retention(None if limit is None else max(1, limit)))
         settings.iteration += 1
         return Path(path)
 
@@ -130,42 +105,42 @@ class States:
         accelerator = self._accelerator
         return registries.has_engine(accelerator) or any(map(is_sharded, registries.models(accelerator)))
 
-    def _save(self, run: Run, step: int, retention: Retention) -> None:
+    def _save(self, folder: SaveDir, step: int, retention: Retention) -> None:
+        """The folder is locked only for as long as the save takes, since the next may go to another."""
         accelerator, models = self._accelerator, registries.numbered(MODEL, registries.models(self._accelerator))
-        run.went_back_to, self._run = self._went_back_to, run
-        is_first = self._masks is None
-        if self._masks is None:
-            self._masks = StateIndex(models).masks()
+        run, is_first = self._run, self._is_new
+        if not isinstance(folder, RunDir):
+            run.with_mirror(lambda mirror: mirror.check_named(folder, has_loaded=run.has_restored))
+        elif run.went_back_to is None:
+            run.ranks.run_on_first("save_state()", lambda: _refuse_taken(folder, step))
+        run.note_masks(models)
+        run.open(folder)
         if accelerator.step % accelerator.gradient_accumulation_steps and not self._mentioned_gradients:
             self._mentioned_gradients = True
             logger.warning("Accumulated gradients are not saved. Call save_state only if accelerator.sync_gradients.")
         try:
-            with run.staged(step) as staged:
-                self._went_back_to = None
+            with run.saving(step) as staged:
                 weights = after_hooks(accelerator, run.ranks, models, staged)
                 state = weights | registries.all_but_models_and_loaders(accelerator) | self.loaders.by_entry()
                 state[_OWN] = {"step": accelerator.step}
                 is_taken = run.ranks.run_on_first("save_state()", lambda: holds_weights(staged))
-                request = SaveRequest(
-                    state, self._masks, _wrapped(models.values()), SECOND_PLACE if is_taken else "", with_base=True
-                )
-                if is_first and not self._has_loaded:
-                    dry_run, self._dry_run = self._dry_run or DryRun(state), None
-                    check_savable(request, dry_run, run.ranks, "save_state()")
-                run.commit(request, retention, {}, in_background=self._background)
+                request = SaveRequest(state, _wrapped(models.values()), SECOND_PLACE * is_taken, with_base=True)
+                if is_first:
+                    run.dry_run = run.dry_run or DryRun(state)
+                    run.look_ahead(request, "save_state()")
+                run.commit(request, retention)
         finally:
-            if not run.is_saving:
-                self.wait()
-        run.release()  # once the save in flight has ended
+            run.unlock()
 
     def load(self, input_dir: Any, *, strict: bool) -> None:
         self.wait()
-        accelerator = self._accelerator
-        groups = (
-            self._groups if input_dir is None or self._needs_all() else self._participation.to_load(_local(input_dir))
-        )
-        path = self._choose(input_dir, groups)
-        entries, models = choosing.entries_of(path), registries.models(accelerator)
+        is_collective = input_dir is None or self._needs_all()
+        with self._run.among(self._run.groups if is_collective else self._participation.to_load(_local(input_dir))):
+            self._load(self._choose(input_dir), strict)
+
+    def _load(self, checkpoint: Layout, strict: bool) -> None:
+        accelerator, run, path, entries = self._accelerator, self._run, checkpoint.folder, list(checkpoint.files)
+        models = registries.models(accelerator)
         state = registries.all_but_models_and_loaders(accelerator)
         saved, registered = ([key for key in keys if key.startswith(registries.CUSTOM)] for keys in (entries, state))
         if len(saved) != len(registered):
@@ -179,7 +154,7 @@ class States:
             for hook in registries.load_hooks(accelerator):
                 hook([] if registries.has_engine(accelerator) else left, path)
 
-        groups.ranks.run_on_all("load_state()", call_hooks)
+        run.ranks.run_on_all("load_state()", call_hooks)
         was_hooked = len(left) < len(models)
         state |= registries.numbered(MODEL, left)
         known = {*state, *implied_by_engines(state)}
@@ -190,7 +165,7 @@ class States:
         # Loaders are told apart only by their order, which in another script, as for evaluation, means nothing.
         if unused:
             unused, trackers = unused + [key for key in entries if key.startswith(STEM)], {}
-        if unused and groups.ranks.rank == 0:
+        if unused and run.ranks.rank == 0:
             logger.warning("%s: %s have no counterpart here, and are not restored.", path, some_of(unused))
         for key, tracker in trackers.items():
             if key in entries:
@@ -200,48 +175,38 @@ class States:
         state |= {_OWN: None} if _OWN in entries else {}
         # After a hook has taken some, the numbers of the rest no longer say which model is which.
         beside = _wrapped(models) if not left or len(left) == len(models) else {}
-        load = Load(path, state, groups.ranks, beside=beside, strict=strict, was_touched=was_hooked).insist(
-            self._progress
-        )
+        load = run.restore(path, state, beside=beside, strict=strict, was_touched=was_hooked)
         for key, tracker in trackers.items():
             if (own_state := state.get(key.replace(STEM, "dl_state_dict"))) is not None:
                 tracker.loader.load_state_dict(own_state)
-        accelerator.step = (state.get(_OWN) or load.stock_random_state).get("step", accelerator.step)
+        accelerator.step = (state.get(_OWN) or load.framework_random_state).get("step", accelerator.step)
         self.loaders.watch_for_skipping()
         load.ready_for_training()
         load.restore_random_state()
-        self._has_loaded = True
 
-    def _choose(self, input_dir: Any, groups: RankGroups) -> str:
-        settings = self._accelerator.project_configuration
+    def _choose(self, input_dir: Any) -> Layout:
+        run, settings = self._run, self._accelerator.project_configuration
         if input_dir is not None:
             name = _local(input_dir)
-            if self._mirror is not None:
-                groups.ranks.run_on_all(
-                    "load_state()", partial(self._mirror.fetch_named, name) if groups.checks_files else bool
-                )
+            run.with_mirror(lambda mirror: mirror.fetch_named(name), on_each_node=True)
             if not os.path.isdir(name):
                 raise ValueError(f"Tried to find {name} but folder does not exist")
-            path = choosing.admit(name, groups)
+            checkpoint = run.admit(name)
         elif not settings.automatic_checkpoint_naming:
             raise ValueError("No input_dir provided and automatic checkpoint naming is disabled.")
-        elif found := choosing.newest_for_all(self._automatic_folder(), self._groups, self._progress):
-            self._went_back_to, path = found
+        elif found := run.choose(self._automatic_folder()):
+            run.went_back_to, checkpoint = found
         else:
             raise FileNotFoundError(
                 f"{self._automatic_folder().root} holds no checkpoint. To load only if there is one, ask "
                 "safeckpt.latest first."
             )
-        if settings.automatic_checkpoint_naming:
-            self._count_on(path, groups)
-        return path
-
-    def _count_on(self, path: str, groups: RankGroups) -> None:
-        folder, settings = self._automatic_folder(), self._accelerator.project_configuration
-        held = folder.checkpoints() if os.path.isdir(folder.root) else {}
-        is_own = any(os.path.realpath(place) == os.path.realpath(path) for place in held.values())
-        newest = max(groups.ranks.exchange("load_state()", max(held) if is_own else -1))
-        settings.iteration = max(settings.iteration, newest + 1)
+        if settings.automatic_checkpoint_naming:  # count on from the newest
+            held = self._automatic_folder().checkpoints()
+            is_own = any(os.path.realpath(path) == os.path.realpath(checkpoint.path) for path in held.values())
+            newest = max(run.ranks.exchange("load_state()", max(held) if is_own else -1))
+            settings.iteration = max(settings.iteration, newest + 1)
+        return checkpoint
 
 
 def _local(folder: Any) -> str:
@@ -256,9 +221,8 @@ def _wrapped(models: Iterable[Any]) -> dict[str, Any]:
     return registries.numbered(MODEL, map(wrapper_of, models))
 
 
-def _refuse_taken(folder: RunFolder, step: int) -> None:
-    held = folder.checkpoints() if os.path.isdir(folder.root) else {}
-    if later := [path for other, path in held.items() if other >= step]:
+def _refuse_taken(folder: RunDir, step: int) -> None:
+    if later := list(folder.checkpoints(above=step - 1).values()):
         raise ValueError(
             f"Checkpoint directory {later[0]} already exists. Call load_state() to go on from there, or choose "
             "another project_dir."

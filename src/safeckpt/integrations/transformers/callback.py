@@ -5,13 +5,12 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT, checked_timeout
+from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT
 from safeckpt.errors import CheckpointError
 from safeckpt.integrations.callers import callers
 from safeckpt.integrations.transformers import layer
-from safeckpt.integrations.transformers.checkpointing import Options
 from safeckpt.storage.locations import StorageOptions
-from safeckpt.training.mirror import Mirror
+from safeckpt.training.run import RunOptions
 
 
 class SafeCheckpointCallback(TrainerCallback):
@@ -35,8 +34,7 @@ class SafeCheckpointCallback(TrainerCallback):
         mirror: str | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        copies = None if mirror is None else Mirror(mirror, storage_options)
-        self._options = Options(background, checked_timeout(timeout), progress, copies)
+        self._options = RunOptions.checked(background, timeout, progress, mirror, storage_options)
 
     def attach(self, trainer: Trainer) -> "SafeCheckpointCallback":
         """For a Trainer that is built already. Only that one is changed."""

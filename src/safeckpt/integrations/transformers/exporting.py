@@ -14,12 +14,13 @@ from safeckpt.api.saving import save_exports
 from safeckpt.core.parallel.wrappers import unwrap
 from safeckpt.format.index import CONFIGS, WEIGHT_NAMES
 from safeckpt.format.keys import SECRET
-from safeckpt.layouts.native import has_manifest, read_manifest
+from safeckpt.layouts.detect import detect
+from safeckpt.layouts.huggingface import holds_weights
 from safeckpt.pretrained import adapters
 from safeckpt.pretrained.export import exports_of
 from safeckpt.storage import fs
 from safeckpt.storage.common.names import SCRATCH
-from safeckpt.training.request import MODEL, holds_weights
+from safeckpt.training.request import MODEL
 
 ARGUMENTS = "training_args.json"
 SHARD_SIZE = "50GB"  # as in transformers 5
@@ -38,7 +39,7 @@ def has_own_format(trainer: Any) -> bool:
 def save_model(trainer: Any, folder: str, state: dict[str, Any] | None, timeout: timedelta) -> None:
     """On the ranks that save. If the weights are sharded and no `state` is given, on every rank."""
     if not has_own_format(trainer):
-        original = not has_manifest(folder)
+        original = not detect(folder).has_manifest
         save_exports(
             trainer.model if state is None else None,
             lambda: exports_of(trainer.model, state, original_format=original),
@@ -54,7 +55,7 @@ def save_model(trainer: Any, folder: str, state: dict[str, Any] | None, timeout:
             model: Any = unwrap(trainer.model)
             model.save_pretrained(scratch, state_dict=None if state is None else dict(state), max_shard_size="1000GB")
         describe(trainer, scratch)
-        committed = read_manifest(folder).files if has_manifest(folder) else {}
+        committed = manifest.files if (manifest := detect(folder).manifest) else {}
         _copy(scratch, [name for name in fs.files_in(scratch) if name not in committed], folder)
 
 
@@ -95,7 +96,7 @@ def push_checkpoint(trainer: Any, folder: str) -> None:
     if hasattr(trainer.callback_handler, "on_push_begin"):
         trainer.callback_handler.on_push_begin(args, trainer.state, trainer.control)
     _copy(folder, [name for name in fs.files_in(folder) if name in (*WEIGHT_NAMES, *CONFIGS)], args.output_dir)
-    if has_manifest(folder) and MODEL in read_manifest(folder).places and not holds_weights(folder):
+    if (manifest := detect(folder).manifest) and MODEL in manifest.places and not holds_weights(folder):
         convert(folder, args.output_dir, entry=MODEL, max_shard_size=SHARD_SIZE)
     describe(trainer, args.output_dir)
     stock: Any = transformers.trainer

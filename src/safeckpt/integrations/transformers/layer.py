@@ -17,7 +17,8 @@ from transformers.utils.import_utils import is_sagemaker_mp_enabled, is_torch_xl
 from safeckpt.errors import CheckpointError
 from safeckpt.integrations.needs import check_fit
 from safeckpt.integrations.transformers import exporting, sharding
-from safeckpt.integrations.transformers.checkpointing import Checkpointing, Options
+from safeckpt.integrations.transformers.checkpointing import Checkpointing
+from safeckpt.training.run import RunOptions
 
 _Stock: Any = Trainer
 
@@ -48,7 +49,7 @@ METHODS = {
 
 
 class Layer(_Stock):  # type: ignore[misc]
-    _safeckpt_options: Options
+    _safeckpt_options: RunOptions
     _safeckpt_at_work: Checkpointing | None = None
     control: Any
 
@@ -232,7 +233,7 @@ def _layered(cls: type) -> type:
     return type(cls)(cls.__name__, (Layer,) if cls is Trainer else (cls, Layer), namespace)
 
 
-def install(trainer: Any, options: Options) -> None:
+def install(trainer: Any, options: RunOptions) -> None:
     check_fit(Trainer, METHODS, "", "transformers", "4.57 or 5.27")
     check_fit(
         transformers.trainer, {sharding.LOADER: "deepspeed_engine checkpoint_path"}, "", "transformers", "4.57 or 5.27"

@@ -9,10 +9,10 @@ from transformers.trainer_callback import ExportableState
 from safeckpt.api.saving import save_exports
 from safeckpt.format.manifest import SECOND_PLACE
 from safeckpt.integrations.transformers import exporting
-from safeckpt.layouts.framework import GUARD_FILES, TRAINER_STATE
+from safeckpt.layouts.huggingface import holds_weights
+from safeckpt.layouts.trainer import GUARD_FILES, TRAINER_STATE
 from safeckpt.pretrained.export import exports_of
 from safeckpt.storage import fs
-from safeckpt.training.request import holds_weights
 
 # A stock Trainer that finds neither file goes on with a fresh optimizer. No pickle starts with "#".
 _GUARD_TEXT = """\

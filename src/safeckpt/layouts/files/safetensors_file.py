@@ -1,11 +1,15 @@
-"""Safetensors files that hold nothing but named tensors."""
+"""Safetensors files: ours, which hold a tree, and others, which hold nothing but named tensors."""
 
 from safeckpt.format.tree import Tree, flat_tree
-from safeckpt.tensorio.read.checkpoint import Checkpoint, SafetensorsPart
+from safeckpt.tensorio.read.checkpoint import Checkpoint, SafetensorsPart, stored_tree
+from safeckpt.tensorio.read.rank_shards import OUTLINE, refuse_outline
 
 
 def checkpoint_of(part: SafetensorsPart) -> Checkpoint:
-    """A foreign file, or one of our shards on its own."""
+    if OUTLINE in part.header.own:
+        return Checkpoint(part.name, "safeckpt", [part], refuse_outline)
+    if part.header.own and "shard" not in part.header.own:
+        return Checkpoint(part.name, "safeckpt", [part], stored_tree, part.header.metadata)
     indices = {entry.name: index for index, entry in enumerate(part.entries)}
     metadata = part.header.metadata
     # safetensors' save_model notes each name that it drops as `dropped: kept`.

@@ -1,5 +1,8 @@
-"""What can be wrong with a stock checkpoint's weights while every byte is as it was written. No torch."""
+"""What can be wrong with a checkpoint's weights while every byte is as it was written. No torch."""
 
+from collections.abc import Iterator
+
+from safeckpt.errors import Problem, some_of
 from safeckpt.format.entries import HOST, Entry
 from safeckpt.format.keys import WEIGHT, WRAPPER_NAMES
 from safeckpt.tensorio.read.checkpoint import Checkpoint, OnDamage
@@ -37,3 +40,17 @@ def wrapper_prefixes(keys: list[str]) -> list[str]:
     if paths and all([part for part in path if part not in WRAPPER_NAMES][:1] == ["module"] for path in paths):
         found.add("module")
     return [f"{name}." for name in sorted(found)]
+
+
+def no_optimizer(path: str) -> Problem:
+    return Problem(
+        "no-optimizer", path, "it has no optimizer state, so training cannot go on as it was.", is_warning=True
+    )
+
+
+def warnings_of_state(checkpoint: Checkpoint, path: str) -> Iterator[Problem]:
+    structure = checkpoint.structure
+    if not structure.holds_optimizer_state(checkpoint.root):
+        yield no_optimizer(path)
+    if prefixes := wrapper_prefixes(list(structure.by_label(structure.by_label(checkpoint.root).get("model")))):
+        yield Problem("wrapper-prefix", path, f"its keys have the wrapper prefix {some_of(prefixes)}.", is_warning=True)

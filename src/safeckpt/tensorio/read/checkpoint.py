@@ -13,6 +13,7 @@ from safeckpt.errors import RESTORE, CorruptCheckpointError, MismatchError
 from safeckpt.format import json_text
 from safeckpt.format.entries import HOST, Entry
 from safeckpt.format.header import read_header
+from safeckpt.format.manifest import Manifest
 from safeckpt.format.structure import Structure
 from safeckpt.format.tree import Node, Tree, tag_of
 from safeckpt.runtime import progress
@@ -95,6 +96,7 @@ class Checkpoint:
     """Where its configs would be."""
     has_entry_files: bool = False
     """Whether it is a training checkpoint, ours or not, whose entries are files of their own."""
+    manifest: Manifest | None = None
     lent: Mapping[int, Any] = field(default_factory=dict)
     """For a dry run, live tensors that stand for entries, so that nothing is copied."""
     relocated: dict[int, Fill] = field(default_factory=dict)

@@ -1,0 +1,127 @@
+"""What a layout is, and what a check or a load may ask of one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from enum import Enum, auto
+from functools import cached_property
+from typing import NamedTuple
+
+from safeckpt.errors import Problem
+from safeckpt.format.manifest import Manifest
+from safeckpt.layouts.files.opener import Opener, Wanted
+from safeckpt.storage import fs
+from safeckpt.tensorio.read.checkpoint import Checkpoint
+
+ALL = slice(None)
+
+
+class Depth(Enum):
+    SIZES = auto()
+    SIDE_FILES = auto()
+    """The sizes, and every byte of the files that loading the entries would not read."""
+    HEADERS = auto()
+    BYTES = auto()
+
+
+class Purpose(Enum):
+    VERIFY = auto()
+    """Is every file as it was written? An edited config is a problem, and NaN is not."""
+    LOAD = auto()
+    """The user has named it: has it all that a resume needs? Neither an edited config nor NaN is a problem."""
+    RESUME = auto()
+    """May it be chosen unasked? Then it must also be finite, and complete enough to resume exactly."""
+
+
+class Scope(NamedTuple):
+    depth: Depth
+    purpose: Purpose
+    step: int | None = None
+    """The one that the folder's name claims."""
+    share: slice = ALL
+    """Of the files, where ranks divide the reading."""
+    warnings: bool = False
+
+    def if_renamed(self, path: str, step: int) -> Iterator[Problem]:
+        if self.step not in (None, step):
+            yield Problem("renamed", path, f"it holds step {step}, so it was renamed.")
+
+
+class View(NamedTuple):
+    """Which of a training checkpoint's files to see."""
+
+    rank: int = 0
+    own_entries: bool = False
+    """Whether to see what safeckpt saved beside the user's state, such as the RNG."""
+    to_resume: bool = False
+    """Whether a framework's state files count even without weights, or beside weights that safeckpt wrote."""
+    checkers: int = 1
+    """The number of ranks that divide among them the shards which are only to be checked."""
+
+    @property
+    def share(self) -> slice:
+        return slice(self.rank % self.checkers, None, self.checkers)
+
+
+class Listing:
+    """A folder, listed at most once however many layouts look at it."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    @cached_property
+    def names(self) -> list[str]:
+        return sorted(fs.listdir(self.path))
+
+
+class Layout(ABC):
+    """One path, seen as one kind of checkpoint. `detect` tries each kind in turn."""
+
+    has_manifest = False
+
+    def __init__(self, listing: Listing) -> None:
+        self.listing = listing
+        self.path = listing.path
+
+    @abstractmethod
+    def matches(self) -> bool: ...
+
+    @abstractmethod
+    def open(self, opener: Opener, wanted: Wanted | None, view: View) -> Checkpoint: ...
+
+    @abstractmethod
+    def problems(self, scope: Scope) -> Iterator[Problem]:
+        """Cheapest first. It may also raise one, as a `CorruptCheckpointError`. Callers use `check`."""
+
+    def warnings(self, scope: Scope) -> Iterator[Problem]:
+        """What `doctor` says of a checkpoint that is valid."""
+        return iter(())
+
+    @property
+    def folder(self) -> str:
+        """Where its files are whole."""
+        return self.path
+
+    @property
+    def manifest(self) -> Manifest | None:
+        """Raises if there is one, and it is damaged."""
+        return None
+
+    @property
+    def files(self) -> dict[str, str]:
+        """For each top-level key that is a file of its own, as in a training checkpoint, that file."""
+        return {}
+
+    @property
+    def is_training(self) -> bool:
+        """Whether it is a training checkpoint, valid or not."""
+        return False
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether it has the file that is written last in a training checkpoint."""
+        return False
+
+    @property
+    def has_checkpoint_files(self) -> bool:
+        """As opposed to only what was put there to go with a checkpoint, such as a tokenizer."""
+        return True
