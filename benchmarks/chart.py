@@ -1,4 +1,4 @@
-"""The README's chart: python -m benchmarks.chart TIMES.json docs/benchmark.svg."""
+"""The chart in docs/benchmarks.md: python -m benchmarks.chart TIMES.json docs/benchmark.svg."""
 
 import json
 import statistics

@@ -80,6 +80,10 @@ class Problem(NamedTuple):
         return CorruptCheckpointError(self.reason, path=self.path, advice=advice, code=self.code)
 
 
+def damaged(path: object, reason: str, code: str = "corrupt") -> CorruptCheckpointError:
+    return CorruptCheckpointError(reason, path=path, advice=RESTORE, code=code)
+
+
 def some_of(names: Collection[object], most: int = 5) -> str:
     """The first few of `names`, quoted for a message."""
     shown = ", ".join(map(repr, islice(names, most)))

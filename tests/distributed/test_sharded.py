@@ -120,7 +120,7 @@ def test_looking_at_pieces(checkpoint):
     assert str(checkpoint / "state/model.pieces-1.safetensors") in summary.files
     assert list(safeckpt.load(checkpoint, keys="model.gate", mmap=True)["model"]) == ["gate.weight", "gate.bias"]
     assert "model.mlp.0.weight[6:12,0:7]" in stock_tensors(checkpoint / "state/model.pieces-1.safetensors")
-    with pytest.raises(safeckpt.CheckpointError, match=r"only the outline.*Pass the checkpoint's folder"):
+    with pytest.raises(safeckpt.CheckpointError, match=r"only the skeleton.*Pass the checkpoint's folder"):
         safeckpt.load(checkpoint / "state/model.outline.safetensors")
     code = "import sys, safeckpt; assert safeckpt.verify(sys.argv[1]).ok and 'torch' not in sys.modules"
     run(python(code, checkpoint))

@@ -86,7 +86,7 @@ def begin_run(top):
 
 def save_as_adapters_do(folder, value):
     """With a file of a hook's beside the entries."""
-    with Run(RunOptions.checked(False, DEFAULT_TIMEOUT, None)) as run:
+    with Run(RunOptions(False, DEFAULT_TIMEOUT, None)) as run:
         run.open(folder)
         with run.saving(value) as staged:
             Path(staged, "note").write_text(str(value))

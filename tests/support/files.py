@@ -1,4 +1,4 @@
-"""Looking inside files and forging them, written from docs/format.md and not from the source."""
+"""Looking inside files and forging them, written from docs/reference/format.md and not from the source."""
 
 import errno
 import json

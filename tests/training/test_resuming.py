@@ -203,7 +203,7 @@ def test_a_step_picked_by_hand_never_falls_back(tmp_path):
 
 def test_forgetting_to_resume_destroys_nothing(tmp_path):
     save_steps(tmp_path, [1, 2])
-    refusal = pytest.raises(safeckpt.CheckpointError, match=r"checkpoint-2 is further on. Call resume")
+    refusal = pytest.raises(safeckpt.CheckpointError, match=r"checkpoint-2 has a higher step. Call resume")
     with safeckpt.Checkpointer(tmp_path, small_state(), keep_last=1) as ckpt, refusal:
         ckpt.save(1)
     assert resumed(tmp_path, step=1) == (1, 1)

@@ -1,7 +1,6 @@
 """`convert`."""
 
 import json
-import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -27,14 +26,13 @@ from safeckpt.layouts.opening import open_checkpoint, ready_to_read, under
 from safeckpt.restore import round_robin
 from safeckpt.restore.locating import Subtree
 from safeckpt.restore.masters import with_masters
+from safeckpt.runtime.log import logger
 from safeckpt.runtime.progress import shown
 from safeckpt.storage import fs
 from safeckpt.storage.locations import PathOrFile, StorageOptions, on_disk, path_of, resolve
 from safeckpt.tensorio import in_flight
 from safeckpt.tensorio.read.checkpoint import Checkpoint
 from safeckpt.tensorio.write.flat_file import store_file
-
-logger = logging.getLogger("safeckpt")
 
 # What PEFT and diffusers look for.
 _OTHER_STEMS = ("adapter_model", "diffusion_pytorch_model")
@@ -79,7 +77,9 @@ def convert(
     src, dst = resolve(src, storage_options), resolve(dst, storage_options)
     prefixes = [strip_prefix] if isinstance(strip_prefix, str) else list(strip_prefix)
     if layout == "stock":
-        source, target = (on_disk(each, "Stock code reads only those, so copy it first.") for each in (src, dst))
+        source, target = (
+            on_disk(each, "A Trainer or Accelerate reads only those, so copy it first.") for each in (src, dst)
+        )
         if prefixes or (entry, dtype, max_shard_size, metadata) != (None,) * 4:
             raise ValueError("layout='stock' takes the paths of two folders, and no other option.")
         in_flight.wait_for(source)

@@ -31,7 +31,7 @@ class TensorInfo:
 @dataclass(frozen=True)
 class Summary:
     format: str
-    """`safeckpt`, `safetensors`, `torch.save`, or `training folder` for a stock Trainer's or Accelerate's."""
+    """`safeckpt`, `safetensors`, `torch.save`, or `training folder` for a plain Trainer's or Accelerate's."""
     files: dict[str, int]
     """The size of each file."""
     checksummed: bool

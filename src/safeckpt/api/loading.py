@@ -1,6 +1,5 @@
 """`load` and `load_into`."""
 
-import logging
 import re
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
@@ -12,8 +11,7 @@ from torch import nn
 from safeckpt.core import containers
 from safeckpt.core.rebuild import Rebuilder
 from safeckpt.core.tensors.devices import MapLocation, Placement, rank_and_count
-from safeckpt.distributed.collective import index_if_distributed, joined_ranks, on_each
-from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT
+from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT, index_if_distributed, joined_ranks, on_each
 from safeckpt.errors import CorruptCheckpointError, some_of
 from safeckpt.layouts.base import View
 from safeckpt.layouts.files.opener import Wanted
@@ -23,12 +21,11 @@ from safeckpt.restore.locating import Subtree
 from safeckpt.restore.modules import fit_of
 from safeckpt.restore.plan import LoadReport, Plan
 from safeckpt.restore.targets import can_be_filled, plan_target
+from safeckpt.runtime.log import logger
 from safeckpt.runtime.progress import shown
 from safeckpt.storage.locations import PathOrFile, StorageOptions, resolve, retrying_paths
 from safeckpt.tensorio.read.checkpoint import Checkpoint
 from safeckpt.tensorio.read.materialize import read_values
-
-logger = logging.getLogger("safeckpt")
 
 _UNPICKLER_ARGUMENTS = ("encoding", "errors", "fix_imports", "buffers")
 

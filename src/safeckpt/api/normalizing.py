@@ -14,12 +14,11 @@ from safeckpt.core import internals
 from safeckpt.core.capture import state_of, with_stand_ins
 from safeckpt.core.kinds import tensors
 from safeckpt.core.kinds.base import Refusal
-from safeckpt.core.parallel import placeholders
+from safeckpt.core.parallel.placeholders import check_placeholders, check_whole, may_be_placeholder
 from safeckpt.core.parallel.wrappers import prefix_stripper, renamed, unwrap
 from safeckpt.core.sharing import overlap, storage_key, view_key
-from safeckpt.distributed.collective import index_if_distributed, joined_ranks, on_each
 from safeckpt.distributed.gathering import whole_state
-from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT
+from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT, index_if_distributed, joined_ranks, on_each
 from safeckpt.errors import some_of
 
 
@@ -77,15 +76,13 @@ def _weights(source: Any, timeout: float | timedelta) -> dict[str, tuple[Tensor,
         try:
             if not isinstance(value, Tensor):
                 raise Refusal(f"normalize takes only tensors, and it is a {type(value).__name__}. Use safeckpt.save")
-            placeholders.check_whole(value)
+            check_whole(value)
             tensor = value.detach()
             weights[name] = tensor, storage_key(tensor) if tensors.is_plain(tensor) else None
         except Refusal as refusal:
             raise refusal.at(name) from None
     if not isinstance(source, nn.Module):
-        placeholders.check_placeholders(
-            [(name, t) for name, (t, _) in weights.items() if placeholders.may_be_placeholder(t)]
-        )
+        check_placeholders([(name, t) for name, (t, _) in weights.items() if may_be_placeholder(t)])
     return weights
 
 

@@ -2,7 +2,6 @@
 
 import errno
 import functools
-import logging
 import os
 import socket
 from collections.abc import Callable, Mapping
@@ -17,20 +16,18 @@ from safeckpt.commit.weights_folder import is_in_checkpoint, store_folder
 from safeckpt.core.flat import Flat
 from safeckpt.core.flatten import every_name, flatten
 from safeckpt.core.state_index import StateIndex
-from safeckpt.distributed.collective import on_each
-from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT
+from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT, all_or_none
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.format.header import checked_metadata
 from safeckpt.format.index import parse_size, split_into_shards
 from safeckpt.pretrained.export import Export, exports_of
+from safeckpt.runtime.log import logger
 from safeckpt.runtime.progress import shown
 from safeckpt.storage import fs
 from safeckpt.storage.common.streams import stream_name
 from safeckpt.storage.locations import PathOrFile, StorageOptions, path_of, resolve
 from safeckpt.tensorio.write import background
 from safeckpt.tensorio.write.flat_file import store_file
-
-logger = logging.getLogger("safeckpt")
 
 _SNAPSHOT = "the snapshot for save_async()"
 _previous: background.Saving | None = None
@@ -69,7 +66,7 @@ def save(
         progress: Whether to show a bar. By default a long save shows one in a terminal, on rank 0.
         storage_options: For the fsspec file system of a URL, such as its credentials.
         timeout: How long a rank waits for the others, in seconds or as a `timedelta`. Every rank must call
-            `save` if `obj` is sharded. Rank 0 then writes the whole tensors, a piece at a time.
+            `save` if `obj` is sharded. Rank 0 then writes the whole tensors, a window at a time.
 
     The other arguments are those of `torch.save`. They have no effect, since no pickle is written.
 
@@ -112,8 +109,8 @@ def save_async(
         prepare = partial(_prepared, obj, place, metadata, max_shard_size, dedupe, durable)
         with job_for(obj, f, timeout, prepare) as job:
             sharers = job.ranks.exchange(_SNAPSHOT, socket.gethostname()).count(socket.gethostname())
-            copies = on_each(job.ranks, _SNAPSHOT, lambda: snapshots.take(job.flats, name, sharers=sharers))
-            if all(job.ranks.exchange(_SNAPSHOT, copies is not None)) and copies is not None:
+            copies = all_or_none(job.ranks, _SNAPSHOT, lambda: snapshots.take(job.flats, name, sharers=sharers))
+            if copies is not None:
                 _previous = background.start(name, partial(_write_and_close, job.write, copies, job.held.pop_all()))
                 return _previous
             with shown("Saving", f, progress):
@@ -147,12 +144,8 @@ def _prepared(
         return [flat], lambda flats: store_file(flats[0], f, checked, durable=durable)
     shard_size = None if max_shard_size is None else parse_size(max_shard_size)
     exports = exports_of(obj)
-    flats = [
-        flatten(
-            e.state, in_full=None if dedupe else e.in_full if dedupe is None else every_name, state_index=state_index
-        )
-        for e in exports
-    ]
+    in_full = [None if dedupe else export.in_full if dedupe is None else every_name for export in exports]
+    flats = [flatten(e.state, in_full=each, state_index=state_index) for e, each in zip(exports, in_full, strict=True)]
     return flats, partial(_write_folder, exports, folder, checked, shard_size, durable)
 
 

@@ -12,9 +12,9 @@ from safeckpt.core.flat import Flat
 from safeckpt.core.parallel.optimizers import flat_shards_among
 from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.devices import rank_and_count
-from safeckpt.distributed.collective import index_if_distributed, joined_ranks, on_each
 from safeckpt.distributed.gathering import Gathering
 from safeckpt.distributed.planner import compare_optimizers
+from safeckpt.distributed.rank_groups import index_if_distributed, joined_ranks, on_each
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.errors import CheckpointError, UnsupportedValueError, some_of
 from safeckpt.runtime.progress import shown

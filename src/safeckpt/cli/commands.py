@@ -23,6 +23,7 @@ from safeckpt.storage.locations import resolve
 
 OK, DAMAGED, COULD_NOT_RUN = 0, 1, 2
 
+_STATUS_IN_JSON = {"valid": "sound"}  # which scripts read
 _HIDDEN = "<hidden>"
 _PLACES = ("path", "paths", "run_dir", "a", "b", "src", "dst")
 
@@ -36,7 +37,8 @@ def _usual_options(command: Callable[..., int]) -> Callable[..., int]:
     def with_places(storage_option: tuple[str, ...], **given: Any) -> int:
         options = dict(map(_parsed, storage_option))
         for name in given.keys() & _PLACES:
-            bound = [_bound(each, options) for each in (given[name] if name == "paths" else [given[name]])]
+            places = given[name] if name == "paths" else [given[name]]
+            bound = [os.path.expanduser(resolve(each, options)) for each in places]
             given[name] = bound if name == "paths" else bound[0]
         return command(**given)
 
@@ -53,10 +55,6 @@ def _parsed(option: str) -> tuple[str, Any]:
         return key, json.loads(value) if value.startswith("{") or key in ("port", "timeout") else value
     except ValueError:
         raise click.UsageError(f"The value of the storage option {key} is not valid JSON.") from None
-
-
-def _bound(place: str, options: dict[str, Any]) -> str:
-    return os.path.expanduser(resolve(place, options))
 
 
 def message_of(error: BaseException) -> str:
@@ -145,9 +143,7 @@ def doctor(run_dir: str, quick: bool, as_json: bool) -> int:
                     {
                         "path": each.path,
                         "number": each.number,
-                        "status": "sound"
-                        if each.status == "valid"
-                        else each.status,  # as scripts have read it since 0.1.0
+                        "status": _STATUS_IN_JSON.get(each.status, each.status),
                         "faults": _as_json(each.problems),
                         "warnings": _as_json(each.warnings),
                     }
@@ -204,7 +200,7 @@ def _existing_folder(path: str) -> str:
 )
 @click.argument("a")
 @click.argument("b")
-@click.option("--entry", metavar="NAME", help="Compare only this part. A checkpoint that lacks it stands for it whole.")
+@click.option("--entry", metavar="NAME", help="Compare only this part, or all of a checkpoint that lacks it.")
 @click.option("--all", "everything", is_flag=True, help="List every difference, and not only the first ten of a kind.")
 @_usual_options
 def diff(a: str, b: str, entry: str | None, everything: bool, as_json: bool) -> int:

@@ -16,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from safeckpt.runtime import progress
+from safeckpt.runtime.log import logger
 
 # Through a pipe, a line is never wrapped or cut, so that grep finds it.
 _ENDLESS = 1 << 20
@@ -115,7 +116,7 @@ def warn(message: object, *_: object, **__: object) -> None:
 
 @contextlib.contextmanager
 def warnings_as_lines() -> Iterator[None]:
-    logger, handler = logging.getLogger("safeckpt"), _Warnings(logging.WARNING)
+    handler = _Warnings(logging.WARNING)
     logger.addHandler(handler)
     try:
         with warnings.catch_warnings():

@@ -125,9 +125,7 @@ def show_run(root: str, report: "RunReport", *, thorough: bool) -> None:
         if thorough and not each.problems and len(told) < len(each.warnings):
             why.append(styled("Some files have no checksums.", "dim"))
         name = os.path.basename(os.path.abspath(each.path))
-        name = (
-            f"(save of {each.number})" if (hidden := HIDDEN_FOLDER.match(name)) and hidden["stage"] == "new" else name
-        )
+        name = f"(save of {each.number})" if HIDDEN_FOLDER.match(name) and each.problems else name
         rows.append([styled(name), styled(each.status, _COLOURS[each.status]), Text(" ").join(why)])
     show_table(rows, stretchy=[2])
     say()

@@ -1,21 +1,21 @@
 """What the committers of training checkpoints share."""
 
 import itertools
-import logging
 import os
-import re
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from typing import Protocol
 
 from safeckpt.commit.protocol import Committer
-from safeckpt.format.manifest import Manifest
+from safeckpt.errors import CheckpointError
+from safeckpt.format.manifest import MANIFEST, Manifest
 from safeckpt.layouts.detect import detect
+from safeckpt.layouts.native import read_manifest
+from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.common.names import HIDDEN_FOLDER, QUARANTINE
 from safeckpt.storage.lock import Lock
-
-logger = logging.getLogger("safeckpt")
 
 
 class Destination(Protocol):
@@ -59,14 +59,31 @@ class FolderCommitter(Committer):
 
     def _evict(self, step: int) -> None:
         path = self.destination.path(step)
-        logger.warning("%s is not a checkpoint of this run, and is now %s.", path, self.quarantine(step, path))
+        logger.warning(
+            "%s is not a checkpoint of this run, and was quarantined in %s.", path, self.quarantine(step, path)
+        )
 
 
 def hidden_in(folder: str) -> Iterator[tuple[str, int, str]]:
     """The stage, the step and the path of each hidden checkpoint."""
-    matches: Iterator[re.Match[str]] = filter(None, map(HIDDEN_FOLDER.fullmatch, fs.names_in(folder)))
+    matches = filter(None, map(HIDDEN_FOLDER.fullmatch, fs.names_in(folder)))
     return ((match["stage"], int(match["step"]), fs.join(folder, match[0])) for match in matches)
 
 
 def holds_only_user_files(path: str) -> bool:
     return not fs.is_link(path) and not detect(path).has_checkpoint_files
+
+
+def move_up(incoming: str, path: str, outdated: Collection[str], place: Callable[[str, str], None]) -> None:
+    """Put the checkpoint that is committed in `incoming` in place of the one around it. Readers prefer it meanwhile."""
+    new = read_manifest(incoming)
+    with suppress(CheckpointError):
+        outdated = {*outdated, *read_manifest(path).files}
+    fs.for_each(fs.remove, [fs.join(path, name) for name in set(outdated) - new.files.keys()])
+    fs.remove(fs.join(path, MANIFEST))
+    for name in new.files:
+        place(fs.join(incoming, name), fs.join(path, name))
+    for name in (*new.folders, ""):
+        fs.sync_folder(fs.join(path, name))
+    place(fs.join(incoming, MANIFEST), fs.join(path, MANIFEST))
+    fs.sync_folder(path)

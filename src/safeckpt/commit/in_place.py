@@ -6,21 +6,19 @@ someone else's.
 """
 
 import json
-import logging
 import shutil
 from collections.abc import Collection, Sequence
 
-from safeckpt.commit.folders import FolderCommitter, hidden_in, holds_only_user_files
+from safeckpt.commit.folders import FolderCommitter, hidden_in, holds_only_user_files, move_up
 from safeckpt.commit.protocol import Staged
-from safeckpt.errors import CheckpointError, some_of
+from safeckpt.errors import some_of
 from safeckpt.format.manifest import MANIFEST, Manifest
 from safeckpt.layouts.framework import outdated_by_a_save
-from safeckpt.layouts.native import is_committed, own_manifest, read_manifest
+from safeckpt.layouts.native import is_committed, own_manifest
+from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.common.names import INCOMING, UNFINISHED
-from safeckpt.storage.local import temp_files
-
-logger = logging.getLogger("safeckpt")
+from safeckpt.storage.local import atomic
 
 
 class InPlaceCommitter(FolderCommitter):
@@ -71,7 +69,7 @@ class InPlaceCommitter(FolderCommitter):
         fs.for_each(self._finish, paths)
         self._touched = set()
         if fs.is_local(destination.root) and not destination.is_named:  # a kill can leave an empty folder, or a trial
-            temp_files.sweep(destination.work_dir)
+            atomic.sweep(destination.work_dir)
             trials = [path for stage, _, path in hidden_in(destination.work_dir) if stage == "old"]
             for path in (*trials, *(path for path in paths if fs.is_folder(path) and not fs.files_in(path))):
                 shutil.rmtree(path, ignore_errors=True)
@@ -104,7 +102,7 @@ def finish(path: str, outdated: Collection[str] = ()) -> None:
         return
     fs.storage_of(path).drop_unfinished(path)
     if is_committed(incoming := fs.join(path, INCOMING)):
-        _copy_up(incoming, path, outdated)
+        move_up(incoming, path, outdated, fs.copy)
     fs.remove(fs.join(incoming, MANIFEST))
     fs.remove_files(incoming, fs.files_in(incoming))
     if not is_committed(path):
@@ -117,19 +115,3 @@ def finish(path: str, outdated: Collection[str] = ()) -> None:
         fs.remove_files(path, left)
         fs.sync_folder(path)
     fs.remove_files(path, [UNFINISHED])
-
-
-def _copy_up(incoming: str, path: str, outdated: Collection[str]) -> None:
-    new = read_manifest(incoming)
-    try:
-        outdated = {*outdated, *read_manifest(path).files}
-    except CheckpointError:
-        outdated = set(outdated)
-    fs.for_each(fs.remove, [fs.join(path, name) for name in outdated - new.files.keys()])
-    fs.remove(fs.join(path, MANIFEST))
-    for name in new.files:
-        fs.copy(fs.join(incoming, name), fs.join(path, name))
-    for name in (*new.folders, ""):
-        fs.sync_folder(fs.join(path, name))
-    fs.copy(fs.join(incoming, MANIFEST), fs.join(path, MANIFEST))
-    fs.sync_folder(path)

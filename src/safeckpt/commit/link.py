@@ -16,7 +16,7 @@ from safeckpt.layouts.framework import outdated_by_a_save
 from safeckpt.layouts.native import own_manifest, read_manifest
 from safeckpt.storage import fs
 from safeckpt.storage.common.names import INCOMING
-from safeckpt.storage.local import temp_files
+from safeckpt.storage.local import atomic
 
 
 class LinkCommitter(RenameCommitter):
@@ -34,7 +34,7 @@ class LinkCommitter(RenameCommitter):
             _move_in(incoming, root)
             os.rename(incoming, self._hidden("old", 0))
             self._sync_move(root)
-        temp_files.sweep(self.destination.work_dir)
+        atomic.sweep(self.destination.work_dir)
         for stage, _, path in hidden_in(self.destination.work_dir):
             if stage != "replaced":
                 shutil.rmtree(path)

@@ -1,6 +1,5 @@
 """Committing by the rename of a folder. It is hidden while it is written or removed, so each visible one is whole."""
 
-import logging
 import os
 import shutil
 from collections.abc import Sequence
@@ -11,12 +10,11 @@ from safeckpt.commit.folders import FolderCommitter, hidden_in, holds_only_user_
 from safeckpt.commit.protocol import Staged
 from safeckpt.format.manifest import MANIFEST, Manifest
 from safeckpt.layouts.native import own_manifest
+from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.common import syscalls
 from safeckpt.storage.common.names import hidden_folder
-from safeckpt.storage.local import temp_files
-
-logger = logging.getLogger("safeckpt")
+from safeckpt.storage.local import atomic
 
 
 class RenameCommitter(FolderCommitter):
@@ -71,7 +69,7 @@ class RenameCommitter(FolderCommitter):
 
     def recover(self) -> None:
         destination = self.destination
-        temp_files.sweep(destination.work_dir)
+        atomic.sweep(destination.work_dir)
         for path in filter(in_place.is_leftover, destination.paths()):  # a store's run may have been copied here
             in_place.finish(path)
         hidden = [found for folder in {destination.root, destination.work_dir} for found in hidden_in(folder)]

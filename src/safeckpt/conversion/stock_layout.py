@@ -1,6 +1,5 @@
 """The way back: a Trainer's or an Accelerator's checkpoint as they write it themselves. The only pickles we write."""
 
-import logging
 import os
 import shutil
 from typing import Any
@@ -33,13 +32,12 @@ from safeckpt.layouts.detect import detect
 from safeckpt.layouts.opening import open_checkpoint
 from safeckpt.layouts.random_states import to_stock
 from safeckpt.layouts.trainer import GUARD_FILES, TRAINER_STATE
-from safeckpt.restore.optimizer_records import recorded_parameters
+from safeckpt.restore.optimizer_fit import recorded_parameters
 from safeckpt.runs.named_dir import NamedDir
+from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.common.interface import naming
 from safeckpt.tensorio.read.materialize import build
-
-logger = logging.getLogger("safeckpt")
 
 
 def write_stock(source: str, target: str) -> None:

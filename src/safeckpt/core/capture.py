@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from safeckpt.core import kinds
+from safeckpt.core.containers import child_path
 from safeckpt.core.kinds import classes, records, registry, standard, tensors
-from safeckpt.core.kinds.base import Blob, Kind, Refusal
+from safeckpt.core.kinds.base import Blob, Kind, Refusal, saving_at
 from safeckpt.core.parallel import dtensors, placeholders
 from safeckpt.core.parallel.modules import for_saving
 from safeckpt.core.parallel.optimizers import is_optimizer
 from safeckpt.core.parallel.wrappers import plain_state_dict
 from safeckpt.core.parameter_names import ParameterNames
-from safeckpt.core.paths import child_path
 from safeckpt.core.sharing import storage_key
 from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.sharded import Sharded
@@ -48,10 +48,8 @@ def state_of(value: Any, path: str = "") -> Any:
     """The state that a module or another stateful object stands for. A sharded module's has stand-ins in it."""
     if not isinstance(value, nn.Module):
         return value.state_dict()
-    try:
+    with saving_at(path):
         module = for_saving(value, gathered_counts=False)
-    except Refusal as refusal:
-        raise refusal.at(path) from None
     placeholders.check_module(module, path)
     state = plain_state_dict(module)
     return state if module is value else with_stand_ins(state, path)
@@ -71,7 +69,6 @@ class Capture:
     def __init__(
         self,
         state: Any,
-        *,
         every_name: bool,
         unpickled: Mapping[int, Callable[[], Any]] | None,
         state_index: StateIndex | None = None,

@@ -17,7 +17,7 @@ from safeckpt.core.kinds.base import Blob, Refusal
 from safeckpt.core.kinds.classes import is_stateful
 from safeckpt.core.parallel import dtensors
 from safeckpt.core.tensors import transfer
-from safeckpt.core.tensors.sharded import Pieces, Sharded
+from safeckpt.core.tensors.sharded import Sharded, Shards
 from safeckpt.format.boxes import whole
 from safeckpt.format.limits import MAX_NESTING
 
@@ -102,8 +102,8 @@ def _parts(value: Any) -> dict[int, Any] | None:
         return None
 
 
-def pieces_of(tensor: Tensor) -> Pieces:
-    return tensor.pieces if isinstance(tensor, Sharded) else [(whole(tensor.shape), tensor)]
+def shards_of(tensor: Tensor) -> Shards:
+    return tensor.shards if isinstance(tensor, Sharded) else [(whole(tensor.shape), tensor)]
 
 
 def _sample(tensor: Tensor) -> Tensor:
@@ -123,12 +123,12 @@ def _hash(parts: list[Tensor], dtype: torch.dtype, *, sampled: bool) -> int:
 
 
 def digest_of(tensor: Tensor) -> Digest:
-    value = _hash([piece for _, piece in pieces_of(tensor)], tensor.dtype, sampled=True)
+    value = _hash([shard for _, shard in shards_of(tensor)], tensor.dtype, sampled=True)
     return Digest(tuple(tensor.shape), tensor.dtype, value, places_of(tensor), writes_to(tensor))
 
 
 def writes_to(tensor: Tensor) -> int:
-    return sum(internals.writes_to(piece) for _, piece in pieces_of(tensor))
+    return sum(internals.writes_to(shard) for _, shard in shards_of(tensor))
 
 
 def _digest_of_array(array: np.ndarray[Any, Any]) -> Digest:
@@ -136,7 +136,7 @@ def _digest_of_array(array: np.ndarray[Any, Any]) -> Digest:
 
 
 def places_of(tensor: Tensor) -> set[Hashable]:
-    return {(each.device, each.data_ptr(), each.shape, each.stride(), each.dtype) for _, each in pieces_of(tensor)}
+    return {(each.device, each.data_ptr(), each.shape, each.stride(), each.dtype) for _, each in shards_of(tensor)}
 
 
 def same(saved: Any, found: Any, *, sampled: bool = False) -> bool:
@@ -164,8 +164,8 @@ def _same_values(saved: Tensor, found: Tensor, sampled: bool) -> bool:
         return True
     if saved.is_complex() and not found.is_complex():
         return False
-    boxes, parts = [box for box, _ in pieces_of(found)], [piece for _, piece in pieces_of(found)]
-    held = dict(pieces_of(saved))
+    boxes, parts = [box for box, _ in shards_of(found)], [shard for _, shard in shards_of(found)]
+    held = dict(shards_of(saved))
     if isinstance(saved, Sharded) and not held.keys() >= set(boxes):
         return False
     expected = [held[box] if box in held else saved.detach()[box.slices] for box in boxes]

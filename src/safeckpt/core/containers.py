@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import enum
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ import numpy as np
 
 from safeckpt.core.kinds import classes, records, registry
 from safeckpt.core.kinds.attributes import attributes_of, instance_dict, set_attribute
+from safeckpt.format.structure import joined, label_of
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 _NEAREST, _NEAREST_IN_ONE = 2000, 100
@@ -119,3 +121,7 @@ def with_only(container: Any, model: Any, items: dict[Any, Any]) -> Any:
     elif isinstance(container, dict):
         container.clear()
     return with_items(container, items)
+
+
+def child_path(path: str, key: object, position: int) -> str:
+    return joined(path, key.name or f"#{position}" if isinstance(key, enum.Enum) else label_of(key, position))

@@ -30,7 +30,7 @@ class Flat:
 
     @property
     def sharded(self) -> list[int]:
-        """The entries of which this rank holds only pieces."""
+        """The entries of which this rank holds only shards."""
         return [index for index, value in enumerate(self.values) if type(value) is Sharded]
 
     def entries_in(self, memories: set[Hashable]) -> set[int]:

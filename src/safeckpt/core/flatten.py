@@ -35,19 +35,9 @@ def flatten(
     `in_full` picks the names that get an entry even where another entry has their values.
     The other arguments are as for `Capture`.
     """
-    with collector.paused(_rows_in(state)):
-        return _flattened(
-            Capture(
-                state, every_name=in_full is not None, unpickled=unpickled, state_index=state_index, as_plain=as_plain
-            ),
-            state,
-            in_full,
-        )
-
-
-def _rows_in(state: Any) -> int:
-    """As far as a glance shows."""
-    return len(state) if isinstance(state, (dict, list)) else 0
+    with collector.paused(len(state) if isinstance(state, (dict, list)) else 0):  # as many as a glance shows
+        capture = Capture(state, in_full is not None, unpickled, state_index, as_plain)
+        return _flattened(capture, state, in_full)
 
 
 def _flattened(capture: Capture, state: Any, in_full: Callable[[str], bool] | None) -> Flat:
@@ -92,11 +82,4 @@ def _borrowing(leaf: Leaf, home: Home, entry: int) -> Node:
         return ["tensor", entry]
     view = leaf.value
     assert isinstance(view, Tensor)
-    return [
-        "view",
-        entry,
-        home.offset,
-        name_of(view.dtype),
-        ["tuple", *view.shape],
-        ["tuple", *view.stride()],
-    ]
+    return ["view", entry, home.offset, name_of(view.dtype), ["tuple", *view.shape], ["tuple", *view.stride()]]

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from safeckpt.core import containers
 from safeckpt.core.comparison import picture, same
+from safeckpt.core.containers import child_path
 from safeckpt.core.kinds import configs, records, tensors
 from safeckpt.core.kinds.attributes import attributes_of, instance_dict, set_attribute
-from safeckpt.core.paths import child_path
 from safeckpt.core.state_index import memory_of
 from safeckpt.format.strides import is_dense
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from safeckpt.core import kinds
+from safeckpt.core.containers import child_path
 from safeckpt.core.kinds.base import Kind, Refusal, described
 from safeckpt.core.kinds.records import check_key
 from safeckpt.core.kinds.torch_values import constant
-from safeckpt.core.paths import child_path
 from safeckpt.core.sharing import view_of
-from safeckpt.errors import RESTORE, CheckpointError, CorruptCheckpointError
+from safeckpt.errors import CheckpointError, damaged
 from safeckpt.format.entries import Entry
 from safeckpt.format.structure import joined
 from safeckpt.format.tree import MAPPINGS, STATEFUL, Node, Tree, tag_of, view_fields
@@ -75,9 +75,7 @@ class Rebuilder:
         except (CheckpointError, MemoryError, torch.OutOfMemoryError, Warning):
             raise
         except Exception as error:  # parts that make no sense fail in as many ways as there are kinds
-            raise CorruptCheckpointError(
-                f"the record of {described(path)} is not valid: {error!r}.", path=self._name, advice=RESTORE
-            ) from error
+            raise damaged(self._name, f"the record of {described(path)} is not valid: {error!r}.") from error
 
     def _referred(self, index: int, path: str) -> Any:
         if index not in self._shared:

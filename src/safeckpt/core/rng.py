@@ -1,6 +1,5 @@
 """This rank's global random state."""
 
-import logging
 from typing import Any
 
 import torch
@@ -8,8 +7,7 @@ import torch
 from safeckpt.core import generators
 from safeckpt.core.kinds.torch_values import as_bytes, as_tensor
 from safeckpt.core.tensors.devices import local_device, local_rank
-
-logger = logging.getLogger("safeckpt")
+from safeckpt.runtime.log import logger
 
 
 def _accelerator() -> tuple[Any, list[torch.device]]:

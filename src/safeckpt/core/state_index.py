@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from safeckpt.core import containers, internals
+from safeckpt.core.containers import child_path
 from safeckpt.core.internals import quantized
-from safeckpt.core.kinds.base import Refusal
+from safeckpt.core.kinds.base import saving_at
 from safeckpt.core.kinds.classes import is_stateful
 from safeckpt.core.parallel import dtensors, redundancy
 from safeckpt.core.parallel.modules import is_sharded, is_sharded_target, plain_model
 from safeckpt.core.parallel.optimizers import OptimizerView, bare, is_optimizer, is_partitioned, parameters_of
 from safeckpt.core.parallel.slots import FlatOptimizer
 from safeckpt.core.parallel.wrappers import unwrap
-from safeckpt.core.paths import child_path
 from safeckpt.core.tensors.sharded import Sharded
 from safeckpt.format.limits import MAX_NESTING
 from safeckpt.format.structure import joined
@@ -114,10 +114,8 @@ class StateIndex:
     def views(self) -> list[OptimizerView]:
         """For a save."""
         for path, optimizer in self.optimizers:
-            try:
+            with saving_at(path):
                 self.view_of(optimizer).check_can_be_divided()
-            except Refusal as refusal:
-                raise refusal.at(path) from None
         return [self.view_of(optimizer) for _, optimizer in self.optimizers]
 
     def uneven_optimizers(self) -> list[FlatOptimizer]:
@@ -171,7 +169,7 @@ class StateIndex:
 def local_parts(tensor: Tensor) -> list[Tensor]:
     """The dense tensors that hold this rank's values of it."""
     if isinstance(tensor, Sharded):
-        return [piece for _, piece in tensor.pieces]
+        return [shard for _, shard in tensor.shards]
     local = dtensors.local_of(tensor) if dtensors.is_dtensor(tensor) else tensor
     return [] if memory_of(local) is None else [local]
 

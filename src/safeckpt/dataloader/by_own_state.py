@@ -1,7 +1,6 @@
 """Reading a loader that has a state of its own, such as torchdata's, and adding the random state that it lacks."""
 
 import copy
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,8 +12,7 @@ from safeckpt.core.kinds.classes import is_stateful
 from safeckpt.dataloader.owned_generators import generators_in
 from safeckpt.dataloader.reading import Reading, drained, is_exactly, with_shielded_workers
 from safeckpt.dataloader.worker_rng import WorkerSide
-
-logger = logging.getLogger("safeckpt")
+from safeckpt.runtime.log import logger
 
 
 class ByOwnState(Reading):

@@ -1,7 +1,6 @@
 """`ResumableLoader`."""
 
 import contextlib
-import logging
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import asdict, dataclass
@@ -17,8 +16,7 @@ from safeckpt.dataloader.by_index import ByIndex
 from safeckpt.dataloader.by_own_state import ByOwnState
 from safeckpt.dataloader.owned_generators import generators_in
 from safeckpt.dataloader.reading import END, Reading, Replay, is_exactly
-
-logger = logging.getLogger("safeckpt")
+from safeckpt.runtime.log import logger
 
 T = TypeVar("T")
 

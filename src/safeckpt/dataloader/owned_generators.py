@@ -25,14 +25,14 @@ def generators_by_path(*roots: Any) -> dict[str, Any]:
     found, queue = {}, deque((str(number), root) for number, root in enumerate(roots))
     seen: set[int] = set()
     while queue and len(seen) < _MOST_OBJECTS:
-        place, value = queue.popleft()
+        path, value = queue.popleft()
         if id(value) not in seen:
             seen.add(id(value))
             if type(value) in TYPES:
-                found[place] = value
+                found[path] = value
             else:
                 parts = enumerate(_parts(value))
-                queue.extend((f"{place}.{n}", part) for n, part in parts if not isinstance(part, _PLAIN))
+                queue.extend((f"{path}.{n}", part) for n, part in parts if not isinstance(part, _PLAIN))
     return found
 
 

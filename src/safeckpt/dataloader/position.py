@@ -1,4 +1,4 @@
-"""What is noted of a pass over a followed loader."""
+"""Where a tracked loader stands. The names of the fields are stored in checkpoints."""
 
 from dataclasses import dataclass, field
 from typing import Any

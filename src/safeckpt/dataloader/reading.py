@@ -1,7 +1,6 @@
 """What a way of reading a loader from any batch on must offer, and the way that suits any loader: replay."""
 
 import copy
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,8 +11,7 @@ from torch.utils.data import DataLoader
 
 from safeckpt.core.generators import GLOBALS, Private
 from safeckpt.dataloader.worker_signals import parent_pipe, shield
-
-logger = logging.getLogger("safeckpt")
+from safeckpt.runtime.log import logger
 
 END = object()
 
@@ -83,7 +81,7 @@ class Replay(Reading):
     def batches(self, seeds: Sequence[int], start: int) -> Iterator[Any]:
         stream = Private(GLOBALS, seeds=seeds)
         if start:
-            logger.info("Loading %d batches again to get back to the loader's place.", start)
+            logger.info("Loading %d batches again to get back to the loader's position.", start)
         with stream:
             batches = iter(self._loader)
             next(islice(batches, start, start), None)

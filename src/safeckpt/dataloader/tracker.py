@@ -5,7 +5,6 @@ it. So this notes the random state as batches are fetched, and a resume fetches 
 """
 
 import copy
-import logging
 from collections.abc import Iterator
 from itertools import chain, islice, repeat, takewhile
 from typing import Any
@@ -22,8 +21,7 @@ from safeckpt.dataloader.clone import LoaderClone
 from safeckpt.dataloader.owned_generators import generators_by_path
 from safeckpt.dataloader.position import FETCHED_AGAIN, LoaderPosition, States
 from safeckpt.dataloader.reading import END, is_exactly
-
-logger = logging.getLogger("safeckpt")
+from safeckpt.runtime.log import logger
 
 
 class Tracker:
@@ -39,7 +37,7 @@ class Tracker:
         self._pending: LoaderPosition | None = None
         self._loaded_own: Any = None
         self._loaded_epoch: int | None = None
-        self._unplaced: States = {}
+        self._unclaimed: States = {}
         """Loaded states of generators that the loader has not made yet."""
         self.taken_since_resume = 0
         self.state_to_return_to: dict[str, Any] | None = None
@@ -83,7 +81,7 @@ class Tracker:
     def _own_generators(self) -> dict[str, Any]:
         base, sampler = self._base, prepared.seedable_sampler(self.loader)
         found = generators_by_path(base.generator, base.sampler, base.batch_sampler, base.collate_fn, base.dataset)
-        return {position: each for position, each in found.items() if sampler is None or each is not sampler.generator}
+        return {name: each for name, each in found.items() if sampler is None or each is not sampler.generator}
 
     def _generators(self) -> dict[str, Any]:
         return {f"global {number}": each for number, each in enumerate(GLOBALS)} | self._own_generators()
@@ -94,17 +92,17 @@ class Tracker:
             with Private(GLOBALS, seeds=range(len(GLOBALS))):  # some are made with the first batch
                 next(self._base_class.__iter__(self._base), None)
             found = self._generators()
-        for position in states.keys() & found.keys():
-            generators.set_states([found[position]], [states[position]])
+        for name in states.keys() & found.keys():
+            generators.set_states([found[name]], [states[name]])
 
     def _iterate(self) -> Iterator[Any]:
         pending, self._pending = self._pending, None
         # A pass that was left is not gone on with unasked, and neither is one whose epoch the user has changed.
         if pending and (not pending.is_open or self._loaded_epoch not in (None, self._epoch())):
             pending = None
-        unplaced, self._unplaced = self._unplaced, {}
+        unclaimed, self._unclaimed = self._unclaimed, {}
         if not pending or pending.exhausted or not pending.last:
-            self._set(unplaced)
+            self._set(unclaimed)
         if not pending or pending.exhausted:
             self._reopen_own_state()
         position, epoch_was_implied = pending or LoaderPosition(), self._loaded_epoch is not None
@@ -209,7 +207,9 @@ class Tracker:
     def _fetch_on(self, position: LoaderPosition) -> Iterator[Any]:
         """The loader's own state is from before the batch that was fetched ahead."""
         if self._base.num_workers:
-            logger.warning("A stateful loader lacks its workers' random state. If they draw, the resume is not exact.")
+            logger.warning(
+                "A stateful loader lacks its workers' random state. If they use it, the resume is not exact."
+            )
         with Private(GLOBALS, seeds=range(len(GLOBALS))):
             batches, is_ahead = self._noted(position), self._base is not self.loader
             self._set(position.before_fetch if is_ahead else {})
@@ -231,15 +231,15 @@ class Tracker:
         return [rank_and_count()[1], length_of(self.loader), length_of(self._base.dataset)]
 
     def state_dict(self) -> dict[str, Any]:
-        places = [position for position in self._positions if position.is_open] or self._positions
-        position = self._pending or (places[-1] if places and places[-1].taken else None)
+        positions = [position for position in self._positions if position.is_open] or self._positions
+        position = self._pending or (positions[-1] if positions and positions[-1].taken else None)
         sampler = prepared.seedable_sampler(self.loader)
         return {
             "place": position and dict(vars(position)),
             "epoch": self._epoch(),
             "shape": self._shape(),
             "seed": None if sampler is None else sampler.initial_seed,
-            "generators": _states_of(self._own_generators()) | self._unplaced,
+            "generators": _states_of(self._own_generators()) | self._unclaimed,
             "workers": copy.copy(self._clone.lasting_workers),
             "has_run": self._has_run,
             "own": self._loaded_own
@@ -258,13 +258,13 @@ class Tracker:
         if state["seed"] is not None and (sampler := prepared.seedable_sampler(self.loader)) is not None:
             sampler.initial_seed = state["seed"]
         known = self._own_generators()
-        self._set({position: each for position, each in state["generators"].items() if position in known})
-        self._unplaced = {position: each for position, each in state["generators"].items() if position not in known}
+        self._set({name: each for name, each in state["generators"].items() if name in known})
+        self._unclaimed = {name: each for name, each in state["generators"].items() if name not in known}
         if state["shape"] != self._shape():
             self._rescale(*state["shape"])
 
     def _rescale(self, ranks: int, length: int | None, rows: int | None) -> None:
-        """Go on as far into the data. Workers start afresh, or two ranks would draw the same numbers."""
+        """Go on as far into the data. Workers start over, or two ranks would draw the same numbers."""
         self._clone.reset()
         self._loaded_own = None
         old, (new_ranks, new_length, new_rows) = self._pending, self._shape()
@@ -289,4 +289,4 @@ def length_of(thing: Any) -> int | None:
 
 
 def _states_of(found: dict[str, Any]) -> States:
-    return {position: generators.state_of(each) for position, each in found.items()}
+    return {name: generators.state_of(each) for name, each in found.items()}

@@ -13,6 +13,7 @@ import threading
 from typing import Any
 
 from safeckpt.core.internals import processes
+from safeckpt.runtime.forks import in_forked_child
 
 STOP_SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
 
@@ -54,12 +55,9 @@ def shield(line: Any, signals: tuple[int, ...] = STOP_SIGNALS) -> None:
         signal.siginterrupt(number, False)
 
 
+@in_forked_child
 def _drop_parents_end() -> None:
     global _ends
     if _ends is not None:
         _ends[1].close()
         _ends = None
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_drop_parents_end)

@@ -1,6 +1,5 @@
 """`diagnose`."""
 
-import logging
 from typing import Any
 
 from torch import nn
@@ -11,8 +10,7 @@ from safeckpt.core.tensors.devices import local_device
 from safeckpt.diagnostics import memory, mistakes
 from safeckpt.diagnostics.activations import measure
 from safeckpt.diagnostics.findings import Finding
-
-logger = logging.getLogger("safeckpt")
+from safeckpt.runtime.log import logger
 
 
 def diagnose(model: nn.Module, batch: Any = None, optimizer: Any = None) -> list[Finding]:

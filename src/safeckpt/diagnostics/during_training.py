@@ -1,7 +1,6 @@
 """Diagnosis in the midst of a framework's training, which it must never hold up or break."""
 
 import json
-import logging
 import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,8 +13,7 @@ from safeckpt.core.tensors.devices import rank_and_count
 from safeckpt.diagnostics import memory, mistakes
 from safeckpt.diagnostics.activations import Measurement, is_out_of_memory, measure
 from safeckpt.diagnostics.findings import Finding
-
-logger = logging.getLogger("safeckpt")
+from safeckpt.runtime.log import logger
 
 _BOARD = "safeckpt/findings"
 _HEARD = "safeckpt/findings-heard"
@@ -44,7 +42,7 @@ class Announcer:
         try:
             findings = list(find())
         except Exception as error:
-            logger.warning("Could not look over the training set-up: %r", error)
+            logger.warning("Could not check the training set-up: %r", error)
             return
         for finding in findings:
             self._tell(finding.code, str(finding))

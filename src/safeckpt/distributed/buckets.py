@@ -5,7 +5,6 @@ differently from the same step of an unbroken run.
 """
 
 import gc
-import logging
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -17,8 +16,7 @@ from safeckpt.core.internals import groups
 from safeckpt.core.parallel.wrappers import unwrap
 from safeckpt.core.tensors.devices import rank_and_count
 from safeckpt.format.structure import joined
-
-logger = logging.getLogger("safeckpt")
+from safeckpt.runtime.log import logger
 
 _wrappers: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]]" = weakref.WeakKeyDictionary()
 _known: "weakref.WeakKeyDictionary[nn.Module, list[str]]" = weakref.WeakKeyDictionary()

@@ -1,7 +1,6 @@
 """Whole tensors on rank 0, a window at a time: it names the bytes that it wants, and those who hold them send them."""
 
 import dataclasses
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -16,20 +15,19 @@ from safeckpt.core.kinds.torch_values import constant
 from safeckpt.core.state_index import StateIndex, memories_of
 from safeckpt.core.tensors import transfer
 from safeckpt.core.tensors.sharded import Sharded
-from safeckpt.distributed.collective import on_each
 from safeckpt.distributed.planner import LocalShards, agree_on_shard_maps
+from safeckpt.distributed.rank_groups import on_each
 from safeckpt.distributed.ranks import Ranks, RanksLostError
 from safeckpt.distributed.replicas import fingerprint
 from safeckpt.errors import some_of
 from safeckpt.format.boxes import Box, boxes_between
 from safeckpt.format.dtypes import DTYPES
 from safeckpt.format.entries import Entry
-from safeckpt.format.shard_map import Layout, piece_name
+from safeckpt.format.shard_map import Layout, shard_name
 from safeckpt.format.tree import flat_tree
+from safeckpt.runtime.log import logger
 from safeckpt.tensorio.blocks import BLOCK
 from safeckpt.tensorio.read.regions import Regions
-
-logger = logging.getLogger("safeckpt")
 
 _DONE = [-1, 0, 0, 0]
 
@@ -45,9 +43,9 @@ class Gathering:
         self._entries = [list(flat.entries) for flat in flats]
         self._placed = [each.placed for each in local_shards]
         self._layouts = [[placed.layout for placed in each.tensors.values()] for each in places]
-        self.held = [each.own_pieces(where, ranks.rank)[0] for each, where in zip(local_shards, places, strict=True)]
+        self.held = [each.own_shards(where, ranks.rank)[0] for each, where in zip(local_shards, places, strict=True)]
         """All that this rank contributes. `run` takes these, or a snapshot of them."""
-        self.held += [each.outline() for each in local_shards if ranks.rank == 0]
+        self.held += [each.skeleton() for each in local_shards if ranks.rank == 0]
         self._mention_differences(local_shards, state_index)
 
     def _mention_differences(self, local_shards: Sequence[LocalShards], state_index: StateIndex) -> None:
@@ -70,7 +68,7 @@ class Gathering:
 
     def run(self, held: Sequence[Flat], use: Callable[[list[Flat]], None]) -> None:
         """`use` gets the whole states on rank 0, with values that are fetched as they are read."""
-        self._pieces = [
+        self._shards = [
             {entry.name: value for entry, value in zip(flat.entries, flat.values, strict=True)}
             for flat in held[: len(self._entries)]
         ]
@@ -78,15 +76,15 @@ class Gathering:
         try:
             self._ranks.run_on_all(self._call, self._serve if self._ranks.rank else partial(self._lead, held, use))
         finally:
-            del self._pieces, self._buffer
+            del self._shards, self._buffer
 
     def _lead(self, held: Sequence[Flat], use: Callable[[list[Flat]], None]) -> None:
         wholes = []
-        for number, outline in enumerate(held[len(self._entries) :]):
-            values = list(outline.values)
+        for number, skeleton in enumerate(held[len(self._entries) :]):
+            values = list(skeleton.values)
             for position, index in enumerate(self._placed[number]):
                 values[index] = partial(self._fetch, number, position)
-            wholes.append(dataclasses.replace(outline, entries=list(self._entries[number]), values=values))
+            wholes.append(dataclasses.replace(skeleton, entries=list(self._entries[number]), values=values))
         try:
             use(wholes)
         except BaseException as error:
@@ -104,18 +102,18 @@ class Gathering:
         entry, layout = self._tensor(number, position)
         for at in range(0, len(out), BLOCK):
             window = out[at : at + BLOCK]
-            targets = list(resharding.targets_by_piece(layout, resharding.regions_of(entry, start + at, window)))
+            targets = list(resharding.targets_by_shard(layout, resharding.regions_of(entry, start + at, window)))
             self._ranks.announce(self._call, [number, position, start + at, len(window)])
             with self._unless_parting():
                 for rank, box, target in targets:
                     self._take(number, entry, rank, box, target)
 
     def _take(self, number: int, entry: Entry, rank: int, box: Box, target: Any) -> None:
-        """Of a piece, the elements that lie in a window follow one another."""
+        """Of a shard, the elements that lie in a window follow one another."""
         first, size = (target.span.start, len(target.span)) if isinstance(target, Regions) else (0, len(target))
         data = self._buffer[:size] if isinstance(target, Regions) else torch.frombuffer(target, dtype=torch.uint8)
         if rank == 0:
-            transfer.gather(self._pieces[number][piece_name(entry.name, box)], first, data.numpy().data)
+            transfer.gather(self._shards[number][shard_name(entry.name, box)], first, data.numpy().data)
         else:
             self._ranks.receive(self._call, data, rank)
         if isinstance(target, Regions):
@@ -130,12 +128,12 @@ class Gathering:
             itemsize = DTYPES[entry.dtype].itemsize
             with self._unless_parting():
                 window = tuple(boxes_between(entry.shape, start // itemsize, (start + size) // itemsize))
-                for piece, found in resharding.overlaps(layout, window).items():
-                    rank, box = layout.pieces[piece]
+                for shard, found in resharding.overlaps(layout, window).items():
+                    rank, box = layout.shards[shard]
                     if rank == self._ranks.rank:
                         data = self._buffer[: sum(each.in_piece.numel for each in found) * itemsize]
                         first = min(each.in_piece.span(box.sizes)[0] for each in found) * itemsize
-                        transfer.gather(self._pieces[number][piece_name(entry.name, box)], first, data.numpy().data)
+                        transfer.gather(self._shards[number][shard_name(entry.name, box)], first, data.numpy().data)
                         self._ranks.send(self._call, data, 0)
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""Agreeing on which rank writes which piece. Each rank reports what it holds, and all work out the same answer."""
+"""Agreeing on which rank writes which shard. Each rank reports what it holds, and all work out the same answer."""
 
 import dataclasses
 from collections import defaultdict
@@ -12,13 +12,13 @@ from torch import Tensor
 from safeckpt.core.flat import Flat
 from safeckpt.core.flatten import flatten
 from safeckpt.core.state_index import StateIndex
-from safeckpt.core.tensors.sharded import Pieces, Sharded, pieces_to_fill
+from safeckpt.core.tensors.sharded import Sharded, Shards, shards_to_fill
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.distributed.replicas import fingerprint
 from safeckpt.errors import UnsupportedValueError, some_of
 from safeckpt.format.boxes import Box, is_tiling
 from safeckpt.format.entries import Entry
-from safeckpt.format.shard_map import Layout, Placed, ShardMap, piece_name
+from safeckpt.format.shard_map import Layout, Placed, ShardMap, shard_name
 from safeckpt.format.tree import flat_tree
 
 Report: TypeAlias = dict[str, Any]
@@ -50,9 +50,9 @@ class LocalShards:
     def _by_name(self, indices: Collection[int]) -> list[int]:
         return sorted(indices, key=lambda index: self.flat.entries[index].name)
 
-    def pieces_of(self, index: int) -> Pieces:
+    def shards_of(self, index: int) -> Shards:
         value = self.flat.values[index]
-        return value.pieces if isinstance(value, Sharded) else pieces_to_fill(value)
+        return value.shards if isinstance(value, Sharded) else shards_to_fill(value)
 
     def listing(self) -> list[str]:
         entries = (self.flat.entries[index] for index in self.compared)
@@ -61,7 +61,7 @@ class LocalShards:
     def report(self) -> Report:
         """Tensors of one shape are mostly cut alike, so each way of cutting is told once."""
         cuts: dict[tuple[Box, ...], int] = {}
-        held = (tuple(box for box, _ in self.pieces_of(index)) for index in self.placed)
+        held = (tuple(box for box, _ in self.shards_of(index)) for index in self.placed)
         return {
             "listing": xxhash.xxh3_64_hexdigest(ascii((self.listing(), len(self.placed))).encode()),
             "cut_of": [cuts.setdefault(boxes, len(cuts)) for boxes in held],
@@ -74,26 +74,26 @@ class LocalShards:
         seat = value.seat if isinstance(value, Sharded) else "" if index in self.doubtful else None
         if seat is None:
             return None
-        pieces = [piece.detach() for _, piece in self.pieces_of(index)]
-        return seat, fingerprint(flatten(pieces, unpickled={}), weights=True)[:12]
+        shards = [shard.detach() for _, shard in self.shards_of(index)]
+        return seat, fingerprint(flatten(shards, unpickled={}), weights=True)[:12]
 
-    def own_pieces(self, places: ShardMap, rank: int) -> tuple[Flat, list[int]]:
-        """The pieces that this rank is to give, and the entry of each."""
-        mine = {layout: {box for holder, box in layout.pieces if holder == rank} for layout in places.layouts}
+    def own_shards(self, places: ShardMap, rank: int) -> tuple[Flat, list[int]]:
+        """The shards that this rank is to give, and the entry of each."""
+        mine = {layout: {box for holder, box in layout.shards if holder == rank} for layout in places.layouts}
         entries: list[Entry] = []
         values: list[Tensor] = []
         origins = []
         for index in sorted(self.placed):
             entry = self.flat.entries[index]
-            for box, piece in self.pieces_of(index):
+            for box, shard in self.shards_of(index):
                 if box in mine[places.tensors[entry.name].layout]:
-                    entries.append(Entry(piece_name(entry.name, box), entry.dtype, box.sizes, device=entry.device))
-                    values.append(piece)
+                    entries.append(Entry(shard_name(entry.name, box), entry.dtype, box.sizes, device=entry.device))
+                    values.append(shard)
                     origins.append(index)
         return Flat(entries, values, flat_tree(len(entries)), {}), origins
 
-    def outline(self) -> Flat:
-        """The state with empty tensors in the place of those that are in pieces."""
+    def skeleton(self) -> Flat:
+        """The state with empty tensors in the place of those that are in shards."""
         entries, values = list(self.flat.entries), list(self.flat.values)
         for index in self.placed:
             entries[index] = dataclasses.replace(entries[index], shape=(0,), strides=None)
@@ -172,6 +172,6 @@ class _Cutting:
 
     def layout(self, turn: int) -> Layout:
         if turn not in self._layouts:
-            pieces = [(ranks[turn % len(ranks)], box) for box, ranks in self._holders.items()]
-            self._layouts[turn] = Layout(self._shape, pieces)
+            shards = [(ranks[turn % len(ranks)], box) for box, ranks in self._holders.items()]
+            self._layouts[turn] = Layout(self._shape, shards)
         return self._layouts[turn]

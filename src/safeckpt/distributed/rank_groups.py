@@ -1,10 +1,13 @@
-"""What a run's ranks talk through, for as long as it lasts."""
+"""The groups that ranks talk through: those of a run, and that of a single call on sharded state."""
 
 import copy
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
+from typing import Any, TypeVar
 
-from safeckpt.core.tensors.devices import local_rank
+from safeckpt.core.state_index import StateIndex
+from safeckpt.core.tensors.devices import has_process_group, local_rank
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.tensorio.write import background
 
@@ -41,3 +44,31 @@ class RankGroups:
     def checks_files(self) -> bool:
         """Whether this rank is the one to check a checkpoint for the others."""
         return self.ranks.rank == 0 or (self.each_node and not local_rank())
+
+
+T = TypeVar("T")
+
+
+def index_if_distributed(state: Any) -> StateIndex:
+    """Without a process group nothing can be partitioned, and the walk is spared."""
+    return StateIndex({"": state} if has_process_group() else {}, may_be_alone=True)
+
+
+@contextmanager
+def joined_ranks(needed: bool, timeout: float | timedelta, call: str) -> Iterator[Ranks]:
+    """All ranks if they are `needed`, and else this one alone."""
+    with closing(Ranks(checked_timeout(timeout), alone=not needed, call=call)) as ranks:
+        yield ranks
+
+
+def on_each(ranks: Ranks, call: str, action: Callable[[], T]) -> T:
+    """This rank's result, which need not be JSON. If `action` raises on one rank, all raise."""
+    results: list[T] = []
+    ranks.run_on_all(call, lambda: results.append(action()))
+    return results[0]
+
+
+def all_or_none(ranks: Ranks, call: str, action: Callable[[], T | None]) -> T | None:
+    """As `on_each`, but None on all ranks if it is on any, so that they all go the same way."""
+    result = on_each(ranks, call, action)
+    return None if any(ranks.exchange(call, result is None or None)) else result

@@ -1,12 +1,10 @@
 """Waiting for every rank to reach a call, before there is any connection that could hang."""
 
-import logging
 import time
 from typing import Any
 
 from safeckpt.errors import some_of
-
-logger = logging.getLogger("safeckpt")
+from safeckpt.runtime.log import logger
 
 _ROUND = "safeckpt/meeting"
 # Long enough for ranks that are only out of step, and far shorter than the watchdog that would end them.

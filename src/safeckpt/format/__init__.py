@@ -1,1 +1,1 @@
-"""What the bytes mean: the header, its records and the checksums. See docs/format.md."""
+"""What the bytes mean: the header, its records and the checksums. See docs/reference/format.md."""

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from safeckpt.errors import RESTORE, CheckpointError, CorruptCheckpointError, UnsupportedValueError
+from safeckpt.errors import RESTORE, CheckpointError, CorruptCheckpointError, UnsupportedValueError, damaged
 from safeckpt.format import dtypes, json_text
 from safeckpt.format.checksums import DIGEST, header_digest
 from safeckpt.format.entries import Entry, data_size, number_chunks, parse_entries, place, records_of
@@ -142,7 +142,7 @@ def read_header(source: Source, *, verify: bool = True) -> Header:
         with collector.paused(len(text) // _BYTES_OF_A_ROW):
             return _checked(source, text, intact=intact, verify=verify)
     except (ValueError, TypeError, LookupError, AttributeError) as error:
-        raise CorruptCheckpointError(f"the header is not valid: {error}.", path=source.name, advice=RESTORE) from error
+        raise damaged(source.name, f"the header is not valid: {error}.") from error
 
 
 def _checked(source: Source, text: bytearray, *, intact: bool, verify: bool) -> Header:
@@ -163,19 +163,16 @@ def _read_text(source: Source) -> bytearray:
         fix = _REWIND if source.may_continue else RESTORE
         raise CorruptCheckpointError("the file is empty.", path=source.name, advice=fix)
     if source.extent(8) < 8:
-        raise CorruptCheckpointError("the file is cut short before its header.", path=source.name, advice=RESTORE)
+        raise damaged(source.name, "the file is cut short before its header.")
     length = int.from_bytes(source.read(0, 8), "little")
     if length > MAX_HEADER_BYTES:
-        raise CorruptCheckpointError(
+        raise damaged(
+            source.name,
             f"the file is damaged: it claims a header of {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}.",
-            path=source.name,
-            advice=RESTORE,
         )
     if (found := source.extent(8 + length)) < 8 + length:
-        raise CorruptCheckpointError(
-            f"the file is cut short: it has {found:,} bytes, and its header alone needs {8 + length:,}.",
-            path=source.name,
-            advice=RESTORE,
+        raise damaged(
+            source.name, f"the file is cut short: it has {found:,} bytes, and its header alone needs {8 + length:,}."
         )
     return source.read(0, 8 + length)
 
@@ -219,14 +216,11 @@ def _parse(
 
 def _check_size(source: Source, expected: int) -> None:
     if (found := source.extent(expected)) < expected:
-        raise CorruptCheckpointError(
+        raise damaged(
+            source.name,
             f"the file is cut short: it has {found:,} of its {expected:,} bytes. A copy or a download did not finish.",
-            path=source.name,
-            advice=RESTORE,
         )
     if not source.may_continue and source.extent(expected + 1) > expected:
-        raise CorruptCheckpointError(
-            f"the file is damaged: it goes on past the {expected:,} bytes that its header describes.",
-            path=source.name,
-            advice=RESTORE,
+        raise damaged(
+            source.name, f"the file is damaged: it goes on past the {expected:,} bytes that its header describes."
         )

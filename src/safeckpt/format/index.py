@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import Any
 
-from safeckpt.errors import RESTORE, CorruptCheckpointError
+from safeckpt.errors import CorruptCheckpointError, damaged
 from safeckpt.format import json_text
 from safeckpt.format.entries import Entry
 
@@ -101,7 +101,7 @@ def parse_index(name: str, content: bytes | bytearray) -> Index:
         if not index.shards:
             raise ValueError("it lists no shard")
     except (ValueError, TypeError, KeyError) as error:
-        raise CorruptCheckpointError(f"the index is not valid: {error}.", path=name, advice=RESTORE) from error
+        raise damaged(name, f"the index is not valid: {error}.") from error
     return index
 
 

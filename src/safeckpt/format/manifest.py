@@ -8,7 +8,7 @@ from typing import Any
 
 import xxhash
 
-from safeckpt.errors import RESTORE, CheckpointError, CorruptCheckpointError
+from safeckpt.errors import CheckpointError, CorruptCheckpointError, damaged
 from safeckpt.format import json_text
 from safeckpt.format.index import check_file_name
 
@@ -29,9 +29,9 @@ OWN_ENTRIES = (RNG, BUFFERS, BUCKETS, BASE, CHANGED)
 # What a file is to its checkpoint.
 TENSORS = "tensors"
 PIECES = "pieces"
-"""One rank's pieces of an entry's tensors."""
+"""One rank's shards of an entry's tensors. On disk a shard is a "piece", and a skeleton an "outline"."""
 PLACES = "places"
-"""The list of an entry's pieces."""
+"""The list of an entry's shards."""
 ATTACHED = "attached"
 """State that a framework or a user's hook wrote."""
 CONFIG = "config"
@@ -60,7 +60,7 @@ class Manifest:
     site: list[int] | None = None
     """The ranks whose state is here, where each node has a copy of its own. The first stands for rank 0."""
     places: dict[str, str] = field(default_factory=dict)
-    """For each entry whose file is only an outline, the file that lists its pieces."""
+    """For each entry whose file is only a skeleton, the file that lists its shards."""
 
     @property
     def folders(self) -> list[str]:
@@ -92,7 +92,7 @@ class Manifest:
 
 def missing_manifest(folder: str) -> CorruptCheckpointError:
     reason = f"it has no {MANIFEST}, so it is half written, or another tool wrote it."
-    return CorruptCheckpointError(reason, path=folder, advice=RESTORE, code="unfinished")
+    return damaged(folder, reason, "unfinished")
 
 
 def checksum_of(content: bytes) -> str:
@@ -116,7 +116,7 @@ def parse_manifest(name: str, content: bytes) -> Manifest:
     try:
         stored = json_text.loads_file(content)
         if stored["checksum"] != _own_checksum(stored):
-            raise CorruptCheckpointError("the manifest fails its checksum.", path=name, advice=RESTORE)
+            raise damaged(name, "the manifest fails its checksum.")
         if stored["version"] != VERSION:
             raise CheckpointError(
                 f"the checkpoint has format version {stored['version']!r}, and this safeckpt reads version "
@@ -126,7 +126,7 @@ def parse_manifest(name: str, content: bytes) -> Manifest:
         return _checked(stored)
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise CorruptCheckpointError(f"the manifest is not valid: {cause}.", path=name, advice=RESTORE) from error
+        raise damaged(name, f"the manifest is not valid: {cause}.") from error
 
 
 def _checked(stored: dict[str, Any]) -> Manifest:
@@ -150,7 +150,7 @@ def _checked(stored: dict[str, Any]) -> Manifest:
         if "0" not in by_rank or not manifest.files.keys() >= set(by_rank.values()):
             raise ValueError(f"the entry {entry!r} has no file")
     if not manifest.files.keys() >= set(manifest.places.values()):
-        raise ValueError("a list of pieces is not among its files")
+        raise ValueError("a list of shards is not among its files")
     return manifest
 
 

@@ -1,11 +1,11 @@
-"""Where the pieces of an entry's tensors lie: which rank holds which box of which tensor."""
+"""Where the shards of an entry's tensors lie: which rank holds which box of which tensor."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from safeckpt.errors import RESTORE, CorruptCheckpointError
+from safeckpt.errors import damaged
 from safeckpt.format import json_text
 from safeckpt.format.boxes import Box, is_tiling
 from safeckpt.format.strides import checked_sizes, is_dense
@@ -16,7 +16,7 @@ class Layout:
     """One way to cut a tensor. A model has few, however many tensors it has."""
 
     shape: tuple[int, ...]
-    pieces: list[tuple[int, Box]]
+    shards: list[tuple[int, Box]]
     """Each box, after the rank that holds it."""
 
 
@@ -28,7 +28,7 @@ class Placed(NamedTuple):
 @dataclass
 class ShardMap:
     tensors: dict[str, Placed] = field(default_factory=dict)
-    """By the name that each has in the outline."""
+    """By the name that each has in the skeleton."""
     files: dict[int, str] = field(default_factory=dict)
     """By rank."""
 
@@ -38,10 +38,10 @@ class ShardMap:
 
     @property
     def holders(self) -> list[int]:
-        return sorted({rank for layout in self.layouts for rank, _ in layout.pieces})
+        return sorted({rank for layout in self.layouts for rank, _ in layout.shards})
 
 
-def piece_name(tensor: str, box: Box) -> str:
+def shard_name(tensor: str, box: Box) -> str:
     return f"{tensor}[{','.join(f'{part.start}:{part.stop}' for part in box.slices)}]"
 
 
@@ -49,7 +49,7 @@ def dump_shard_map(places: ShardMap) -> bytes:
     numbers = {layout: number for number, layout in enumerate(places.layouts)}
     stored = {
         "files": {str(rank): name for rank, name in places.files.items()},
-        "layouts": [{"shape": each.shape, "pieces": [[rank, *box] for rank, box in each.pieces]} for each in numbers],
+        "layouts": [{"shape": each.shape, "pieces": [[rank, *box] for rank, box in each.shards]} for each in numbers],
         "tensors": {name: numbers[placed.layout] for name, placed in places.tensors.items()},
         "strides": {name: placed.strides for name, placed in places.tensors.items() if placed.strides},
     }
@@ -57,7 +57,7 @@ def dump_shard_map(places: ShardMap) -> bytes:
 
 
 def parse_shard_map(name: str, content: bytes, sizes: Mapping[str, int]) -> ShardMap:
-    """`sizes` are those of the files that may hold pieces."""
+    """`sizes` are those of the files that may hold shards."""
     try:
         stored = json_text.loads_file(content)
         files = {int(rank): file for rank, file in stored["files"].items()}
@@ -71,15 +71,15 @@ def parse_shard_map(name: str, content: bytes, sizes: Mapping[str, int]) -> Shar
             raise ValueError("its tensors are larger than their files")
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         cause = f"it refers to {error}, which is not there" if isinstance(error, KeyError) else error
-        raise CorruptCheckpointError(f"the list of pieces is not valid: {cause}.", path=name, advice=RESTORE) from error
+        raise damaged(name, f"the list of shards is not valid: {cause}.") from error
     return places
 
 
 def _layout(stored: Any) -> Layout:
-    pieces = [(rank, Box(checked_sizes(offsets), checked_sizes(sizes))) for rank, offsets, sizes in stored["pieces"]]
-    layout = Layout(checked_sizes(stored["shape"]), pieces)
-    if not is_tiling(layout.shape, (box for _, box in pieces)):
-        raise ValueError("the pieces of a tensor overlap, or leave a gap")
+    shards = [(rank, Box(checked_sizes(offsets), checked_sizes(sizes))) for rank, offsets, sizes in stored["pieces"]]
+    layout = Layout(checked_sizes(stored["shape"]), shards)
+    if not is_tiling(layout.shape, (box for _, box in shards)):
+        raise ValueError("the shards of a tensor overlap, or leave a gap")
     return layout
 
 

@@ -3,7 +3,7 @@
 import codecs
 from typing import Literal, TypeAlias
 
-from safeckpt.errors import RESTORE, TRUST, CorruptCheckpointError, UnsafePickleError
+from safeckpt.errors import TRUST, CorruptCheckpointError, UnsafePickleError, damaged
 from safeckpt.format.header import is_signed
 
 FileKind: TypeAlias = Literal["safetensors", "zip", "legacy", "index"]
@@ -60,11 +60,7 @@ def sniff(name: str, head: bytes) -> FileKind:
         if text.startswith(starts):
             raise CorruptCheckpointError(f"this is {description}", path=name)
     if not any(head):
-        raise CorruptCheckpointError(
-            "the file starts with zeros, as after a crash or a cut copy.", path=name, advice=RESTORE
-        )
+        raise damaged(name, "the file starts with zeros, as after a crash or a cut copy.")
     if head[4:8] == b"\0\0\0\0":
         return "safetensors"
-    raise CorruptCheckpointError(
-        f"the file is damaged, or is no checkpoint: it starts {head[:24]!r}.", path=name, advice=RESTORE
-    )
+    raise damaged(name, f"the file is damaged, or is no checkpoint: it starts {head[:24]!r}.")

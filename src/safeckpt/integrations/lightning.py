@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import importlib.util
-import logging
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -16,13 +15,11 @@ from safeckpt.core import internals
 from safeckpt.core.kinds.classes import find_imported
 from safeckpt.core.kinds.registry import is_registered
 from safeckpt.errors import UnsupportedValueError
-from safeckpt.integrations.callers import callers
-from safeckpt.integrations.needs import framework
+from safeckpt.integrations.needs import callers, framework
+from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.locations import PathOrFile, StorageOptions, path_of, resolve
 from safeckpt.tensorio import in_flight
-
-logger = logging.getLogger("safeckpt")
 
 # The same code ships under two names, and each checks for its own class.
 _PACKAGES = [name for name in ("lightning", "lightning_fabric") if importlib.util.find_spec(name)] or ["lightning"]

@@ -1,8 +1,8 @@
-"""Failing at once, and clearly, where a framework is missing or does not fit."""
+"""What every adapter needs of its framework: that it is installed, that it fits, and who is calling."""
 
 import importlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -32,3 +32,11 @@ def check_fit(thing: Any, methods: Mapping[str, str], attributes: str, library: 
             f"safeckpt does not fit {library} {version}, in which {some_of(odd, 10)} changed, so nothing was "
             f"attached. Upgrade safeckpt, or install {library} {tested}."
         )
+
+
+def callers() -> Iterator[Any]:
+    """The `self` of each method up the stack, innermost first."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            yield frame.f_locals.get("self")

@@ -77,13 +77,20 @@ class Layout(ABC):
     """One path, seen as one kind of checkpoint. `detect` tries each kind in turn."""
 
     has_manifest = False
+    is_training = False
+    """Whether it is a training checkpoint, valid or not."""
+    is_finished = False
+    """Whether it has the file that is written last in a training checkpoint."""
+    has_checkpoint_files = True
+    """As opposed to only what was put there to go with a checkpoint, such as a tokenizer."""
 
     def __init__(self, listing: Listing) -> None:
         self.listing = listing
-        self.path = listing.path
+        self.path = self.folder = listing.path
+        """`folder` is where its files are whole, which may be within `path`."""
 
-    @abstractmethod
-    def matches(self) -> bool: ...
+    def matches(self) -> bool:
+        return True
 
     @abstractmethod
     def open(self, opener: Opener, wanted: Wanted | None, view: View) -> Checkpoint: ...
@@ -97,11 +104,6 @@ class Layout(ABC):
         return iter(())
 
     @property
-    def folder(self) -> str:
-        """Where its files are whole."""
-        return self.path
-
-    @property
     def manifest(self) -> Manifest | None:
         """Raises if there is one, and it is damaged."""
         return None
@@ -110,18 +112,3 @@ class Layout(ABC):
     def files(self) -> dict[str, str]:
         """For each top-level key that is a file of its own, as in a training checkpoint, that file."""
         return {}
-
-    @property
-    def is_training(self) -> bool:
-        """Whether it is a training checkpoint, valid or not."""
-        return False
-
-    @property
-    def is_finished(self) -> bool:
-        """Whether it has the file that is written last in a training checkpoint."""
-        return False
-
-    @property
-    def has_checkpoint_files(self) -> bool:
-        """As opposed to only what was put there to go with a checkpoint, such as a tokenizer."""
-        return True

@@ -61,6 +61,10 @@ class FrameworkCheckpoint(WeightsFolder):
     WITHOUT_OPTIMIZER = ""
     """Another reason than a crash for the lack of an optimizer, for a message."""
 
+    def __init__(self, listing: Listing) -> None:
+        super().__init__(listing)
+        self.is_training, self.is_finished = bool(_state_files(listing)), self.LAST_FILE in listing.names
+
     @abstractmethod
     def _required_entries(self, *, exact: bool) -> list[str]: ...
 
@@ -80,14 +84,6 @@ class FrameworkCheckpoint(WeightsFolder):
         adapters = (fs.join(self.path, name, ADAPTER_WEIGHTS) for name in self.listing.names)
         weights = self.usual_weights or next(filter(fs.is_file, adapters), None)
         return ({"model": weights} if weights else {}) | {key: fs.join(self.path, name) for key, name in names.items()}
-
-    @property
-    def is_training(self) -> bool:
-        return bool(self.files)
-
-    @property
-    def is_finished(self) -> bool:
-        return self.LAST_FILE in self.listing.names
 
     def open(self, opener: Opener, wanted: Wanted | None, view: View) -> Checkpoint:
         # Beside weights that safeckpt wrote, another tool's state files are from an earlier save.

@@ -2,7 +2,6 @@
 
 import errno
 import glob
-import logging
 import os
 import posixpath
 import re
@@ -10,10 +9,9 @@ from collections.abc import Iterable
 from urllib.parse import unquote
 
 from safeckpt.format.index import CONFIGS, WEIGHT_NAMES, parse_index
+from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.locations import HUB
-
-logger = logging.getLogger("safeckpt")
 
 _URL = re.compile(r"hf://(?P<repository>[^/@]+/[^/@]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?(/(?P<file>.*))?")
 

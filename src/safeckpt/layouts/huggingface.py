@@ -3,14 +3,13 @@
 import errno
 import re
 from collections.abc import Iterator
-from functools import cached_property
 
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, Problem, some_of
 from safeckpt.format import json_text
 from safeckpt.format.header import SIGNED_BYTES, is_signed
 from safeckpt.format.index import ADAPTER_WEIGHTS, CONFIGS, INDEX_SUFFIX, WEIGHT_NAMES, parse_index
 from safeckpt.format.manifest import STATE_FOLDER, missing_manifest
-from safeckpt.layouts.base import Depth, Layout, Purpose, Scope, View
+from safeckpt.layouts.base import Depth, Layout, Listing, Purpose, Scope, View
 from safeckpt.layouts.files import weight_checks
 from safeckpt.layouts.files.checks import file_problems, unchecked
 from safeckpt.layouts.files.opener import Opener, Wanted, opened
@@ -27,16 +26,10 @@ def holds_weights(folder: str) -> bool:
 
 
 class WeightsFolder(Layout):
-    def matches(self) -> bool:
-        return True
-
-    @cached_property
-    def usual_weights(self) -> str | None:
-        return next((fs.join(self.path, name) for name in WEIGHT_NAMES if name in self.listing.names), None)
-
-    @property
-    def has_checkpoint_files(self) -> bool:
-        return self.usual_weights is not None or STATE_FOLDER in self.listing.names
+    def __init__(self, listing: Listing) -> None:
+        super().__init__(listing)
+        self.usual_weights = next((fs.join(self.path, name) for name in WEIGHT_NAMES if name in listing.names), None)
+        self.has_checkpoint_files = self.usual_weights is not None or STATE_FOLDER in listing.names
 
     def _weights(self) -> str:
         """The path of the weights, or of their index."""
@@ -48,9 +41,7 @@ class WeightsFolder(Layout):
         if len(others) == 1:
             return fs.join(folder, others[0])
         if others:
-            raise CheckpointError(
-                f"it holds several checkpoints: {some_of(others)}. Pass the path of one.", path=folder
-            )
+            raise CheckpointError(f"it holds several checkpoints: {some_of(others)}. Pass one of them.", path=folder)
         if shards:
             reason = "it has shards but no index, so a save or a copy did not finish."
             raise CorruptCheckpointError(reason, path=folder, advice="Use an earlier checkpoint.")

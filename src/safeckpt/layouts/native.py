@@ -1,12 +1,11 @@
 """safeckpt's own training checkpoint: a manifest, and the files that it lists."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 import xxhash
 
-from safeckpt.errors import RESTORE, CheckpointError, CorruptCheckpointError, Problem, some_of
+from safeckpt.errors import CheckpointError, CorruptCheckpointError, Problem, damaged, some_of
 from safeckpt.format.limits import MAX_HEADER_BYTES
 from safeckpt.format.manifest import (
     MANIFEST,
@@ -27,50 +26,39 @@ from safeckpt.layouts.files import weight_checks
 from safeckpt.layouts.files.opener import Opener, Wanted, opened
 from safeckpt.layouts.huggingface import WeightsFolder
 from safeckpt.runtime import progress
+from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.common.names import INCOMING, UNFINISHED
 from safeckpt.tensorio.read.checkpoint import Checkpoint, OnDamage, SafetensorsPart, combined, stored_tree
 from safeckpt.tensorio.read.rank_shards import OUTLINE, ShardedPart, missing_file, other_file
-
-logger = logging.getLogger("safeckpt")
 
 # Every checkpoint of ours has this file, so it shows one that has lost its manifest.
 _RANDOM_STATE = f"{STATE_FOLDER}/safeckpt_rng.safetensors"
 
 
 class NativeCheckpoint(Layout):
-    def matches(self) -> bool:
-        path = fs.join(self.path, MANIFEST)
-        self.has_manifest = fs.is_file(path) or fs.is_link(path) or self.folder != self.path
-        return self.has_manifest or any(fs.is_file(fs.join(self.path, name)) for name in (UNFINISHED, _RANDOM_STATE))
+    is_training = True
 
-    @cached_property
-    def folder(self) -> str:
-        return _where_whole(self.path)
+    def matches(self) -> bool:
+        path, self.folder = fs.join(self.path, MANIFEST), _where_whole(self.path)
+        self.has_manifest = self.is_finished = fs.is_file(path) or fs.is_link(path) or self.folder != self.path
+        return self.has_manifest or any(fs.is_file(fs.join(self.path, name)) for name in (UNFINISHED, _RANDOM_STATE))
 
     @cached_property
     def manifest(self) -> Manifest | None:
         return read_manifest(self.folder) if self.has_manifest else None
 
-    @property
+    @cached_property
     def files(self) -> dict[str, str]:
         entries = self.manifest.entries if self.manifest else {}
         return {entry: fs.join(self.folder, by_rank["0"]) for entry, by_rank in entries.items()}
-
-    @property
-    def is_training(self) -> bool:
-        return True
-
-    @property
-    def is_finished(self) -> bool:
-        return self.has_manifest
 
     def open(self, opener: Opener, wanted: Wanted | None, view: View) -> Checkpoint:
         if self.manifest is not None:
             return _open(self.folder, self.manifest, opener, wanted, view)
         if fs.is_file(fs.join(self.path, UNFINISHED)):
             reason = "its save has not finished, or it is being removed."
-            raise CorruptCheckpointError(reason, path=self.path, advice=RESTORE, code="unfinished")
+            raise damaged(self.path, reason, "unfinished")
         logger.warning("%s has lost its manifest, so only its weights are read.", self.path)
         return WeightsFolder(self.listing).open(opener, wanted, view)
 
@@ -144,8 +132,8 @@ def own_manifest(path: str, step: int | None = None) -> Manifest | None:
 def checksum_of_file(path: str) -> str:
     digest = xxhash.xxh3_64()
     with fs.open_file(path) as source:
-        for piece in fs.pieces_of(source):
-            digest.update(piece)
+        for chunk in fs.chunks_of(source):
+            digest.update(chunk)
     return digest.hexdigest()
 
 
@@ -156,7 +144,7 @@ def wrong_sizes(folder: str, sizes: Mapping[str, int]) -> Iterator[CorruptCheckp
             yield missing_file(path)
         elif found != expected:
             reason = f"the file has {found:,} bytes, and was saved with {expected:,}."
-            yield CorruptCheckpointError(reason, path=path, advice=RESTORE)
+            yield damaged(path, reason)
 
 
 def _check_size(folder: str, manifest: Manifest, name: str) -> None:
@@ -184,7 +172,7 @@ def check_file(folder: str, manifest: Manifest, name: str, on_damage: OnDamage |
             checkpoint.check(on_damage)
         unread -= sum(entry.nbytes for entry in checkpoint.entries)
     elif checksum_of_file(path) != manifest.files[name].checksum:
-        raise CorruptCheckpointError("the file has changed since it was saved.", path=path, advice=RESTORE)
+        raise damaged(path, "the file has changed since it was saved.")
     progress.advance(unread)
 
 

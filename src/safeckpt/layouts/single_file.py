@@ -15,9 +15,6 @@ class SingleFile(Layout):
         super().__init__(Listing(path_of(f) or ""))
         self._file = f
 
-    def matches(self) -> bool:
-        return True
-
     def open(self, opener: Opener, wanted: Wanted | None, view: View) -> Checkpoint:
         return opener.file(self._file, wanted)
 

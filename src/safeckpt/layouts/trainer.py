@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from safeckpt.errors import RESTORE, CorruptCheckpointError, Problem
+from safeckpt.errors import Problem, damaged
 from safeckpt.layouts.base import Scope
 from safeckpt.layouts.framework import FrameworkCheckpoint
 from safeckpt.storage import fs
@@ -44,7 +44,7 @@ def trainer_state(folder: str) -> dict[str, Any]:
         state["global_step"] = int(state["global_step"])
     except (ValueError, TypeError, LookupError, RecursionError, OverflowError) as error:
         reason = f"this is not a valid trainer state ({error})."
-        raise CorruptCheckpointError(reason, path=path, advice=RESTORE) from error
+        raise damaged(path, reason) from error
     return state
 
 

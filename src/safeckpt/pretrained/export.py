@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import functools
 import json
-import logging
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -25,8 +24,7 @@ from safeckpt.core.sharing import storage_key, view_key
 from safeckpt.core.tensors.sharded import ShardedUseError
 from safeckpt.format.index import ADAPTER_WEIGHTS, WEIGHTS
 from safeckpt.pretrained import adapters, conversion
-
-logger = logging.getLogger("safeckpt")
+from safeckpt.runtime.log import logger
 
 
 @dataclass

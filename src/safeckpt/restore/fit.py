@@ -1,12 +1,13 @@
-"""Whether saved values fit a target's tensors: one by one, and where the target ties them."""
+"""A target's tensors: whether saved values fit them, how they are tied, and memory for those on the meta device."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from safeckpt.core import internals
 from safeckpt.core.kinds.tensors import holds_values_alone
 from safeckpt.core.kinds.torch_values import constant, name_of
 from safeckpt.core.sharing import homes_by_name, view_of
@@ -14,7 +15,7 @@ from safeckpt.format.strides import is_dense, row_major
 from safeckpt.format.tree import Node, tag_of, view_fields
 from safeckpt.tensorio.read.checkpoint import Checkpoint
 from safeckpt.tensorio.read.compare import largest_difference
-from safeckpt.tensorio.read.materialize import build
+from safeckpt.tensorio.read.materialize import build, new_tensor
 
 
 def holds_plain_values(tensor: Tensor) -> bool:
@@ -136,3 +137,24 @@ class Settlement:
         self.covered: dict[str, str] = {}
         """Names that need no loading, and the name through which each gets its values."""
         self.conflicts: list[tuple[str, str]] = []
+
+
+def materialize(
+    tensors: Mapping[str, Tensor], ties: Ties, device_of: Callable[[str], torch.device], initial: Mapping[str, Tensor]
+) -> None:
+    """The tensors stay the same objects, so that optimizers hold. Those not in `initial` are left unset."""
+    homes: dict[str, Tensor] = {}
+    for name, tensor in tensors.items():
+        if ties.home(name) not in homes:
+            home = tensors[ties.home(name)]
+            strides = home.stride() if is_dense(home.shape, home.stride()) else None
+            homes[ties.home(name)] = new_tensor(home.shape, strides, home.dtype, device_of(name))
+        if tensor.is_meta:  # one that has several names is done under the first
+            _swap_in(tensor, ties.within(homes[ties.home(name)], name))
+        if name in initial:
+            tensor.detach().copy_(initial[name])
+
+
+def _swap_in(tensor: Tensor, data: Tensor) -> None:
+    data.requires_grad = tensor.requires_grad
+    internals.swap_contents(tensor, data)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from safeckpt.core.containers import child_path
 from safeckpt.core.kinds.classes import is_stateful
-from safeckpt.core.paths import child_path
 from safeckpt.errors import MismatchError, some_of
 from safeckpt.format.structure import Child, Structure, joined
 from safeckpt.format.tree import Node

@@ -1,15 +1,13 @@
 """Weights at full precision, from the fp32 copy that a ZeRO optimizer keeps of 16-bit ones."""
 
-import logging
 from collections.abc import Callable
 
 from safeckpt.core.parallel.zero import MASTERS
 from safeckpt.format.tree import MAPPINGS, Node, tag_of
 from safeckpt.restore.locating import Subtree, dicts_from
-from safeckpt.restore.optimizer_records import recorded_parameters
+from safeckpt.restore.optimizer_fit import recorded_parameters
+from safeckpt.runtime.log import logger
 from safeckpt.tensorio.read.checkpoint import Checkpoint
-
-logger = logging.getLogger("safeckpt")
 
 
 def with_masters(checkpoint: Checkpoint, weights: Subtree, wanted: Callable[[str], bool]) -> Subtree:
@@ -34,7 +32,7 @@ def _masters_by_name(checkpoint: Checkpoint, owner: str) -> dict[str, Node]:
         node = structure.resolve(subtree.node)
         if tag_of(node) == "optimizer" and (masters := structure.by_label(structure.by_label(node).get(MASTERS))):
             if not checkpoint.refused.keys().isdisjoint(structure.entries_under(masters.values())):
-                logger.warning("%s: its fp32 masters are not its weights, and are passed over.", checkpoint.name)
+                logger.warning("%s: its fp32 masters are not its weights, and are skipped.", checkpoint.name)
                 continue
             for position, (name, *_) in enumerate(recorded_parameters(checkpoint, node)):
                 if name and name[0] == owner and str(position) in masters:

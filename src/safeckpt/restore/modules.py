@@ -1,6 +1,5 @@
 """Choosing how a module's saved state is to be read: as it is, as an adapter, or through transformers."""
 
-import logging
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -18,11 +17,10 @@ from safeckpt.restore.locating import Subtree, dicts_from, locate
 from safeckpt.restore.masters import with_masters
 from safeckpt.restore.plan import Plan, loading_into
 from safeckpt.restore.weights import Weights, WeightsLoad
+from safeckpt.runtime.log import logger
 from safeckpt.tensorio.read.checkpoint import Checkpoint
 from safeckpt.tensorio.read.in_memory import MemoryPart
 from safeckpt.tensorio.read.materialize import build
-
-logger = logging.getLogger("safeckpt")
 
 
 def plan_tensors(plan: Plan, tensors: Mapping[str, Tensor], start: Subtree, path: str) -> None:

@@ -15,7 +15,7 @@ from safeckpt.format.structure import joined
 from safeckpt.format.tree import Node
 from safeckpt.restore.keys import KeyMatch
 from safeckpt.restore.locating import Subtree
-from safeckpt.restore.optimizer_records import own_names, recorded_parameters
+from safeckpt.restore.optimizer_fit import own_names, recorded_parameters
 from safeckpt.restore.plan import Plan
 
 Models: TypeAlias = Mapping[str, tuple[nn.Module, Subtree]]

@@ -8,8 +8,8 @@ from safeckpt.errors import some_of
 from safeckpt.format.structure import joined
 from safeckpt.restore.locating import Subtree
 from safeckpt.restore.modules import plan_tensors
+from safeckpt.restore.optimizer_fit import recorded_parameters
 from safeckpt.restore.optimizer_pairing import Models, Pairing
-from safeckpt.restore.optimizer_records import recorded_parameters
 from safeckpt.restore.plan import Plan
 
 

@@ -21,9 +21,9 @@ from safeckpt.restore import optimizer_fit, round_robin
 from safeckpt.restore.locating import Subtree, locate
 from safeckpt.restore.optimizer_buffers import Receivers
 from safeckpt.restore.optimizer_dtypes import Dtypes
+from safeckpt.restore.optimizer_fit import check_groups, recorded_parameters
 from safeckpt.restore.optimizer_pairing import Models, Pairing, spans
 from safeckpt.restore.optimizer_parameters import plan_trained
-from safeckpt.restore.optimizer_records import check_groups, recorded_parameters
 from safeckpt.restore.plan import Plan, called
 from safeckpt.restore.postcheck import Handover
 from safeckpt.tensorio.read.checkpoint import Checkpoint
@@ -61,10 +61,8 @@ def _refusal_of_masters(checkpoint: Checkpoint, optimizer: OptimizerView, subtre
     ):
         weights = dict(enumerate(each.detach().view(-1)[:SAMPLED] for each in parameters_of(optimizer)))
         round_robin.reorder(checkpoint, subtree, weights.get)
-    refused = (
-        checkpoint.refused.keys() & checkpoint.structure.entries_under([subtree.node]) if checkpoint.refused else ()
-    )
-    return next((checkpoint.refused[index] for index in refused), None)
+    entries = checkpoint.structure.entries_under([subtree.node]) if checkpoint.refused else ()
+    return next(filter(None, map(checkpoint.refused.get, entries)), None)
 
 
 def _is_in_torchs_form(own: Any, optimizer: OptimizerView) -> bool:
@@ -237,15 +235,15 @@ class _OptimizerLoad:
                 stand_in.masters.clear()  # or the 16-bit weights would land on them
 
     def _check_type(self) -> None:
-        lacking, foreign = optimizer_fit.odd_settings(
+        lacking, extra = optimizer_fit.odd_settings(
             self._optimizer, self._groups[0], self._own_groups[0], changes_engine=self._changes_engine
         )
-        if not lacking and not foreign:
+        if not lacking and not extra:
             return
         cause = f"was saved from another kind of optimizer than {self._optimizer.name}."
         self._plan.report.missing.extend(f"{self._path}.{key}" for key in lacking)
-        self._plan.report.unexpected.extend(f"{self._path}.{key}" for key in foreign)
-        if lacking and foreign:
+        self._plan.report.unexpected.extend(f"{self._path}.{key}" for key in extra)
+        if lacking and extra:
             self._pairing.problem(cause)
         else:  # as between two libraries' AdamW, which strict=False may let pass
             self._plan.hints.append(f"Likely cause: {self._path!r} {cause}")
@@ -287,7 +285,7 @@ class _OptimizerLoad:
 
     def _complete_flat(self, flat: FlatOptimizer, whole: dict[str, Any]) -> None:
         held = {
-            n: {key: each for key, each in state.items() if isinstance(each, Sharded) and each.pieces}
+            n: {key: each for key, each in state.items() if isinstance(each, Sharded) and each.shards}
             for n, state in whole["state"].items()
             if type(n) is int
         }

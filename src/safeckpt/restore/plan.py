@@ -1,6 +1,5 @@
 """What a load into live objects will do, and all that stands in its way."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,19 +15,18 @@ from safeckpt.core.parallel import dtensors
 from safeckpt.core.parallel.modules import StandIns
 from safeckpt.core.tensors import casts, transfer
 from safeckpt.core.tensors.devices import Placement
-from safeckpt.core.tensors.sharded import Sharded, pieces_to_fill
+from safeckpt.core.tensors.sharded import Sharded, shards_to_fill
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, MismatchError, UnsupportedValueError, some_of
 from safeckpt.format.entries import Entry
 from safeckpt.restore.locating import Subtree
 from safeckpt.restore.postcheck import MOST_LISTED, PARTLY_WRITTEN, Findings
 from safeckpt.runtime import collector
+from safeckpt.runtime.log import logger
 from safeckpt.tensorio.read.checkpoint import Checkpoint
 from safeckpt.tensorio.read.compare import largest_difference
 from safeckpt.tensorio.read.materialize import dtype_of, read_targets
 from safeckpt.tensorio.read.reader import Target
 from safeckpt.tensorio.read.regions import Regions, all_into, target_for
-
-logger = logging.getLogger("safeckpt")
 
 
 def called(path: str) -> str:
@@ -50,7 +48,7 @@ class LoadReport:
     unexpected: list[str] = field(default_factory=list)
     """What the checkpoint has and the target lacks. Empty unless `strict=False`."""
     ignored: list[str] = field(default_factory=list)
-    """What was passed over by design: entries that were not asked for, another task's head in a Hub file."""
+    """What was skipped by design: entries that were not asked for, another task's head in a Hub file."""
 
 
 class Plan:
@@ -141,7 +139,7 @@ class Plan:
         if len(tensors) == 1 and not isinstance(tensors[0], Sharded):
             target = all_into(tensors[0], dtype)
         else:
-            parts = [part for tensor in tensors for part in pieces_to_fill(tensor)]
+            parts = [part for tensor in tensors for part in shards_to_fill(tensor)]
             target = target_for(tuple(tensors[0].shape), dtype, parts)
         if isinstance(target, Regions):
             narrower = {part.dtype for _, part in target.parts if casts.may_overflow(dtype, part.dtype)}
@@ -227,4 +225,4 @@ def blaming_the_target(name: str, method: str = "load_state_dict") -> Iterator[N
 
 
 def _written(streams: dict[int, list[Tensor]]) -> list[Tensor]:
-    return [piece for tensors in streams.values() for tensor in tensors for _, piece in pieces_to_fill(tensor)]
+    return [shard for tensors in streams.values() for tensor in tensors for _, shard in shards_to_fill(tensor)]

@@ -1,6 +1,5 @@
 """The check after a restore: whether the target now has what was saved."""
 
-import logging
 import math
 import re
 from collections import Counter
@@ -14,16 +13,15 @@ from torch import Tensor
 
 from safeckpt.core import containers, loader_code
 from safeckpt.core.comparison import LIVE, Branch, Digest, leaves_of, picture, places_of, same, writes_to
+from safeckpt.core.containers import child_path
 from safeckpt.core.kinds.torch_values import name_of
-from safeckpt.core.paths import child_path
 from safeckpt.core.tensors import casts, transfer
 from safeckpt.core.tensors.sharded import Sharded
 from safeckpt.errors import MismatchError, some_of
+from safeckpt.runtime.log import logger
 from safeckpt.runtime.switches import WAY_ON, only_warns
 
-logger = logging.getLogger("safeckpt")
-
-PARTLY_WRITTEN = "The target is partly written: load a sound checkpoint into it before using it."
+PARTLY_WRITTEN = "The target is partly written: load a valid checkpoint into it before using it."
 
 MOST_LISTED = 20
 # Keys with these words describe the code or the process that saved, and are not meant to come back.
@@ -46,7 +44,7 @@ class Findings:
     def errors(self) -> list[str]:
         lost = (
             f"{some_of(self.lost, MOST_LISTED)} did not arrive: the target still has what it had before. Have its "
-            "load_state_dict take all that its state_dict gives."
+            "load_state_dict restore all that its state_dict returns."
         )
         return [*[lost] * bool(self.lost), *islice(dict.fromkeys(self.problems), MOST_LISTED)]
 

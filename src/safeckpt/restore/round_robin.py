@@ -7,7 +7,6 @@ in the saved order and cut in the dealt one, they are right, and the weights tel
 
 import bisect
 import dataclasses
-import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,12 +27,11 @@ from safeckpt.format.dtypes import DTYPES
 from safeckpt.format.tree import Node, tag_of
 from safeckpt.layouts.opening import open_checkpoint, under
 from safeckpt.restore.locating import Subtree, dicts_from
-from safeckpt.restore.optimizer_records import recorded_parameters
+from safeckpt.restore.optimizer_fit import recorded_parameters
 from safeckpt.runtime import progress
+from safeckpt.runtime.log import logger
 from safeckpt.runtime.switches import WAY_ON, only_warns
 from safeckpt.tensorio.read.checkpoint import Checkpoint
-
-logger = logging.getLogger("safeckpt")
 
 WeightOf: TypeAlias = Callable[[int], Tensor | None]
 """From a parameter's position to the first of its values, where those can be had."""
@@ -111,9 +109,10 @@ class _Buffer:
 
 
 class _Group:
-    def __init__(self, buffers: list[_Buffer], sizes: list[int], weights: Callable[[int], Tensor | None]) -> None:
+    def __init__(self, buffers: list[_Buffer], sizes: list[int], positions: list[int], weight_of: WeightOf) -> None:
         """The first of the `buffers` is the masters'."""
-        self._buffers, self._sizes, self._weight_of = buffers, sizes, weights
+        self._buffers, self._sizes = buffers, sizes
+        self._weight_of: WeightOf = lambda number: weight_of(positions[number])
         spread = range(1, len(sizes), max(1, len(sizes) // _COMPARED_IN_A_GROUP))
         self._compared = [number for number in (*spread, 0) if sizes[number]]
 
@@ -177,11 +176,7 @@ def _groups(checkpoint: Checkpoint, optimizer: Node, weight_of: WeightOf) -> Ite
             elif not key:
                 break
         if buffers:
-            yield _Group(buffers, list(map(math.prod, shapes)), partial(_weight_at, weight_of, positions))
-
-
-def _weight_at(weight_of: WeightOf, positions: list[int], number: int) -> Tensor | None:
-    return weight_of(positions[number])
+            yield _Group(buffers, list(map(math.prod, shapes)), positions, weight_of)
 
 
 def _saved_weights(checkpoint: Checkpoint, optimizer: Node, files: ExitStack) -> WeightOf:

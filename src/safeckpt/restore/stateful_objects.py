@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader
 
 from safeckpt.core import containers, internals
 from safeckpt.core.comparison import picture, same
+from safeckpt.core.containers import child_path
 from safeckpt.core.parallel.optimizers import is_optimizer
-from safeckpt.core.paths import child_path
 from safeckpt.format.structure import joined
 from safeckpt.format.tree import Node
 from safeckpt.restore.locating import Subtree, locate
@@ -19,6 +19,8 @@ from safeckpt.restore.plan import Plan, called
 from safeckpt.restore.postcheck import Handover
 from safeckpt.restore.trial_load import small_copy
 from safeckpt.tensorio.read.materialize import build
+
+_OUR_LOADERS = "safeckpt.dataloader."
 
 
 def _labels(state: Mapping[Any, Any]) -> set[str]:
@@ -37,9 +39,9 @@ def _starts_when_asked(target: object) -> bool:
 
 
 def is_checked(target: object) -> bool:
-    """Asking a DataLoader for its state starts its workers. Our own loaders check their place as they go on."""
+    """Asking a DataLoader for its state starts its workers. Our own loaders check their position as they go on."""
     home = getattr(getattr(type(target), "load_state_dict", None), "__module__", None) or ""
-    return not (isinstance(target, DataLoader) or home.startswith("safeckpt.training.") or _starts_when_asked(target))
+    return not (isinstance(target, DataLoader) or home.startswith(_OUR_LOADERS) or _starts_when_asked(target))
 
 
 class Delegation:
@@ -48,14 +50,11 @@ class Delegation:
         self._plan, self._target, self._path = plan, target, path
         self._structure = plan.checkpoint.structure
         self._own = None if _starts_when_asked(target) else target.state_dict()
-        self.subtree = start
         if isinstance(self._own, Mapping):
             keys, here = _labels(self._own), self._saved_keys(start.node)
             if not (keys & here if is_found else keys <= here):
-                self.subtree = (
-                    locate(plan.checkpoint, start, lambda node: (len(keys & self._saved_keys(node)),)) or start
-                )
-        self.subtree = Subtree(self._structure.resolve(self.subtree.node), self.subtree.path)
+                start = locate(plan.checkpoint, start, lambda node: (len(keys & self._saved_keys(node)),)) or start
+        self.subtree = Subtree(self._structure.resolve(start.node), start.path)
 
     def _saved_keys(self, node: Node) -> set[str]:
         return {child.label for child in self._structure.contents(node)}
@@ -95,9 +94,7 @@ class Delegation:
         """Whether a copy of the target makes up for the keys that the saved state lacks, as in a version upgrade."""
         if not self._structure.is_mapping(self.subtree.node) or (copy := small_copy(self._target)) is None:
             return False
-        state = build(self._plan.checkpoint, {self.subtree.path: self.subtree.node}, self._plan.placement)[
-            self.subtree.path
-        ]
+        (state,) = build(self._plan.checkpoint, {self.subtree.path: self.subtree.node}, self._plan.placement).values()
         is_upgrade = any(
             "version" in str(key).lower() and not same(picture(state[key]), picture(own[key]))
             for key in own

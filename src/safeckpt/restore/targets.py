@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from safeckpt.core import containers
 from safeckpt.core.comparison import picture, same
+from safeckpt.core.containers import child_path
 from safeckpt.core.in_place_update import InPlaceUpdate, addresses_of
 from safeckpt.core.kinds import classes, registry
 from safeckpt.core.kinds.classes import is_stateful
 from safeckpt.core.parallel.optimizers import is_optimizer
-from safeckpt.core.paths import child_path
 from safeckpt.core.state_index import StateIndex
 from safeckpt.errors import some_of
 from safeckpt.format.structure import Child, joined
@@ -208,7 +208,7 @@ class _Walk:
         elif self._update.replaced:
             self._plan.warn(
                 f"{some_of(self._update.replaced)} could not be filled in place: saved in another shape or dtype, "
-                "or held under another entry too. Whatever else holds the old object does not follow the new one."
+                "or held under another entry too. Other references still point to the old object."
             )
 
     def _data_at(self, old: Any, node: Node, path: str) -> _Outcome:

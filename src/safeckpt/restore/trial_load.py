@@ -3,7 +3,6 @@
 import copy
 import functools
 import inspect
-import logging
 import math
 import types
 from collections import OrderedDict
@@ -21,8 +20,7 @@ from safeckpt.core.comparison import picture, same
 from safeckpt.core.parallel import dtensors
 from safeckpt.core.tensors.sharded import Sharded
 from safeckpt.format.structure import parents
-
-logger = logging.getLogger("safeckpt")
+from safeckpt.runtime.log import logger
 
 _SMALL_BYTES = 16 << 20
 _SMALL_COUNT = 50_000

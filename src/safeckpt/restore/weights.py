@@ -12,15 +12,14 @@ from safeckpt.core import internals
 from safeckpt.core.in_place_update import addresses_of
 from safeckpt.core.internals import offloading
 from safeckpt.core.tensors.devices import Placement
-from safeckpt.errors import RESTORE, CorruptCheckpointError, MismatchError, some_of
+from safeckpt.errors import MismatchError, damaged, some_of
 from safeckpt.format.structure import joined
 from safeckpt.format.tree import Node, tag_of
 from safeckpt.pretrained import conversion
 from safeckpt.restore import trial_load
-from safeckpt.restore.fit import Ties, holds_plain_values, misfit
+from safeckpt.restore.fit import Ties, holds_plain_values, materialize, misfit
 from safeckpt.restore.keys import KeyMatch, likely_cause, other_parametrization
 from safeckpt.restore.locating import Subtree
-from safeckpt.restore.meta import materialize
 from safeckpt.restore.own_state import OwnState
 from safeckpt.restore.plan import Plan, called
 from safeckpt.restore.postcheck import PARTLY_WRITTEN
@@ -139,9 +138,7 @@ class WeightsLoad:
         modules = [name for name, _ in model.named_modules(remove_duplicate=False)]
         versions = build(self._checkpoint, {"": node})[""]
         if not all(isinstance(name, str) for name in versions):
-            raise CorruptCheckpointError(
-                "its list of modules is not valid.", path=self._checkpoint.name, advice=RESTORE
-            )
+            raise damaged(self._checkpoint.name, "its list of modules is not valid.")
         return self._match.versions(versions, modules)
 
     def _try_load_hooks(self) -> None:

@@ -59,5 +59,5 @@ class WeightsCheck:
 
 
 def _is_at(found: object, receiver: Tensor) -> bool:
-    """A quick look. Stand-ins for sharded tensors are compared piece by piece."""
+    """A quick look. Stand-ins for sharded tensors are compared shard by shard."""
     return found is receiver or (type(found) is type(receiver) is Tensor and found.data_ptr() == receiver.data_ptr())

@@ -1,7 +1,6 @@
 """A place that training checkpoints are saved to: a run's folder, or one checkpoint under a name of its own."""
 
 import contextlib
-import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -14,11 +13,10 @@ from safeckpt.errors import CheckpointError
 from safeckpt.format.manifest import Manifest
 from safeckpt.layouts.native import own_manifest
 from safeckpt.runs.retention import Retention
+from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.common.names import RUN_LOCK
 from safeckpt.storage.lock import acquire
-
-logger = logging.getLogger("safeckpt")
 
 
 class SaveDir(ABC):
@@ -35,6 +33,10 @@ class SaveDir(ABC):
 
     @abstractmethod
     def paths(self) -> list[str]: ...
+
+    def within(self, name: str) -> str:
+        """Ranks may reach the root by different paths, so they exchange relative ones."""
+        return fs.absolute(fs.join(self.root, name))
 
     def manifest_of(self, step: int) -> Manifest | None:
         """That of the checkpoint which a save of `step` would replace."""

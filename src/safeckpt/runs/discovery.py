@@ -23,9 +23,8 @@ def runs_in(root: str) -> list[RunDir]:
         if (run := RunDir(place, prefix)).checkpoints():
             return [run]
     runs = (RunDir(root, prefix) for prefix in _HANDMADE)
-    return [run for run in runs if any(detect(path).is_finished for path in run.checkpoints().values())] or [
-        RunDir(root)
-    ]
+    found = [run for run in runs if any(detect(path).is_finished for path in run.checkpoints().values())]
+    return found or [RunDir(root)]
 
 
 def refuse_unordered(root: str) -> None:

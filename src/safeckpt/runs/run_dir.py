@@ -1,6 +1,5 @@
 """A run's folder: listing and pruning the numbered checkpoints in it."""
 
-import logging
 import re
 
 from safeckpt.commit.folders import hidden_in, holds_only_user_files
@@ -12,10 +11,9 @@ from safeckpt.layouts.check import check
 from safeckpt.layouts.detect import detect
 from safeckpt.runs.base import SaveDir
 from safeckpt.runs.retention import Retention
+from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.common.names import WORK_DIR
-
-logger = logging.getLogger("safeckpt")
 
 
 class RunDir(SaveDir):
@@ -76,12 +74,12 @@ class RunDir(SaveDir):
         later = {other: path for other, path in found.items() if not (other == step and holds_only_user_files(path))}
         if later and (went_back_to is None or step < went_back_to):
             raise CheckpointError(
-                f"Cannot save step {step}: {later[max(later)]} is further on. Call resume() before training, or "
+                f"Cannot save step {step}: {later[max(later)]} has a higher step. Call resume() before training, or "
                 "resume(step=...) to go back, or give a new run another folder."
             )
         for other, path in later.items():
             place = self.committer.quarantine(other, path)
-            logger.warning("The run went on from step %d, so %s is now %s.", went_back_to, path, place)
+            logger.warning("The run went on from step %d, so %s was quarantined in %s.", went_back_to, path, place)
 
     def prune(self, retention: Retention) -> None:
         if retention.keeps_all:

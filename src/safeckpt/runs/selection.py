@@ -1,6 +1,5 @@
 """Choosing the checkpoint to resume from. It changes nothing."""
 
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -9,10 +8,9 @@ from safeckpt.errors import CheckpointError, CorruptCheckpointError, Problem
 from safeckpt.format.manifest import MANIFEST
 from safeckpt.layouts.base import ALL, Depth, Purpose, Scope
 from safeckpt.layouts.check import first_problem
+from safeckpt.runtime.log import logger
 from safeckpt.runtime.progress import shown
 from safeckpt.storage import fs
-
-logger = logging.getLogger("safeckpt")
 
 _REPLACED = "replaced"
 # A live run may remove each checkpoint while we read it.
@@ -29,7 +27,7 @@ class Selection:
     """The newer ones, by step."""
 
     def insist(self, *notes: str, by_hand: str = "its path") -> tuple[int, str] | None:
-        """None only if there is no checkpoint at all: a run must not start afresh beside damaged ones."""
+        """None only if there is no checkpoint at all: a run must not start from scratch beside damaged ones."""
         if self.chosen is not None or not self.skipped:
             return self.chosen
         any_nan = any(problem.code == "nan-weights" for problem in self.skipped.values())
@@ -38,20 +36,16 @@ class Selection:
             f"none of its {len(self.skipped)} checkpoints is usable.",
             *[problem.message for problem in self.skipped.values()][:_MOST_LISTED],
             *notes,
-            f"Restore one from a backup{pick}. To start afresh, move them away.",
+            f"Restore one from a backup{pick}. To start from scratch, move them away.",
         ]
         raise CorruptCheckpointError("\n  ".join(lines), path=self.root)
 
     def warn_of_skipped(self, moved_to: Mapping[int, str] | None = None) -> None:
         if self.chosen is not None and self.skipped:
-            reasons = [
-                problem.message + (f" It is now {moved_to[step]}." if moved_to else "")
-                for step, problem in self.skipped.items()
-            ]
-            lost = max(self.skipped) - self.chosen[0]
-            logger.warning(
-                "%s %s is the newest valid checkpoint, so %d steps are lost.", " ".join(reasons), self.chosen[1], lost
-            )
+            moves = {step: f" It was quarantined in {place}." for step, place in (moved_to or {}).items()}
+            reasons = " ".join(problem.message + moves.get(step, "") for step, problem in self.skipped.items())
+            path, lost = self.chosen[1], max(self.skipped) - self.chosen[0]
+            logger.warning("%s %s is the newest valid checkpoint, so %d steps are lost.", reasons, path, lost)
 
 
 def select(

@@ -2,8 +2,9 @@
 
 import contextlib
 import gc
-import os
 from collections.abc import Iterator
+
+from safeckpt.runtime.forks import in_forked_child
 
 # Fewer rows than this set off no full collection.
 _MANY = 1000
@@ -24,11 +25,8 @@ def paused(rows: int) -> Iterator[None]:
         _resume()
 
 
+@in_forked_child  # the thread that would end the pause is not in the child
 def _resume() -> None:
     if _pauses:
         gc.enable()
         _pauses.clear()
-
-
-if hasattr(os, "register_at_fork"):  # the thread that would end the pause is not in the child
-    os.register_at_fork(after_in_child=_resume)

@@ -8,8 +8,16 @@ import io
 import os
 import threading
 import weakref
+from collections.abc import Callable
 
 _openers: "weakref.WeakKeyDictionary[io.FileIO, int | None]" = weakref.WeakKeyDictionary()
+
+
+def in_forked_child(action: Callable[[], None]) -> Callable[[], None]:
+    """A decorator. Windows does not fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=action)
+    return action
 
 
 def not_inherited(file: io.FileIO, *, by_any_child: bool = False) -> io.FileIO:
@@ -18,12 +26,9 @@ def not_inherited(file: io.FileIO, *, by_any_child: bool = False) -> io.FileIO:
     return file
 
 
+@in_forked_child
 def _close_in_child() -> None:
     for file, opener in list(_openers.items()):
         if opener != threading.get_ident():
             with contextlib.suppress(OSError):  # which the parent will hear of too
                 file.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_in_child)

@@ -5,53 +5,58 @@ Unlike those of `os.path`, these do not take a failing disk or network for a mis
 
 import contextlib
 import errno
-import logging
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from safeckpt.runtime.workers import Workers
-from safeckpt.storage.common.interface import Info, Sink, Source, Storage
+from safeckpt.storage.common.interface import Info, Source, Storage
 from safeckpt.storage.common.retrying import retrying
 from safeckpt.storage.local.storage import LocalStorage
 from safeckpt.storage.remote.secrets import parts_of
 from safeckpt.storage.remote.url import Url
 
-logger = logging.getLogger("safeckpt")
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _LOCAL = LocalStorage()
-_PIECE = 8 << 20
-_PIECES_AHEAD = 8
+_CHUNK = 8 << 20
+_CHUNKS_AHEAD = 8
 
 
 def storage_of(path: str) -> Storage[Any]:
     return path.storage if isinstance(path, Url) else _LOCAL
 
 
+def _on_its_storage(method: Callable[Concatenate[Storage[Any], str, P], T]) -> Callable[Concatenate[str, P], T]:
+    return lambda path, /, *given, **options: getattr(storage_of(path), method.__name__)(path, *given, **options)
+
+
+join = _on_its_storage(Storage[Any].join)
+parent = _on_its_storage(Storage[Any].parent)
+absolute = _on_its_storage(Storage[Any].absolute)
+is_link = _on_its_storage(Storage[Any].is_link)
+names_in = _on_its_storage(Storage[Any].names_in)
+open_file = _on_its_storage(Storage[Any].open_file)
+atomic_file = _on_its_storage(Storage[Any].atomic_file)
+new_file = _on_its_storage(Storage[Any].new_file)
+write_new = _on_its_storage(Storage[Any].write_new)
+remove = _on_its_storage(Storage[Any].remove)
+make_folder = _on_its_storage(Storage[Any].make_folder)
+sync_folder = _on_its_storage(Storage[Any].sync_folder)
+sync_written = _on_its_storage(Storage[Any].sync_written)
+
+
 def is_local(path: str) -> bool:
     return storage_of(path).is_local
 
 
-def join(path: str, *names: str) -> str:
-    return storage_of(path).join(path, *names)
-
-
-def parent(path: str) -> str:
-    return storage_of(path).parent(path)
-
-
-def absolute(path: str) -> str:
-    """With no slash at its end."""
-    return storage_of(path).absolute(path)
-
-
 def real(path: str) -> str:
     """For telling whether two paths are one place."""
-    return storage_of(path).absolute(path, follow_links=True)
+    return absolute(path, follow_links=True)
 
 
 def relative(path: str, start: str) -> str:
@@ -68,10 +73,6 @@ def info(path: str) -> Info | None:
 def exists(path: str) -> bool:
     """A broken link does too."""
     return info(path) is not None or is_link(path)
-
-
-def is_link(path: str) -> bool:
-    return storage_of(path).is_link(path)
 
 
 def is_folder(path: str) -> bool:
@@ -107,18 +108,9 @@ def listdir(path: str) -> list[str]:
     return names
 
 
-def names_in(path: str) -> list[str]:
-    """Empty if there is no such folder."""
-    return storage_of(path).names_in(path)
-
-
 def files_in(folder: str) -> list[str]:
     """At any depth, with forward slashes."""
-    return sorted(storage_of(folder).names_in(folder, deep=True))
-
-
-def open_file(path: str) -> contextlib.AbstractContextManager[Source]:
-    return storage_of(path).open(path)
+    return sorted(names_in(folder, deep=True))
 
 
 def read(path: str, most: int = 1 << 62) -> bytes:
@@ -129,28 +121,16 @@ def read(path: str, most: int = 1 << 62) -> bytes:
     return retrying(attempt)
 
 
-def pieces_of(source: Source) -> Generator[bytearray, None, None]:
+def chunks_of(source: Source) -> Generator[bytearray, None, None]:
     """All of it, in order. A store is asked ahead."""
     size, ahead = source.extent(1 << 62), deque[Future[bytearray]]()
-    with Workers(_PIECES_AHEAD if source.distant and source.concurrent and size > _PIECE else 0) as workers:
-        for offset in range(0, size, _PIECE):
-            ahead.append(workers.submit(partial(source.read, offset, min(_PIECE, size - offset))))
-            if len(ahead) == _PIECES_AHEAD or ahead[0].done():
+    with Workers(_CHUNKS_AHEAD if source.distant and source.concurrent and size > _CHUNK else 0) as workers:
+        for offset in range(0, size, _CHUNK):
+            ahead.append(workers.submit(partial(source.read, offset, min(_CHUNK, size - offset))))
+            if len(ahead) == _CHUNKS_AHEAD or ahead[0].done():
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
-
-
-def atomic_file(path: str, size: int, **options: bool) -> contextlib.AbstractContextManager[Sink]:
-    return storage_of(path).replace(path, size, **options)
-
-
-def new_file(path: str, size: int) -> contextlib.AbstractContextManager[Sink]:
-    return storage_of(path).create(path, size)
-
-
-def write_new(path: str, content: bytes) -> None:
-    storage_of(path).write_new(path, content)
 
 
 def copy(source: str, target: str, *, atomically: bool = False) -> None:
@@ -169,16 +149,11 @@ def copy(source: str, target: str, *, atomically: bool = False) -> None:
                 atomic_file(target, size, durable=True, follow_link=False) if atomically else new_file(target, size)
             )
             sink = stack.enter_context(opened)
-            for piece in stack.enter_context(contextlib.closing(pieces_of(whole))):
-                sink.write(memoryview(piece), offset)
-                offset += len(piece)
+            for chunk in stack.enter_context(contextlib.closing(chunks_of(whole))):
+                sink.write(memoryview(chunk), offset)
+                offset += len(chunk)
 
     retrying(attempt)
-
-
-def remove(path: str) -> None:
-    """A file, if it is there."""
-    storage_of(path).remove(path)
 
 
 def remove_files(folder: str, names: Iterable[str]) -> None:
@@ -186,16 +161,3 @@ def remove_files(folder: str, names: Iterable[str]) -> None:
     files = list(names)
     for_each(remove, [join(folder, name) for name in files])
     storage_of(folder).remove_empty_folders(folder, files)
-
-
-def make_folder(path: str, *, durable: bool) -> None:
-    storage_of(path).make_folder(path, durable=durable)
-
-
-def sync_folder(path: str) -> None:
-    storage_of(path).sync(path, is_folder=True)
-
-
-def sync_written(path: str) -> None:
-    """For a file that other code has written and closed. Its data is synced, and its name is not."""
-    storage_of(path).sync(path, is_folder=False)

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import logging
 import os
 import secrets
 import socket
@@ -14,10 +13,9 @@ from typing import Any
 
 from safeckpt.errors import CheckpointError
 from safeckpt.runtime.forks import not_inherited
+from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.common import syscalls
-
-logger = logging.getLogger("safeckpt")
 
 BEAT_SECONDS = 10.0
 # A lease that has not changed while we watched for this long is a dead holder's. No two clocks are compared for that.
@@ -64,7 +62,7 @@ class Lock(ABC):
     def check(self) -> None:
         """Before anything is published or deleted. A holder that was frozen for long may have been taken for dead."""
         if (holder := holder_of(self._path)) != self.holder:
-            other = holder.partition("\n")[0] or "and has ended, or the lock was removed"
+            other = holder.partition("\n")[0] or "it has since ended, or the lock file was deleted"
             reason = f"another run has taken it over ({other}). Start again, and resume."
             raise CheckpointError(reason, path=fs.parent(self._path))
 

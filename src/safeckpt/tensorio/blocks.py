@@ -1,10 +1,12 @@
-"""The plan that the writer and the reader share: the data, cut into blocks of whole chunks."""
+"""What the writer and the reader share: the data in blocks of whole chunks, and page-aligned buffers for them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+import mmap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 from safeckpt.format.checksums import CHUNK, DIGEST, chunk_count
 from safeckpt.format.entries import Entry
+from safeckpt.storage.common import syscalls
 from safeckpt.storage.common.interface import PAGE
 
 # Large enough for a disk's full bandwidth. A power of two, because pinned memory is rounded up to one.
@@ -81,3 +83,33 @@ def plan_blocks(
             done += take
     if pieces:
         yield Block(data_start + offset, size, pieces)
+
+
+Allocator: TypeAlias = Callable[[int], memoryview]
+
+
+def host_memory(size: int) -> memoryview:
+    # A mapping goes back to the system when dropped. Only a private one can have huge pages.
+    private = hasattr(mmap, "MAP_PRIVATE")
+    memory = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) if private else mmap.mmap(-1, size))
+    syscalls.prefer_huge_pages(memory)
+    syscalls.keep_from_children(memory)
+    return memory
+
+
+class Buffers:
+    """Buffers for the blocks of `nbytes` of data, each allocated when first needed and then reused."""
+
+    def __init__(self, nbytes: int, allocate: Allocator | None = None) -> None:
+        self._size = min(BUFFER, nbytes + SLACK)
+        self._allocate = allocate or host_memory
+        self._free: list[memoryview] = []
+
+    def take(self) -> memoryview:
+        if self._free:
+            return self._free.pop()
+        memory = self._allocate(self._size)
+        return memory[-syscalls.address_of(memory) % PAGE :]
+
+    def give_back(self, buffer: memoryview) -> None:
+        self._free.append(buffer)

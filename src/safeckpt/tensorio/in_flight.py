@@ -3,6 +3,7 @@
 import concurrent.futures
 import os
 
+from safeckpt.runtime.forks import in_forked_child
 from safeckpt.storage import fs
 
 _latest: list[tuple[str, concurrent.futures.Future[None]]] = []
@@ -24,5 +25,4 @@ def wait_for(path: str) -> None:
             concurrent.futures.wait([saving])
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_latest.clear)
+in_forked_child(_latest.clear)

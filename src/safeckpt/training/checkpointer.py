@@ -1,6 +1,5 @@
 """`Checkpointer`."""
 
-import logging
 import signal
 import weakref
 from collections.abc import Iterable, Mapping
@@ -16,6 +15,7 @@ from safeckpt.dataloader.worker_signals import STOP_SIGNALS
 from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT
 from safeckpt.runs.retention import Retention, whole_number
 from safeckpt.runs.run_dir import RunDir
+from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.locations import PathOrFile, StorageOptions, folder_path
 from safeckpt.training import frozen_base
@@ -24,8 +24,6 @@ from safeckpt.training.request import MODEL, SaveRequest, check_state, refuse_st
 from safeckpt.training.run import Run, RunOptions
 from safeckpt.training.schedule import Schedule
 from safeckpt.training.signals import SignalWatch
-
-logger = logging.getLogger("safeckpt")
 
 
 class Checkpointer:
@@ -74,7 +72,7 @@ class Checkpointer:
         self._state = state
         self._retention = Retention(keep_last, keep_every, keep_best, metric, mode)
         self._schedule = Schedule(every, keep_every)
-        self._options = RunOptions.checked(background, timeout, progress)
+        self._options = RunOptions(background, timeout, progress)
         self._signals = tuple(map(signal.Signals, signals))
         self._run: Run | None = None
         self._saved: int | None = None
@@ -197,7 +195,7 @@ class Checkpointer:
         run.look_ahead(SaveRequest(self._state), call)
         if not self._resumed and run.ranks.rank == 0 and (found := self._folder.checkpoints()):
             logger.warning(
-                "resume() was not called, and %s exists. This run's saves may replace it or rotate it out.",
+                "resume() was not called, and %s exists. This run's saves may replace it or prune it.",
                 next(iter(found.values())),
             )
 
@@ -210,7 +208,7 @@ class Checkpointer:
         except Exception as error:
             if not stop:
                 raise
-            logger.error("The previous save failed, and the last one is still to be tried: %s", error)
+            logger.error("The previous save failed, and the final save is tried anyway: %s", error)
 
     def _save(self, run: Run, step: int, metrics: Mapping[str, Any] | None, *, now: bool) -> None:
         numbers: dict[str, float] = {}

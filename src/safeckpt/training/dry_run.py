@@ -1,6 +1,5 @@
 """Finding out at the start of a run, and not at its first resume, that its state could not be restored."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -21,12 +20,11 @@ from safeckpt.restore.plan import Plan
 from safeckpt.restore.stateful_objects import is_checked
 from safeckpt.restore.targets import plan_entries, plan_target
 from safeckpt.restore.trial_load import small_copy
+from safeckpt.runtime.log import logger
 from safeckpt.runtime.switches import WAY_ON, only_warns
 from safeckpt.tensorio.read.checkpoint import Checkpoint
 from safeckpt.tensorio.read.in_memory import MemoryPart
 from safeckpt.training.request import MODEL, SAME_AS_RANK_0, implied_by_engines
-
-logger = logging.getLogger("safeckpt")
 
 _NAME = "the dry run"
 

@@ -26,7 +26,7 @@ from safeckpt.pretrained.export import Export, exports_of
 from safeckpt.training import frozen_base
 from safeckpt.training.request import MODEL, SAME_AS_RANK_0, SaveRequest, check_state, implied_by_engines
 
-# A smaller tensor stays in the outline, which every rank reads anyway.
+# A smaller tensor stays in the skeleton, which every rank reads anyway.
 _SMALLEST_PIECE = 4 << 10
 # Below this, an entry that all ranks have is written sooner than they could agree on sharing the work.
 WORTH_SHARING = 32 << 20
@@ -62,11 +62,11 @@ class Entries:
         self.state_index = StateIndex(self._state, request.beside.values(), is_whole_run=True, may_be_alone=is_alone)
         self._flats: dict[str, Flat] = {}
         self.exports: list[tuple[Export, Flat]] = []
-        """The weights as other readers expect them. Empty where they are to be written in pieces."""
+        """The weights as other readers expect them. Empty where they are to be written in shards."""
         self.configs: dict[str, bytes] = {}
 
     def changes_to_base(self) -> list[str]:
-        """One rank's piece of a frozen weight may have changed, and another's not."""
+        """One rank's shard of a frozen weight may have changed, and another's not."""
         model = self._state.get(MODEL)
         return frozen_base.changed_in(model) if _is_sharded(model) and not self._request.with_base else []
 

@@ -49,8 +49,8 @@ def _parts_of(tensor: Tensor) -> list[Tensor]:
 
 
 def _cut_of(tensor: Tensor) -> str:
-    """The digest of a sharded tensor is that of this rank's pieces, and compares only with one of the same pieces."""
-    return xxhash.xxh32_hexdigest(repr([box for box, _ in dtensors.stand_in(tensor).pieces]).encode())
+    """The digest of a sharded tensor is that of this rank's shards, and compares only with one of the same shards."""
+    return xxhash.xxh32_hexdigest(repr([box for box, _ in dtensors.stand_in(tensor).shards]).encode())
 
 
 def _is_flat(tensor: Tensor) -> bool:
@@ -124,7 +124,7 @@ def _identity(tensor: Tensor) -> object:
 
 
 def _comparable(model: Any, digests: Mapping[str, str]) -> dict[str, str]:
-    """The present digest of each saved one that was taken of the same pieces."""
+    """The present digest of each saved one that was taken of the same shards."""
     base, tensors = note(model), tensors_of(model)
     own = {name: base.digest(name, tensors[name]) for name in digests if name in tensors} if base else {}
     return {name: each for name, each in own.items() if each.rpartition(":")[0] == digests[name].rpartition(":")[0]}

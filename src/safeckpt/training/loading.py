@@ -1,8 +1,8 @@
 """Loading one checkpoint, of any layout, into live state on every rank."""
 
 import contextlib
-import logging
 from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -23,63 +23,49 @@ from safeckpt.layouts.detect import detect
 from safeckpt.layouts.framework import refuse_sharded_pickles
 from safeckpt.layouts.native import check_file
 from safeckpt.layouts.opening import open_checkpoint
-from safeckpt.restore import round_robin
 from safeckpt.restore.plan import Plan
 from safeckpt.restore.postcheck import PARTLY_WRITTEN
+from safeckpt.restore.round_robin import with_true_order
 from safeckpt.restore.targets import is_live, plan_entries
+from safeckpt.runtime.log import logger
 from safeckpt.runtime.progress import shown
 from safeckpt.tensorio.read.checkpoint import Checkpoint
 from safeckpt.tensorio.read.materialize import build
 from safeckpt.training import frozen_base
 from safeckpt.training.request import MODEL, implied_by_engines
 
-logger = logging.getLogger("safeckpt")
-
 CALL = "resume()"
 
 
+@dataclass(eq=False)
 class Load:
-    def __init__(
-        self,
-        path: str,
-        state: Mapping[str, Any],
-        ranks: Ranks,
-        *,
-        beside: Mapping[str, nn.Module] | None = None,
-        whole: bool = False,
-        strict: bool = True,
-        to_train: bool = False,
-        was_touched: bool = False,
-    ) -> None:
-        """`beside` are modules that are loaded already, or the wrappers of those in `state`.
+    path: str
+    state: Mapping[str, Any]
+    ranks: Ranks
+    beside: Mapping[str, nn.Module] = field(default_factory=dict)
+    """Modules that are loaded already, or the wrappers of those in `state`."""
+    whole: bool = False
+    """Whether to check also every file and entry that `state` has no use for."""
+    strict: bool = True
+    to_train: bool = False
+    """For a model whose optimizer is loaded later."""
+    was_touched: bool = False
+    """Whether an earlier load has written to the state or beside it."""
 
-        `whole` also checks every file and entry that `state` has no use for. `to_train` is for a model whose
-        optimizer is loaded later. `was_touched` says that an earlier load has written to the state or beside it.
-        """
-        self._path = path
-        self._state = state
-        self._ranks = ranks
-        self._beside = beside or {}
-        self._whole = whole
-        self._strict = strict
-        self._to_train = to_train
-        self._implied = implied_by_engines(state)
-        self._manifest: Manifest | None = None
-        self._warnings: list[str] = []
-        self._was_touched = was_touched
-        self.touched = False
+    def __post_init__(self) -> None:
+        self._implied, self._warnings, self.touched = implied_by_engines(self.state), list[str](), False
         self.framework_random_state: Mapping[str, Any] = {}
 
     def attempt(self, progress: bool | None) -> Problem | None:
         """Load all but the random state, or say why the checkpoint is not valid. Any other failure raises on all."""
-        with contextlib.ExitStack() as self._files, shown("Loading", self._path, progress):
+        with contextlib.ExitStack() as self._files, shown("Loading", self.path, progress):
             # No rank writes to its state before all have found that it fits, nor completes it before all have read.
             for phase in (self._plan_it, self._read):
                 self.touched |= phase == self._read
-                if problem := first_of(self._ranks.run_on_all(CALL, partial(_damage_found_by, phase))):
+                if problem := first_of(self.ranks.run_on_all(CALL, partial(_damage_found_by, phase))):
                     return problem
-            self._ranks.run_on_all(CALL, self._plan.complete)
-            self._ranks.run_on_all(CALL, self._finish)
+            self.ranks.run_on_all(CALL, self._plan.complete)
+            self.ranks.run_on_all(CALL, self._finish)
         return None
 
     def insist(self, progress: bool | None) -> "Load":
@@ -88,44 +74,42 @@ class Load:
         return self
 
     def _plan_it(self) -> None:
-        layout = detect(self._path)
+        layout = detect(self.path)
         self._manifest = layout.manifest
         checkpoint = self._open_third_party(layout) if self._manifest is None else self._open_ours(self._manifest)
-        self._plan = plan = Plan(
-            round_robin.with_true_order(checkpoint), Placement(None), self._files, strict=self._strict
-        )
-        plan.prefers_masters, plan.is_resume = self._to_train, True
-        saved, model = checkpoint.structure.by_label(checkpoint.root), self._state.get(MODEL)
+        self._plan = plan = Plan(with_true_order(checkpoint), Placement(None), self._files, strict=self.strict)
+        plan.prefers_masters, plan.is_resume = self.to_train, True
+        saved, model = checkpoint.structure.by_label(checkpoint.root), self.state.get(MODEL)
         changed = checkpoint.structure.by_label(saved.get(CHANGED) if model is not None else None)
-        self._target = {**self._state, **self._implied}
-        plan_entries(plan, self._target, self._beside)
-        if not isinstance(self._state, MutableMapping):
-            fixed = [key for key, value in self._state.items() if not is_live(value)]
+        self._target = {**self.state, **self._implied}
+        plan_entries(plan, self._target, self.beside)
+        if not isinstance(self.state, MutableMapping):
+            fixed = [key for key, value in self.state.items() if not is_live(value)]
             plan.problems += [f"{key!r} cannot be replaced in a state that is read-only. Use a dict." for key in fixed]
         weights = checkpoint.structure.by_label(saved.get(MODEL))
         plan.problems += frozen_base.problems_with(model, self._own.get(BASE, {}), weights, changed)
-        if self._ranks.rank == 0 and frozen_base.is_cut_anew(model, self._own.get(BASE, {})):
+        if self.ranks.rank == 0 and frozen_base.is_cut_anew(model, self._own.get(BASE, {})):
             logger.warning(
                 "%s: the base model is sharded in another way now, so it cannot be checked against the one that the "
                 "adapter was trained on.",
-                self._path,
+                self.path,
             )
         plan.check(
-            lenient_way="To start a new run from part of it, use load_into and another root.",
-            is_untouched=not self._was_touched,
+            lenient_way="To start a new run from part of it, use load_into and another folder.",
+            is_untouched=not self.was_touched,
         )
 
     def _is_wanted(self, entry: str) -> bool:
-        may_hold_masters = self._to_train and self._manifest is not None and entry in self._manifest.places
-        return self._whole or may_hold_masters or entry in (*self._state, *self._implied, *self._beside, *OWN_ENTRIES)
+        may_hold_masters = self.to_train and self._manifest is not None and entry in self._manifest.places
+        return self.whole or may_hold_masters or entry in (*self.state, *self._implied, *self.beside, *OWN_ENTRIES)
 
     def _open_ours(self, manifest: Manifest) -> Checkpoint:
-        view = View(self._ranks.rank, own_entries=True, checkers=self._ranks.count)
-        checkpoint = self._files.enter_context(open_checkpoint(self._path, wanted=self._is_wanted, view=view))
-        if manifest.ranks != self._ranks.count:
+        view = View(self.ranks.rank, own_entries=True, checkers=self.ranks.count)
+        checkpoint = self._files.enter_context(open_checkpoint(self.path, wanted=self._is_wanted, view=view))
+        if manifest.ranks != self.ranks.count:
             self._allow_other_rank_count(manifest)
-        is_known = self._ranks.rank in manifest.ranks_here
-        if not is_known and manifest.ranks == self._ranks.count:
+        is_known = self.ranks.rank in manifest.ranks_here
+        if not is_known and manifest.ranks == self.ranks.count:
             self._warnings.append("this copy is another node's, so random numbers will differ from an unbroken run's.")
         # A new rank keeps the random state that it has, or two ranks would draw the same numbers.
         nodes = checkpoint.structure.by_label(checkpoint.root)
@@ -133,20 +117,20 @@ class Load:
             checkpoint,
             {key: nodes[key] for key in ((RNG, BUFFERS, BUCKETS, BASE) if is_known else [BASE]) if key in nodes},
         )
-        unused = [key for key in manifest.entries if key not in (*self._state, *self._implied, *OWN_ENTRIES)]
-        if unused and self._whole and self._ranks.rank == 0:
+        unused = [key for key in manifest.entries if key not in (*self.state, *self._implied, *OWN_ENTRIES)]
+        if unused and self.whole and self.ranks.rank == 0:
             self._warnings.append(f"it holds {some_of(unused)}, which the state lacks, so that is not restored.")
         return checkpoint
 
     def _open_third_party(self, layout: Layout) -> Checkpoint:
         refuse_sharded_pickles(layout.listing)
-        view, rng = View(to_resume=True), random_states.entry_of(layout.files, self._ranks.rank, self._ranks.count)
+        view, rng = View(to_resume=True), random_states.entry_of(layout.files, self.ranks.rank, self.ranks.count)
         checkpoint = self._files.enter_context(
-            open_checkpoint(self._path, wanted=lambda entry: entry == rng or self._is_wanted(entry), view=view)
+            open_checkpoint(self.path, wanted=lambda entry: entry == rng or self._is_wanted(entry), view=view)
         )
         self._own = {}
         if rng is None:
-            self._warnings.append(f"it has no random state for rank {self._ranks.rank}, so the resume is not exact.")
+            self._warnings.append(f"it has no random state for rank {self.ranks.rank}, so the resume is not exact.")
         else:
             node = checkpoint.structure.by_label(checkpoint.root)[rng]
             self.framework_random_state = build(checkpoint, {rng: node}, Placement("cpu"))[rng]
@@ -154,51 +138,47 @@ class Load:
         return checkpoint
 
     def _allow_other_rank_count(self, manifest: Manifest) -> None:
-        change = f"it was saved by {manifest.ranks} ranks, and this run has {self._ranks.count}"
-        state = {**self._state, **self._implied}
+        change = f"it was saved by {manifest.ranks} ranks, and this run has {self.ranks.count}"
+        state = {**self.state, **self._implied}
         own = [key for key, files in manifest.entries.items() if len(files) > 1 and key in state]
         if parted := [key for key in own if isinstance(state[key], nn.Module) or is_optimizer(state[key])]:
             raise MismatchError(
                 f"{change}. Each rank had its own {some_of(parted)}, so resume on {manifest.ranks} ranks.",
-                path=self._path,
+                path=self.path,
             )
-        shared = f" A new rank takes rank 0's {some_of(own)}." if own and manifest.ranks < self._ranks.count else ""
-        if self._ranks.rank == 0:
-            self._warnings.append(
-                f"{change}, so random numbers and batches will differ from an unbroken run's.{shared}"
-            )
+        shared = f" A new rank takes rank 0's {some_of(own)}." if own and manifest.ranks < self.ranks.count else ""
+        if self.ranks.rank == 0:
+            self._warnings.append(f"{change}, so random numbers and batches will differ from the first run's.{shared}")
 
     def _read(self) -> None:
-        if self._whole and self._manifest is not None and self._ranks.rank == 0:
+        if self.whole and self._manifest is not None and self.ranks.rank == 0:
             for name in self._manifest.side_files:
                 check_file(self._plan.checkpoint.name, self._manifest, name)
-        self._plan.read(check_the_rest=self._whole)
+        self._plan.read(check_the_rest=self.whole)
 
     def _finish(self) -> None:
         self._plan.confirm()
         del self._plan  # it holds what was handed over, which a loader may have copied
         if BUFFERS in self._own:
             _restore_buffers(self._state_index().buffers(), self._own[BUFFERS])
-        if isinstance(self._state, MutableMapping):
-            self._state.update(
-                {key: self._target[key] for key, old in self._state.items() if self._target[key] is not old}
-            )
+        if isinstance(self.state, MutableMapping):
+            self.state.update({key: new for key, old in self.state.items() if (new := self._target[key]) is not old})
 
     def _state_index(self) -> StateIndex:
-        return StateIndex({**self._state, **self._beside})
+        return StateIndex({**self.state, **self.beside})
 
     def ready_for_training(self) -> None:
         """What only a run that goes on needs, short of the random state. DDP's own group takes part."""
         state_index = self._state_index()
-        if self._manifest is not None and self._manifest.ranks == self._ranks.count:
-            restore_buckets(state_index.modules, self._ranks.exchange(CALL, self._own.get(BUCKETS))[0] or {})
+        if self._manifest is not None and self._manifest.ranks == self.ranks.count:
+            restore_buckets(state_index.modules, self.ranks.exchange(CALL, self._own.get(BUCKETS))[0] or {})
         for parameter in state_index.parameters:  # any that are left belong to the run that was given up
             parameter.grad = None
         for _, module in state_index.modules:
             drop_engines_gradients(module)
         for warning in self._warnings:
-            logger.warning("%s: %s", self._path, warning)
-        logger.info("Resumed from %s.", self._path)
+            logger.warning("%s: %s", self.path, warning)
+        logger.info("Resumed from %s.", self.path)
 
     def restore_random_state(self) -> None:
         if RNG in self._own:

@@ -1,7 +1,6 @@
 """A second home for a run's checkpoints: copied to in the background, and fetched from by a machine that lacks them."""
 
 import atexit
-import logging
 import os
 import threading
 from contextlib import ExitStack
@@ -20,12 +19,11 @@ from safeckpt.runs.named_dir import NamedDir
 from safeckpt.runs.retention import Retention
 from safeckpt.runs.run_dir import RunDir
 from safeckpt.runs.selection import probe_files, select
+from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.common import syscalls
 from safeckpt.storage.locations import PathOrFile, StorageOptions, folder_path
 from safeckpt.tensorio.write import background
-
-logger = logging.getLogger("safeckpt")
 
 USE_A_MIRROR = "A checkpoint in the adapter's mirror= is fetched into the local one."
 
@@ -56,11 +54,15 @@ def _lacking(best: int | None, step: int, local: SaveDir, remote: SaveDir) -> li
     return [best] if local.manifest_of(best) is not None and not probe_files(best, local.path(best)) else []
 
 
+def mirror_at(root: PathOrFile | None, storage_options: StorageOptions) -> "Mirror | None":
+    return None if root is None else Mirror(fs.absolute(folder_path(root, storage_options)))
+
+
 class Mirror:
     """Only one process of a job sends."""
 
-    def __init__(self, root: PathOrFile, storage_options: StorageOptions) -> None:
-        self.root = fs.absolute(folder_path(root, storage_options))
+    def __init__(self, root: str) -> None:
+        self.root = root
         self._held = ExitStack()
         self._run: SaveDir | None = None
         self._copying: threading.Thread | None = None
@@ -78,11 +80,11 @@ class Mirror:
             return RunDir(self.root, local.prefix, framework_folder=self.root)
         name = os.path.basename(local.root)
         if (other := self._named.setdefault(name, local.root)) != local.root:
-            raise CheckpointError(f"{other} and {local.root} would both be {name!r} in the mirror. Name them apart.")
+            raise CheckpointError(f"{other} and {local.root} would both be {name!r} in the mirror. Rename one.")
         return NamedDir(fs.join(self.root, name))
 
     def check_named(self, local: SaveDir, *, has_loaded: bool) -> None:
-        """Before a save. A run that has started afresh must not replace what another has left."""
+        """Before a save. A run that has started from scratch must not replace what another has left."""
         is_new_to_us = os.path.basename(local.root) not in self._named
         there = self._counterpart(local).root
         if is_new_to_us and not has_loaded and not detect(local.root).has_manifest and detect(there).has_manifest:

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from safeckpt.distributed.collective import on_each
-from safeckpt.distributed.rank_groups import RankGroups
+from safeckpt.distributed.rank_groups import RankGroups, on_each
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.errors import CheckpointError, Problem, some_of
 from safeckpt.layouts.base import ALL, Depth, Layout, Purpose, Scope
@@ -34,14 +33,12 @@ def choose(run_dir: RunDir, groups: RankGroups, progress: bool | None) -> tuple[
         steps = set[int]().union(*ranks.exchange(_CHOICE, list(own)))
         return {step: own.get(step) or run_dir.path(step) for step in sorted(steps, reverse=True)}
 
-    def probe_own(step: int, path: str) -> Problem | None:
+    def probe(step: int, path: str) -> Problem | None:
         if step not in own:
             return Problem("missing-file", path, f"rank {ranks.rank} does not see it. Copy it to that rank's node.")
         return probe_files(step, path, progress, share) if groups.checks_files or not groups.each_node else None
 
-    selection = select(
-        run_dir.root, candidates, lambda *each: first_of(ranks.run_on_all(_CHOICE, lambda: probe_own(*each)))
-    )
+    selection = select(run_dir.root, candidates, lambda *at: first_of(ranks.run_on_all(_CHOICE, lambda: probe(*at))))
     if ranks.rank == 0:
         selection.warn_of_skipped()
     return (chosen[0], loadable(chosen[1])) if (chosen := selection.insist()) else None
@@ -76,14 +73,10 @@ class Resume:
     """Checks each candidate by loading it, so that a valid one is read once. The folder must be locked."""
 
     def __init__(self, run_dir: RunDir, state: Mapping[str, Any], ranks: Ranks, progress: bool | None) -> None:
-        self._run_dir = run_dir
-        self._state = state
-        self._ranks = ranks
-        self._progress = progress
-        self._touched = False
+        self._run_dir, self._state, self._ranks, self._progress, self._touched = run_dir, state, ranks, progress, False
         root = run_dir.root
         names = ranks.run_on_first(CALL, lambda: [(n, fs.relative(p, root)) for n, p in run_dir.checkpoints().items()])
-        self._paths: dict[int, str] = {step: fs.join(root, name) for step, name in names}
+        self._paths: dict[int, str] = {step: run_dir.within(name) for step, name in names}
 
     def newest(self) -> int | None:
         """Load the newest valid checkpoint, and return its step. None if there is no checkpoint at all."""

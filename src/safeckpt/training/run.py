@@ -1,52 +1,48 @@
 """`Run`: all that the Checkpointer and the adapters call. Every rank makes the same calls."""
 
 import dataclasses
-import logging
+import os
+import socket
+import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from concurrent import futures
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from safeckpt.core.state_index import StateIndex
-from safeckpt.distributed.rank_groups import RankGroups, checked_timeout
+from safeckpt.distributed.rank_groups import RankGroups, all_or_none, checked_timeout
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.layouts.base import Layout
 from safeckpt.runs.base import SaveDir
 from safeckpt.runs.retention import Retention
 from safeckpt.runs.run_dir import RunDir
-from safeckpt.storage.locations import StorageOptions
+from safeckpt.runtime.log import logger
+from safeckpt.runtime.progress import shown
+from safeckpt.storage import fs
+from safeckpt.storage.common.interface import naming
+from safeckpt.tensorio.write import background
 from safeckpt.training import resuming
 from safeckpt.training.dry_run import DryRun
 from safeckpt.training.loading import Load
+from safeckpt.training.locking import START, lock_on_each_node
 from safeckpt.training.mirror import Mirror
 from safeckpt.training.request import SaveRequest
-from safeckpt.training.save_plan import check_savable
-from safeckpt.training.saver import Saver
-
-logger = logging.getLogger("safeckpt")
+from safeckpt.training.save_plan import SavePlan, check_savable, plan_save
+from safeckpt.training.writing import WriteJob
 
 
-@dataclass(frozen=True)
 class RunOptions:
-    background: bool
-    timeout: timedelta
-    progress: bool | None
-    mirror: Mirror | None
+    """As the user gave them. A mirror outlives the runs that use it."""
 
-    @classmethod
-    def checked(
-        cls,
-        background: bool,
-        timeout: float | timedelta,
-        progress: bool | None,
-        mirror: str | None = None,
-        storage_options: StorageOptions = None,
-    ) -> "RunOptions":
-        timeout = checked_timeout(timeout)
-        return cls(background, timeout, progress, None if mirror is None else Mirror(mirror, storage_options))
+    def __init__(
+        self, background: bool, timeout: float | timedelta, progress: bool | None, mirror: Mirror | None = None
+    ) -> None:
+        self.background, self.progress, self.mirror = background, progress, mirror
+        self.timeout = checked_timeout(timeout)
 
 
 class Run:
@@ -59,19 +55,19 @@ class Run:
         """The step that training goes on from, if later checkpoints are to be quarantined at the next save."""
         self.dry_run: DryRun | None = None
         """Made before training starts, for `look_ahead`."""
-        self.has_restored = False
+        self.has_restored = self.has_opened = False
         self._masks: list[Tensor] | None = None
-        self._saver: Saver | None = None
+        self._saving: background.Saving | None = None
+        self._held, self._unlocking, self._pid = ExitStack(), threading.Lock(), os.getpid()
 
     def __enter__(self) -> "Run":
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
         try:
-            if error is None and self._saver is not None:
+            if error is None and self.has_opened:
                 self.wait()
-                if self.options.mirror is not None:
-                    self.ranks.run_on_all("the last copy to the mirror", self.options.mirror.wait)
+                self.with_mirror(Mirror.wait)
         finally:
             self.wait_while_failing()
             self.close()
@@ -118,7 +114,6 @@ class Run:
         resume = resuming.Resume(run_dir, state, self.ranks, self.options.progress)
         found = resume.newest() if step is None else resume.exactly(step)
         self.went_back_to, self.dry_run = step, DryRun(state) if found is None else None
-        self.has_restored |= found is not None
         return found
 
     # Saving
@@ -133,22 +128,36 @@ class Run:
         check_savable(request, self.dry_run, self.ranks, call)
         self.dry_run = None
 
-    @property
-    def is_open(self) -> bool:
-        """Whether any folder has been opened."""
-        return self._saver is not None
-
     def open(self, folder: SaveDir) -> None:
         """Lock `folder` for saving, until `unlock` or `close`."""
-        self._saver = Saver(folder, self.groups, self.options.progress, self.options.mirror)
+        background.wait_until_idle()  # a run that was dropped unclosed keeps its folder until then
+        with ExitStack() as held:
+            self.ranks.node_ranks = self.groups.writers.node_ranks = lock_on_each_node(folder, self.groups, held)
+            self._ranks_on_host = self.ranks.exchange(START, socket.gethostname()).count(socket.gethostname())
+            self._held, self._folder, self.has_opened = held.pop_all(), folder, True
 
     @contextmanager
     def saving(self, step: int) -> Iterator[str]:
         """The folder that will become the checkpoint. The block may put files in it, and must end with `commit`."""
-        assert self._saver is not None
-        with self._saver.staged(step, self.went_back_to) as folder:
-            self.went_back_to = None
-            yield folder
+        folder, mirror = self._folder, self.options.mirror
+
+        def begin() -> str:
+            if mirror is not None:  # it reads a checkpoint that this save may replace or prune
+                mirror.wait_for_copy()
+            folder.make_way(step, self.went_back_to)
+            with naming(folder.path(step), saving=True):
+                return fs.relative(folder.committer.begin(step), folder.root)
+
+        with background.turn() as self._snapshots:
+            self.wait()
+            self._step, self._staged = step, folder.within(self.ranks.run_on_first(f"the save of step {step}", begin))
+            self._went_back, self.went_back_to = self.went_back_to, None
+            try:
+                yield self._staged
+            except BaseException:
+                if self.ranks.leads and self._saving is None:
+                    folder.clean_up()
+                raise
 
     def commit(
         self,
@@ -158,19 +167,38 @@ class Run:
         *,
         now: bool = False,
     ) -> None:
-        assert self._saver is not None
-        request = dataclasses.replace(request, masks=self._masks or ())
-        self._saver.commit(request, retention, metrics or {}, in_background=self.options.background and not now)
+        """In the background if the options say so, unless it must be done `now`."""
+        folder, step, mirror = self._folder, self._step, None if self.ranks.rank else self.options.mirror
+        call, path = f"the save of step {step}", folder.path(step)
+        plan = plan_save(dataclasses.replace(request, masks=self._masks or ()), self.ranks, call)
+        then = partial(mirror.send, folder, step, retention, self._went_back) if mirror else None
+        job = partial(WriteJob, folder, retention, self.groups.writers, step, self._staged, metrics or {}, then)
+        if self.options.background and not now and (copied := self._snapshot(plan, call)):
+            self._saving = background.start(path, job(copied))
+            return
+        with shown("Saving", path, self.options.progress):
+            job(plan)()
+
+    def _snapshot(self, plan: SavePlan, call: str) -> SavePlan | None:
+        # Where ranks write parts of their own, each of those on this host is about to take as much.
+        sharers = self._ranks_on_host if plan.places or not self.ranks.leads else 1
+        take = partial(self._snapshots.take, [file.flat for file in plan.files], self._folder.root, sharers=sharers)
+        if (flats := all_or_none(self.ranks, call, take)) is None:
+            return None
+        files = [dataclasses.replace(file, flat=flat) for file, flat in zip(plan.files, flats, strict=True)]
+        return dataclasses.replace(plan, files=files)
 
     @property
     def has_failed(self) -> bool:
         """Whether `wait` would raise at once."""
-        return self._saver is not None and self._saver.has_failed
+        return self._saving is not None and self._saving.has_failed()
 
     def wait(self) -> None:
         """Wait for the save in flight, and raise its failure, which is the same on every rank."""
-        if self._saver is not None:
-            self._saver.wait()
+        if self._saving is not None:
+            futures.wait([self._saving])
+            saving, self._saving = self._saving, None
+            saving.result()
 
     def wait_while_failing(self) -> bool:
         """For when something more pressing is under way. Logs the save's failure, and says if there was one."""
@@ -181,15 +209,27 @@ class Run:
             return True
         return False
 
-    def unlock(self) -> None:
+    def unlock(self, then: Callable[[], None] = lambda: None) -> None:
         """As soon as no save is in flight."""
-        if self._saver is not None:
-            self._saver.release()
+
+        def release(held: ExitStack, _: object = None) -> None:
+            try:
+                with self._unlocking:  # or a second caller would return with the folder still locked
+                    held.close()
+            finally:
+                then()
+
+        if self._pid != os.getpid():
+            return
+        if self._saving is None:
+            release(self._held)
+        else:
+            self._saving.add_done_callback(partial(release, self._held))
 
     def close(self) -> None:
         """This waits for the mirror, and not for a save in flight."""
         try:
-            self.groups.close() if self._saver is None else self._saver.release(then=self.groups.close)
+            self.unlock(then=self.groups.close)
         finally:
             if self.options.mirror is not None:
                 self.options.mirror.close()

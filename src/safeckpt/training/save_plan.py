@@ -1,7 +1,7 @@
 """Which files each rank is to write.
 
 The first rank writes every entry, and another rank those in which it differs. Of an entry that is sharded, or large
-and the same everywhere, that is only an outline, and each rank writes its pieces.
+and the same everywhere, that is only a skeleton, and each rank writes its shards.
 """
 
 import dataclasses
@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from safeckpt.core.state_index import StateIndex
-from safeckpt.distributed.collective import on_each
 from safeckpt.distributed.gathering import Gathering
 from safeckpt.distributed.planner import OWN_WAY, LocalShards, agree_on_shard_maps, compare_optimizers, different_models
+from safeckpt.distributed.rank_groups import on_each
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.errors import CheckpointError, some_of
 from safeckpt.format.manifest import BUFFERS, OWN_ENTRIES, PIECES, STATE_FOLDER
@@ -36,7 +36,7 @@ class SavePlan:
     configs: dict[str, bytes] = field(default_factory=dict)
     editable: Collection[str] = ()
     places: dict[str, tuple[str, ShardMap]] = field(default_factory=dict)
-    """For each entry that is in pieces, the file that is to list them, and the list."""
+    """For each entry that is in shards, the file that is to list them, and the list."""
 
 
 def check_savable(request: SaveRequest, dry_run: DryRun | None, ranks: Ranks, call: str) -> None:
@@ -53,7 +53,7 @@ def plan_save(request: SaveRequest, ranks: Ranks, call: str) -> SavePlan:
     entries = on_each(ranks, call, lambda: Entries(request, is_alone=ranks.count == 1))
     fingerprints = _fingerprints_of_all(entries, ranks, call)
     stems, plan = _file_stems(fingerprints[0]), SavePlan({}, editable=request.editable)
-    pieced: dict[str, LocalShards] = {}
+    sharded: dict[str, LocalShards] = {}
     for key, first in fingerprints[ranks.node_ranks[0]].items():
         others = {rank: own for rank in ranks.node_ranks if (own := fingerprints[rank][key]) is not None}
         differing = [rank for rank, own in others.items() if first is None or own.digest != first.digest]
@@ -71,30 +71,27 @@ def plan_save(request: SaveRequest, ranks: Ranks, call: str) -> SavePlan:
             continue
         can_share = ranks.count > 1 and len(others) == ranks.count and key not in (MODEL, *OWN_ENTRIES)
         if is_sharded or (first.is_large and can_share and not differing):
-            pieced[key] = entries.local_shards(key, is_equal=not differing and len(others) == ranks.count)
-        stem = f"{STATE_FOLDER}/{stems[key]}{'.outline' * (key in pieced)}"
+            sharded[key] = entries.local_shards(key, is_equal=not differing and len(others) == ranks.count)
+        stem = f"{STATE_FOLDER}/{stems[key]}{'.outline' * (key in sharded)}"
         # Only the first rank writes the manifest, so only it needs the weights' name.
-        is_weights = key == MODEL and ranks.leads and key not in pieced
+        is_weights = key == MODEL and ranks.leads and key not in sharded
         names = {"0": entries.weights_name() if is_weights else f"{stem}.safetensors"}
         plan.entries[key] = names = names | {str(rank): f"{stem}.rank-{rank}.safetensors" for rank in differing}
         if is_weights:
             plan.files += entries.weight_files()
         elif (name := names.get("0" if ranks.leads else str(ranks.rank))) is not None:
             file = entries.state_file(key, name)
-            if key in pieced:
-                file = dataclasses.replace(file, flat=pieced[key].outline(), marks={OUTLINE: "1"})
+            if key in sharded:
+                file = dataclasses.replace(file, flat=sharded[key].skeleton(), marks={OUTLINE: "1"})
             plan.files.append(file)
-    if pieced:
-        for (key, local_shards), places in zip(
-            pieced.items(), agree_on_shard_maps(list(pieced.values()), ranks, call), strict=True
-        ):
+    if sharded:
+        for key, shard_map in zip(sharded, agree_on_shard_maps(list(sharded.values()), ranks, call), strict=True):
             stem = f"{STATE_FOLDER}/{stems[key]}.pieces"
-            places.files = {rank: f"{stem}-{rank}.safetensors" for rank in places.holders}
-            plan.places[key] = f"{stem}.json", places
-            if ranks.rank in places.files:
-                plan.files.append(
-                    _pieces_file(entries.state_file(key, places.files[ranks.rank]), local_shards, places, ranks.rank)
-                )
+            shard_map.files = {rank: f"{stem}-{rank}.safetensors" for rank in shard_map.holders}
+            plan.places[key] = f"{stem}.json", shard_map
+            if ranks.rank in shard_map.files:
+                whole = entries.state_file(key, shard_map.files[ranks.rank])
+                plan.files.append(_shards_file(whole, sharded[key], shard_map, ranks.rank))
     plan.configs = entries.configs if ranks.leads else {}
     return plan
 
@@ -126,8 +123,8 @@ def _gathered_adapters(entries: Entries, ranks: Ranks, call: str) -> list[Tensor
     return [dataclasses.replace(file, flat=whole) for file, whole in zip(files, wholes, strict=False)]
 
 
-def _pieces_file(whole: TensorFile, local_shards: LocalShards, places: ShardMap, rank: int) -> TensorFile:
-    flat, origins = local_shards.own_pieces(places, rank)
+def _shards_file(whole: TensorFile, own_shards: LocalShards, shard_map: ShardMap, rank: int) -> TensorFile:
+    flat, origins = own_shards.own_shards(shard_map, rank)
     parameters = {n: whole.parameters[origin] for n, origin in enumerate(origins) if origin in whole.parameters}
     return TensorFile(
         whole.name, flat, parameters, {n for n, origin in enumerate(origins) if origin in whole.masks}, PIECES

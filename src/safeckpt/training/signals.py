@@ -1,7 +1,6 @@
 """Turning a request to stop into a flag that the training loop reads at its next step."""
 
 import ctypes
-import logging
 import os
 import signal
 import threading
@@ -14,8 +13,8 @@ from typing import Any
 from safeckpt.core.internals import processes
 from safeckpt.core.tensors.devices import local_rank
 from safeckpt.dataloader.worker_signals import parent_pipe, shield
-
-logger = logging.getLogger("safeckpt")
+from safeckpt.runtime.forks import in_forked_child
+from safeckpt.runtime.log import logger
 
 # One request often arrives twice: `timeout` signals its child and then the group, and torchrun passes on
 # what Slurm has already sent to every process. Within this time, the same signal is not a second one.
@@ -111,7 +110,8 @@ def _die(number: int) -> None:
     os._exit(128 + number)  # a container's first process is not killed by default
 
 
-def _in_forked_child() -> None:
+@in_forked_child
+def _leave_the_run() -> None:
     """The child is not the run: it gets the earlier handlers back, and as a loader's worker outlives the signal."""
     if _open:
         signals = tuple({number for watch in _open for number in watch._signals})
@@ -119,7 +119,3 @@ def _in_forked_child() -> None:
     for watch in reversed(list(_open)):
         watch._changing = threading.RLock()
         watch.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_in_forked_child)

@@ -1,6 +1,5 @@
 """Writing a checkpoint's files on every rank, and committing them on rank 0."""
 
-import logging
 import os
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,20 +12,13 @@ from safeckpt.distributed.ranks import Ranks
 from safeckpt.errors import some_of
 from safeckpt.format.finite import FiniteWatch
 from safeckpt.format.header import Draft
-from safeckpt.format.manifest import (
-    ATTACHED,
-    CONFIG,
-    MANIFEST,
-    PLACES,
-    File,
-    Manifest,
-    checksum_of,
-)
+from safeckpt.format.manifest import ATTACHED, CONFIG, MANIFEST, PLACES, File, Manifest, checksum_of
 from safeckpt.format.shard_map import dump_shard_map
 from safeckpt.layouts.native import checksum_of_file
 from safeckpt.runs.base import SaveDir
 from safeckpt.runs.retention import Retention
 from safeckpt.runtime import progress
+from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.common.interface import naming
 from safeckpt.storage.common.names import TEMPORARY_FILE, UNFINISHED
@@ -34,8 +26,6 @@ from safeckpt.storage.common.retrying import retrying
 from safeckpt.tensorio.write.flat_file import draft_of, write_values
 from safeckpt.training.entries import TensorFile
 from safeckpt.training.save_plan import SavePlan
-
-logger = logging.getLogger("safeckpt")
 
 _MOST_NON_FINITE = 10
 
@@ -50,7 +40,7 @@ class WriteJob:
     step: int
     staged: str
     metrics: Mapping[str, float]
-    then: Callable[[], None]
+    then: Callable[[], None] | None
     """For the first rank of each node, once all is done."""
     plan: SavePlan
 
@@ -69,7 +59,8 @@ class WriteJob:
 
     def _finish(self) -> None:
         self.folder.clean_up(self.retention)
-        self.then()
+        if self.then is not None:
+            self.then()
 
     def _path(self, name: str = "") -> str:
         return fs.join(self.staged, name)

@@ -97,12 +97,7 @@ _DTYPE = Kind("numpy.dtype", (), _split_dtype, npy.descr_to_dtype, ((str, list),
 _SCALAR = Kind("numpy.scalar", (), _split_scalar, _join_scalar, (np.dtype, bytes))
 _ARRAY = Kind("numpy.array", (), _split_array, _join_array, (np.dtype, tuple, bool, np.ndarray), True)
 _OBJECT_ARRAY = Kind(
-    "numpy.objects",
-    (),
-    lambda array: (array.shape, list(array.flat)),
-    _join_object_array,
-    (tuple, list),
-    True,
+    "numpy.objects", (), lambda array: (array.shape, list(array.flat)), _join_object_array, (tuple, list), True
 )
 
 KINDS = (

@@ -1,6 +1,7 @@
 """What a kind is: a way to take one type of value apart into simpler ones, and to put it together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -39,6 +40,14 @@ class Refusal(Exception):
 
     def in_file(self, file: str, path: str) -> UnsupportedValueError:
         return UnsupportedValueError(f"cannot load {described(path)}:", path=file, advice=f"{self}.", key=path)
+
+
+@contextmanager
+def saving_at(path: str) -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        raise refusal.at(path) from None
 
 
 def described(path: str) -> str:

@@ -57,13 +57,7 @@ def _split_flattened(tensor: Any) -> tuple[Any, ...]:
 
 
 def _join_flattened(
-    name: str,
-    inner: dict[str, Any],
-    context: Any,
-    shape: Any,
-    strides: Any,
-    parameter: bool,
-    requires_grad: bool,
+    name: str, inner: dict[str, Any], context: Any, shape: Any, strides: Any, parameter: bool, requires_grad: bool
 ) -> Tensor:
     cls = _tensor_class(name)
     try:

@@ -10,7 +10,7 @@ from torch import Tensor
 from safeckpt.core import internals
 from safeckpt.core.kinds.base import Refusal
 from safeckpt.core.tensors.devices import rank_and_count
-from safeckpt.core.tensors.sharded import Pieces, Sharded
+from safeckpt.core.tensors.sharded import Sharded, Shards
 from safeckpt.format.boxes import Box
 
 
@@ -44,7 +44,7 @@ def stand_in(tensor: Any) -> Sharded:
     _check(tensor, local := local_of(tensor))
     mesh, place = tensor.device_mesh, tensor.device_mesh.get_coordinate()
     seat = None if mesh.size() == rank_and_count()[1] else str(place and list(place))
-    return Sharded(tensor.shape, local, [] if place is None else _pieces(tensor, local), key_of(tensor), seat)
+    return Sharded(tensor.shape, local, [] if place is None else _shards(tensor, local), key_of(tensor), seat)
 
 
 def _check(tensor: Any, local: Tensor) -> None:
@@ -63,7 +63,7 @@ def _check(tensor: Any, local: Tensor) -> None:
         )
 
 
-def _pieces(tensor: Any, local: Tensor) -> Pieces:
+def _shards(tensor: Any, local: Tensor) -> Shards:
     if not local.numel():
         return []
     if (indices := internals.strided_indices(tensor)) is None:
@@ -76,11 +76,11 @@ def _pieces(tensor: Any, local: Tensor) -> Pieces:
             f"its shard has shape {list(local.shape)}, where its placements imply {expected}. Give "
             "DTensor.from_local the whole shape and stride, and shards as torch.chunk cuts them"
         )
-    pieces = []
+    shards = []
     for corner in itertools.product(*runs):
         here, there, sizes = zip(*corner, strict=True) if corner else ((), (), ())
-        pieces.append((Box(there, sizes), local.detach()[Box(here, sizes).slices]))
-    return pieces
+        shards.append((Box(there, sizes), local.detach()[Box(here, sizes).slices]))
+    return shards
 
 
 def _runs(indices: Tensor) -> Iterator[tuple[int, int, int]]:
@@ -90,10 +90,10 @@ def _runs(indices: Tensor) -> Iterator[tuple[int, int, int]]:
 
 
 def _of_sharded_tensor(tensor: Any) -> Sharded:
-    shards = tensor.local_shards()
-    pieces = [(Box(tuple(s.metadata.shard_offsets), tuple(s.metadata.shard_sizes)), s.tensor) for s in shards]
-    like = shards[0].tensor if shards else torch.empty(0, dtype=tensor.dtype, device="cpu")
-    return Sharded(tensor.size(), like, pieces, id(tensor))
+    held = tensor.local_shards()
+    shards = [(Box(tuple(s.metadata.shard_offsets), tuple(s.metadata.shard_sizes)), s.tensor) for s in held]
+    like = held[0].tensor if held else torch.empty(0, dtype=tensor.dtype, device="cpu")
+    return Sharded(tensor.size(), like, shards, id(tensor))
 
 
 def new_like(parameter: Any, shape: tuple[int, ...], dtype: torch.dtype, present: Any) -> Tensor:

@@ -13,7 +13,7 @@ from safeckpt.core import internals
 from safeckpt.core.kinds.base import Refusal
 from safeckpt.core.parallel.slots import Member
 from safeckpt.core.tensors.devices import rank_and_count
-from safeckpt.core.tensors.sharded import Sharded, flat_pieces
+from safeckpt.core.tensors.sharded import Sharded, flat_shards
 
 
 def is_wrapper(module: nn.Module) -> bool:
@@ -43,9 +43,9 @@ class Unit:
     def _stand_in(self, number: int) -> Sharded:
         flat, wrapper = self.flat, self.wrapper
         shape, (in_shard, start, count) = flat._shapes[number], self._stretch(number)
-        pieces = flat_pieces(shape, start, self._shard[in_shard : in_shard + count], self._strides(number))
+        shards = flat_shards(shape, start, self._shard[in_shard : in_shard + count], self._strides(number))
         is_on_all = wrapper.world_size == rank_and_count()[1] or "HYBRID" in wrapper.sharding_strategy.name
-        stand_in = Sharded(shape, self._shard, pieces, (id(flat), number), None if is_on_all else str(wrapper.rank))
+        stand_in = Sharded(shape, self._shard, shards, (id(flat), number), None if is_on_all else str(wrapper.rank))
         return stand_in.as_parameter((flat._params[number] if flat._params else flat).requires_grad)
 
     def include_gathered(self) -> None:
@@ -56,7 +56,7 @@ class Unit:
         for size, is_padding in zip(self.flat._numels_with_padding, self.flat._is_padding_mask, strict=True):
             if not is_padding:
                 number, stand_in = next(stand_ins)
-                stand_in.pieces += flat_pieces(stand_in.shape, 0, whole.data[at : at + size], self._strides(number))
+                stand_in.shards += flat_shards(stand_in.shape, 0, whole.data[at : at + size], self._strides(number))
             at += size
 
     def names(self) -> Iterator[tuple[nn.Module, str, Sharded]]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from safeckpt.core import internals
 from safeckpt.core.internals import offloading
-from safeckpt.core.kinds.base import Refusal
+from safeckpt.core.kinds.base import Refusal, saving_at
 from safeckpt.core.parallel import dtensors, fsdp1, placeholders, zero
 from safeckpt.core.parallel.wrappers import innermost, unwrap
 from safeckpt.core.tensors.sharded import Sharded
@@ -79,10 +79,8 @@ def for_saving(module: nn.Module, *, gathered_counts: bool = True) -> nn.Module:
 
 def plain_model(module: nn.Module, path: str = "") -> nn.Module:
     """Unwrapped, and with every parameter under its own name and in its whole shape."""
-    try:
+    with saving_at(path):
         return unwrap(for_saving(module))
-    except Refusal as refusal:
-        raise refusal.at(path) from None
 
 
 def for_loading(module: nn.Module, stand_ins: StandIns) -> nn.Module:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from safeckpt.core import internals
-from safeckpt.core.kinds.base import Refusal
+from safeckpt.core.kinds.base import Refusal, saving_at
 from safeckpt.core.parallel.wrappers import plain_key
 from safeckpt.errors import UnsupportedValueError, some_of
 from safeckpt.format.keys import WEIGHT
@@ -59,10 +59,8 @@ def check_module(module: nn.Module, path: str) -> None:
                 or internals.is_localized_dtensor(tensor)
                 or nn.parameter.is_lazy(tensor)
             ):
-                try:
+                with saving_at(joined(path, plain_key(module, joined(prefix, name)))):
                     check_whole(tensor)
-                except Refusal as refusal:
-                    raise refusal.at(joined(path, plain_key(module, joined(prefix, name)))) from None
 
 
 def may_be_placeholder(tensor: Tensor) -> bool:

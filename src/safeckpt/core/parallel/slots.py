@@ -11,7 +11,7 @@ from torch import Tensor
 
 from safeckpt.core.kinds.base import Refusal
 from safeckpt.core.kinds.torch_values import constant, name_of
-from safeckpt.core.tensors.sharded import Sharded, flat_pieces
+from safeckpt.core.tensors.sharded import Sharded, flat_shards
 
 _NOT_SETTINGS = ("params", "param_names")
 
@@ -33,8 +33,8 @@ class Member:
     def part_of(self, values: Tensor) -> Sharded:
         """`values` are laid out like the slot."""
         flat, shape = values.detach().as_strided([values.numel()], [1]), self.parameter.shape
-        pieces = flat_pieces(shape, self.in_parameter, flat.narrow(0, self.in_slot, self.count), self.strides)
-        return Sharded(shape, values, pieces, object(), getattr(self.parameter, "seat", None))
+        shards = flat_shards(shape, self.in_parameter, flat.narrow(0, self.in_slot, self.count), self.strides)
+        return Sharded(shape, values, shards, object(), getattr(self.parameter, "seat", None))
 
     def is_elementwise(self, key: object, value: object) -> bool:
         return isinstance(value, Tensor) and value.shape == self.slot_shape and key != "step"

@@ -5,7 +5,6 @@ another parameter's values. This follows the layout of the flat buffers to the m
 """
 
 import gc
-import logging
 import weakref
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
@@ -19,12 +18,11 @@ from safeckpt.core.kinds.base import Refusal
 from safeckpt.core.parallel.masters import Pair, are_misplaced, likeness, sampled
 from safeckpt.core.parallel.slots import FlatOptimizer, Member
 from safeckpt.core.tensors.devices import rank_and_count
-from safeckpt.core.tensors.sharded import Sharded, flat_pieces, identity_of
+from safeckpt.core.tensors.sharded import Sharded, flat_shards, identity_of
 from safeckpt.errors import some_of
 from safeckpt.format.boxes import whole
+from safeckpt.runtime.log import logger
 from safeckpt.runtime.switches import WAY_ON, only_warns
-
-logger = logging.getLogger("safeckpt")
 
 MASTERS = "masters"
 LOSS_SCALE = "loss_scale"
@@ -167,9 +165,9 @@ def partitioned(parameter: Any) -> Sharded:
         feature = "offload to NVMe" if partition.final_location == "nvme" else "quantization of frozen weights"
         raise Refusal(f"DeepSpeed's {feature} is not supported. {_OWN_WAY}")
     start, count = _stretch(parameter)
-    pieces = flat_pieces(parameter.ds_shape, start, partition[:count])
+    shards = flat_shards(parameter.ds_shape, start, partition[:count])
     seat = None if dist.get_world_size(group) == rank_and_count()[1] else str(dist.get_rank(group))
-    return Sharded(parameter.ds_shape, parameter, pieces, id(parameter), seat).as_parameter(parameter.requires_grad)
+    return Sharded(parameter.ds_shape, parameter, shards, id(parameter), seat).as_parameter(parameter.requires_grad)
 
 
 class FlatBuffers:
@@ -201,16 +199,16 @@ def as_target(parameter: Any, buffers: FlatBuffers) -> Sharded:
     if internals.is_zero3_parameter(parameter):
         target, zero = partitioned(parameter), getattr(parameter, "_z3_optimizer", None)
         if is_gathered(parameter):
-            target.pieces.append((whole(target.shape), parameter.detach()))
+            target.shards.append((whole(target.shape), parameter.detach()))
         parameter.ds_secondary_tensor = None  # a cache of ZeRO++, which the next forward pass fills
         if zero is not None and zero.get_param_id(parameter) in zero.grad_position:
             _check_optimizer(zero)
             member = _stage_3_member(zero, parameter)
-            target.masters += member.part_of(member.slot).pieces
+            target.masters += member.part_of(member.slot).shards
         return target
     target = Sharded(parameter.shape, parameter, [(whole(parameter.shape), parameter)], id(parameter))
     if (found := buffers.member(parameter)) is not None:
-        target.masters += found.part_of(found.slot).pieces
+        target.masters += found.part_of(found.slot).shards
     elif parameter._hp_mapping is not None:
         raise Refusal("the ZeRO optimizer that has its master weights cannot be found. Load into the engine")
     return target.as_parameter(parameter.requires_grad)
@@ -276,9 +274,9 @@ class ZeroOptimizer(FlatOptimizer):
         found: dict[int, Pair] = {}
         for position, member in enumerate(self.members):
             weight = member.parameter
-            held = dict(weight.pieces) if isinstance(weight, Sharded) else None
-            if pieces := self.master(position).pieces:
-                box, master = max(pieces, key=lambda piece: piece[0].numel)
+            held = dict(weight.shards) if isinstance(weight, Sharded) else None
+            if shards := self.master(position).shards:
+                box, master = max(shards, key=lambda shard: shard[0].numel)
                 found[position] = sampled(master, weight.detach()[box.slices] if held is None else held[box])
         return found
 

@@ -10,7 +10,7 @@ from safeckpt.core import internals
 from safeckpt.errors import UnsupportedValueError
 from safeckpt.format.boxes import Box, boxes_between, whole
 
-Pieces: TypeAlias = list[tuple[Box, Tensor]]
+Shards: TypeAlias = list[tuple[Box, Tensor]]
 """Boxes, each with live memory of its sizes."""
 
 
@@ -21,9 +21,9 @@ class ShardedUseError(UnsupportedValueError):
 class Sharded(Tensor):
     """It passes through `state_dict` and `load_state_dict` as a tensor does, and allows nothing else."""
 
-    pieces: Pieces
-    masters: Pieces
-    """The optimizer's own copy, from which its next step would overwrite the pieces."""
+    shards: Shards
+    masters: Shards
+    """The optimizer's own copy, from which its next step would overwrite the shards."""
     key: Hashable
     """Equal for stand-ins of one tensor."""
     seat: str | None
@@ -32,10 +32,10 @@ class Sharded(Tensor):
 
     @staticmethod
     def __new__(
-        cls: Any, shape: Sequence[int], like: Tensor, pieces: Pieces, key: Hashable, seat: str | None = None
+        cls: Any, shape: Sequence[int], like: Tensor, shards: Shards, key: Hashable, seat: str | None = None
     ) -> "Sharded":
         sharded: Sharded = internals.tensor_without_values(cls, shape, like.dtype, like.device)
-        sharded.pieces = [(box, piece.detach()) for box, piece in pieces if box.numel]
+        sharded.shards = [(box, shard.detach()) for box, shard in shards if box.numel]
         sharded.masters, sharded.key, sharded.seat = [], key, seat
         return sharded
 
@@ -58,8 +58,8 @@ class Sharded(Tensor):
         return self
 
     def copy_(self, source: Any, non_blocking: bool = False) -> "Sharded":
-        for box, piece in () if source is self else pieces_to_fill(self):
-            piece.copy_(source.detach().reshape(self.shape)[box.slices])
+        for box, shard in () if source is self else shards_to_fill(self):
+            shard.copy_(source.detach().reshape(self.shape)[box.slices])
         return self
 
     def as_parameter(self, requires_grad: bool) -> "Sharded":
@@ -73,13 +73,13 @@ def identity_of(parameter: Tensor) -> Hashable:
     return parameter.key if isinstance(parameter, Sharded) else id(parameter)
 
 
-def pieces_to_fill(tensor: Tensor) -> Pieces:
+def shards_to_fill(tensor: Tensor) -> Shards:
     if isinstance(tensor, Sharded):
-        return [*tensor.pieces, *tensor.masters]
+        return [*tensor.shards, *tensor.masters]
     return [(whole(tensor.shape), tensor)]
 
 
-def flat_pieces(shape: Sequence[int], start: int, values: Tensor, strides: Sequence[int] | None = None) -> Pieces:
+def flat_shards(shape: Sequence[int], start: int, values: Tensor, strides: Sequence[int] | None = None) -> Shards:
     """`values` are a flattened tensor's from element `start`: in the order of `strides` if given, else row-major."""
     order = sorted(range(len(shape)), key=lambda dim: -strides[dim] if strides else dim)
     back = [order.index(dim) for dim in range(len(shape))]

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import logging
 import queue
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -15,8 +14,7 @@ from torch import Tensor
 from safeckpt.core.tensors.devices import Placement
 from safeckpt.format.boxes import Box, boxes_between, intersection
 from safeckpt.runtime.copying import copy_bytes
-
-logger = logging.getLogger("safeckpt")
+from safeckpt.runtime.log import logger
 
 Value: TypeAlias = Tensor | NDArray[Any] | Callable[[int, memoryview], None]
 

@@ -1,6 +1,5 @@
 """The places of an Accelerator's loaders, and the ways in which scripts already skip batches."""
 
-import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,8 +7,7 @@ import torch
 
 from safeckpt.dataloader.tracker import Tracker, length_of
 from safeckpt.integrations.accelerate import registries
-
-logger = logging.getLogger("safeckpt")
+from safeckpt.runtime.log import logger
 
 STEM = "dataloader"
 

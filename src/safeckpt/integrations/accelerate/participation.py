@@ -1,13 +1,11 @@
 """Whether every process calls `save_state` or `load_state`, or only the main one, as many scripts have it."""
 
 import collections
-import logging
 import os
 
 from safeckpt.distributed.rank_groups import RankGroups
 from safeckpt.errors import CheckpointError
-
-logger = logging.getLogger("safeckpt")
+from safeckpt.runtime.log import logger
 
 # How long rank 0 waits for any other. Ranks are in step when they save, and far less so when they start.
 _SECONDS_TO_SAVE = 20.0

@@ -17,13 +17,13 @@ from safeckpt.core.parallel.optimizers import is_optimizer, parameters_of
 from safeckpt.core.parallel.wrappers import unwrap
 from safeckpt.diagnostics.during_training import Announcer
 from safeckpt.diagnostics.memory import Setup
-from safeckpt.distributed.collective import index_if_distributed
-from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT
+from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT, index_if_distributed
 from safeckpt.errors import CheckpointError, some_of
 from safeckpt.integrations.accelerate import registries
 from safeckpt.integrations.accelerate.states import States
 from safeckpt.pretrained.adapters import has_adapters
 from safeckpt.storage.locations import StorageOptions
+from safeckpt.training.mirror import mirror_at
 from safeckpt.training.run import RunOptions
 
 
@@ -48,7 +48,7 @@ class SafeCheckpointPlugin:
         mirror: str | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        self._options = RunOptions.checked(background, timeout, progress, mirror, storage_options)
+        self._options = RunOptions(background, timeout, progress, mirror_at(mirror, storage_options))
         self._attached: list[_Attached] = []
 
     def attach(self, accelerator: Accelerator) -> "SafeCheckpointPlugin":

@@ -1,6 +1,5 @@
 """`save_state` and `load_state`, in terms of a `Run`."""
 
-import logging
 import os
 import re
 from collections.abc import Iterable
@@ -21,14 +20,13 @@ from safeckpt.runs.base import SaveDir
 from safeckpt.runs.named_dir import NamedDir
 from safeckpt.runs.retention import Retention
 from safeckpt.runs.run_dir import RunDir
+from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.locations import on_disk
 from safeckpt.training.dry_run import DryRun, refuse_layouts
 from safeckpt.training.mirror import USE_A_MIRROR
 from safeckpt.training.request import MODEL, SaveRequest, implied_by_engines
 from safeckpt.training.run import Run, RunOptions
-
-logger = logging.getLogger("safeckpt")
 
 _OWN = "accelerator"
 
@@ -49,7 +47,7 @@ class States:
 
     @property
     def _is_new(self) -> bool:
-        return not self._run.is_open and not self._run.has_restored
+        return not self._run.has_opened and not self._run.has_restored
 
     def begin_training(self) -> None:
         """Refuse now what no save could hold."""

@@ -7,9 +7,10 @@ from transformers import Trainer, TrainerCallback
 
 from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT
 from safeckpt.errors import CheckpointError
-from safeckpt.integrations.callers import callers
+from safeckpt.integrations.needs import callers
 from safeckpt.integrations.transformers import layer
 from safeckpt.storage.locations import StorageOptions
+from safeckpt.training.mirror import mirror_at
 from safeckpt.training.run import RunOptions
 
 
@@ -34,7 +35,7 @@ class SafeCheckpointCallback(TrainerCallback):
         mirror: str | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        self._options = RunOptions.checked(background, timeout, progress, mirror, storage_options)
+        self._options = RunOptions(background, timeout, progress, mirror_at(mirror, storage_options))
 
     def attach(self, trainer: Trainer) -> "SafeCheckpointCallback":
         """For a Trainer that is built already. Only that one is changed."""

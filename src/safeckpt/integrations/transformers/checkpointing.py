@@ -1,7 +1,6 @@
 """One Trainer's saves and resumes, in terms of a `Run`."""
 
 import contextlib
-import logging
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,6 +18,7 @@ from safeckpt.layouts.check import first_problem
 from safeckpt.layouts.detect import detect
 from safeckpt.runs.retention import Retention
 from safeckpt.runs.run_dir import RunDir
+from safeckpt.runtime.log import logger
 from safeckpt.storage.locations import on_disk
 from safeckpt.training import frozen_base
 from safeckpt.training.dry_run import DryRun, refuse_layouts
@@ -26,8 +26,6 @@ from safeckpt.training.mirror import USE_A_MIRROR
 from safeckpt.training.request import MODEL, SaveRequest
 from safeckpt.training.resuming import loadable
 from safeckpt.training.run import Run, RunOptions
-
-logger = logging.getLogger("safeckpt")
 
 _POSITION = "data"
 
@@ -93,7 +91,7 @@ class Checkpointing:
                 fetched, mirror.fetched = run.ranks.exchange("the start of training", mirror.fetched)[0], None
             if fetched and not wanted:
                 raise CheckpointError(
-                    f"{fetched} has just been fetched from the mirror, and training is to start afresh. Ask "
+                    f"{fetched} has just been fetched from the mirror, and training is to start from scratch. Ask "
                     "safeckpt.latest for a checkpoint after the Trainer is built, or give a new run another mirror."
                 )
         if wanted is None or wanted is False:
@@ -160,7 +158,7 @@ class Checkpointing:
         self.position.has_epoch_ended = True
 
     def _open(self, run: Run, root: str) -> None:
-        if not run.is_open:
+        if not run.has_opened:
             run.open(folder := _folder_at(root))
             run.with_mirror(lambda mirror: mirror.catch_up(folder, self._began_at or 0, self._retention()))
             run.went_back_to = self._began_at

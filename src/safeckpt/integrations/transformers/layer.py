@@ -100,7 +100,7 @@ class Layer(_Stock):  # type: ignore[misc]
             return
         folder = os.fspath(self.args.output_dir if output_dir is None else output_dir)
         is_staging = self._safeckpt.staging_at(folder) is not None
-        # Code of a subclass or of the model expects whole weights. Ours takes them a piece at a time.
+        # Code of a subclass or of the model expects whole weights. Ours takes them a window at a time.
         wants_whole = self._overrides("save_model") if is_staging else exporting.has_own_format(self)
         state = None
         if sharding.has_sharded_weights(self) and (wants_whole or self._overrides("_save")):
@@ -219,10 +219,7 @@ def _hearing(handler: Any, checkpointing: Checkpointing) -> Iterator[None]:
 
 
 def _refuse_unsupported(trainer: Any) -> None:
-    engines = {
-        "XLA": is_torch_xla_available(),
-        "SageMaker's model parallelism": is_sagemaker_mp_enabled(),
-    }
+    engines = {"XLA": is_torch_xla_available(), "SageMaker's model parallelism": is_sagemaker_mp_enabled()}
     for name in (name for name, in_use in engines.items() if in_use):
         raise CheckpointError(f"The SafeCheckpointCallback cannot save a run under {name}. Leave the callback out.")
 

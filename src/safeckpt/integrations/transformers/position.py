@@ -1,6 +1,5 @@
 """Where a Trainer is in its data, which the Trainer's own skipping gets back only roughly."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,9 +10,8 @@ from transformers.trainer_utils import has_length
 
 from safeckpt.dataloader import prepared
 from safeckpt.dataloader.tracker import Tracker
+from safeckpt.runtime.log import logger
 from safeckpt.training.loading import Load
-
-logger = logging.getLogger("safeckpt")
 
 
 class Position:
@@ -40,7 +38,7 @@ class Position:
         }
 
     def begin(self, loader: Any, saved: Mapping[str, Any] | None, *, resumed: bool) -> None:
-        """`saved` is None for a stock checkpoint."""
+        """`saved` is None for a checkpoint that was saved without safeckpt."""
         self.end()
         self._tracker = tracker = Tracker(loader) if isinstance(loader, DataLoader) else None
         if not resumed:

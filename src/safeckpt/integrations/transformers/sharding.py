@@ -9,8 +9,8 @@ import transformers.trainer
 
 from safeckpt.core.capture import state_of
 from safeckpt.core.parallel.modules import is_sharded
-from safeckpt.distributed.collective import index_if_distributed, joined_ranks, on_each
 from safeckpt.distributed.gathering import whole_state
+from safeckpt.distributed.rank_groups import index_if_distributed, joined_ranks, on_each
 
 LOADER = "deepspeed_load_checkpoint"
 ALL_RANKS_SAVE = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 23)

@@ -14,7 +14,7 @@ from safeckpt.layouts.trainer import GUARD_FILES, TRAINER_STATE
 from safeckpt.pretrained.export import exports_of
 from safeckpt.storage import fs
 
-# A stock Trainer that finds neither file goes on with a fresh optimizer. No pickle starts with "#".
+# A plain Trainer that finds neither file goes on with a fresh optimizer. No pickle starts with "#".
 _GUARD_TEXT = """\
 # This is a safeckpt checkpoint. This file is here to stop a Trainer that would resume it without its optimizer.
 # Pass callbacks=[SafeCheckpointCallback()], or run safeckpt.convert(checkpoint, new_folder, layout="stock").

@@ -2,12 +2,12 @@
 
 from safeckpt.format.tree import Tree, flat_tree
 from safeckpt.tensorio.read.checkpoint import Checkpoint, SafetensorsPart, stored_tree
-from safeckpt.tensorio.read.rank_shards import OUTLINE, refuse_outline
+from safeckpt.tensorio.read.rank_shards import OUTLINE, refuse_skeleton
 
 
 def checkpoint_of(part: SafetensorsPart) -> Checkpoint:
     if OUTLINE in part.header.own:
-        return Checkpoint(part.name, "safeckpt", [part], refuse_outline)
+        return Checkpoint(part.name, "safeckpt", [part], refuse_skeleton)
     if part.header.own and "shard" not in part.header.own:
         return Checkpoint(part.name, "safeckpt", [part], stored_tree, part.header.metadata)
     indices = {entry.name: index for index, entry in enumerate(part.entries)}

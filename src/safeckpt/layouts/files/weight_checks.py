@@ -44,7 +44,7 @@ def wrapper_prefixes(keys: list[str]) -> list[str]:
 
 def no_optimizer(path: str) -> Problem:
     return Problem(
-        "no-optimizer", path, "it has no optimizer state, so training cannot go on as it was.", is_warning=True
+        "no-optimizer", path, "it has no optimizer state, so training cannot resume exactly.", is_warning=True
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from safeckpt.errors import RESTORE, CorruptCheckpointError, some_of
+from safeckpt.errors import RESTORE, CorruptCheckpointError, damaged, some_of
 from safeckpt.format.header import Header
 from safeckpt.format.index import Index
 from safeckpt.format.structure import Structure
@@ -15,28 +15,27 @@ def check_present(path: str, index: Index) -> None:
     present = fs.for_each(fs.is_file, [fs.join(fs.parent(path), shard) for shard in index.shards])
     missing = [shard for shard, is_there in zip(index.shards, present, strict=True) if not is_there]
     if missing:
-        raise CorruptCheckpointError(
+        raise damaged(
+            path,
             f"{len(missing)} of its {len(index.shards)} shards are missing: {some_of(missing)}. A copy or "
             f"a download did not finish.",
-            path=path,
-            advice=RESTORE,
         )
 
 
 def joined(path: str, index: Index, members: Mapping[str, Checkpoint], *, verify: bool) -> Checkpoint:
     headers = {shard: _header(member) for shard, member in members.items()}
     if index.digests is None and not any(header and "shard" in header.own for header in headers.values()):
-        return _foreign(path, index, members)
-    if (fault := _fault(index, headers)) is None:
+        return _third_party(path, index, members)
+    if (difference := _difference(index, headers)) is None:
         parts = [member.parts[0] for member in members.values()]
         return Checkpoint(path, "safeckpt", parts, stored_tree, next(iter(members.values())).metadata)
     if verify:
         raise CorruptCheckpointError(
-            f"{fault}.",
+            f"{difference}.",
             path=path,
             advice=f"{RESTORE} If another tool rewrote the folder, load(..., verify=False) reads its plain tensors.",
         )
-    return _foreign(path, index, members)
+    return _third_party(path, index, members)
 
 
 def _header(member: Checkpoint) -> Header | None:
@@ -44,7 +43,7 @@ def _header(member: Checkpoint) -> Header | None:
     return part.header if isinstance(part, SafetensorsPart) else None
 
 
-def _fault(index: Index, headers: Mapping[str, Header | None]) -> str | None:
+def _difference(index: Index, headers: Mapping[str, Header | None]) -> str | None:
     """How one of our folders differs from what was written, if it does."""
     if index.digests is None:
         return "the index has lost the checksums of its shards"
@@ -58,16 +57,15 @@ def _fault(index: Index, headers: Mapping[str, Header | None]) -> str | None:
     return None if held == index.weight_map else "the weight_map does not agree with the shards"
 
 
-def _foreign(path: str, index: Index, members: Mapping[str, Checkpoint]) -> Checkpoint:
+def _third_party(path: str, index: Index, members: Mapping[str, Checkpoint]) -> Checkpoint:
     def make_root(structure: Structure, roots: list[Node]) -> Node:
         held = {shard: structure.by_label(root) for shard, root in zip(members, roots, strict=True)}
         absent = [name for name, shard in index.weight_map.items() if name not in held.get(shard, ())]
         if absent:
-            raise CorruptCheckpointError(
+            raise damaged(
+                path,
                 f"{some_of(absent)} cannot be found where the index says, as in "
                 f"{index.weight_map[absent[0]]!r}. The files come from different saves.",
-                path=path,
-                advice=RESTORE,
             )
         items = {name: held[shard][name] for name, shard in index.weight_map.items()}
         for tensors in held.values():  # from_pretrained also reads what the index leaves out

@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Iterator
 from typing import IO
 
-from safeckpt.errors import RESTORE, CorruptCheckpointError, UnsafePickleError, some_of
+from safeckpt.errors import CorruptCheckpointError, UnsafePickleError, damaged, some_of
 from safeckpt.runtime import progress
 from safeckpt.runtime.workers import Workers
 from safeckpt.storage.common.interface import Source
@@ -26,7 +26,7 @@ def blaming_the_file(name: str, what: str) -> Iterator[None]:
     except Exception as error:  # damage fails in as many ways as the zip and pickle readers have
         if isinstance(error, OSError) and error.filename is not None:
             raise
-        raise CorruptCheckpointError(f"{what} ({error}).", path=name, advice=RESTORE) from error
+        raise damaged(name, f"{what} ({error}).") from error
 
 
 class Archive:
@@ -57,8 +57,8 @@ class Archive:
                 progress.advance(job.result())
 
     def _check(self, member: zipfile.ZipInfo) -> int:
-        damaged = f"record {member.filename!r} is damaged"
-        with blaming_the_file(self._source.name, damaged), self.zip.open(member) as record:
+        what = f"record {member.filename!r} is damaged"
+        with blaming_the_file(self._source.name, what), self.zip.open(member) as record:
             # torch would take such a record for a folder, and leave its tensor uninitialized.
             if member.external_attr & 0x10 and member.file_size:
                 raise ValueError("it is marked as a folder")

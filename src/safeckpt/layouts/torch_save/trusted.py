@@ -1,6 +1,5 @@
 """Reading a pickle with all that it asks for, which runs its code. Only `convert(trust_pickle=True)` comes here."""
 
-import logging
 import pickle
 import types
 from collections.abc import Callable, Mapping
@@ -14,12 +13,11 @@ from safeckpt.core.flatten import flatten
 from safeckpt.errors import UnsupportedValueError, some_of
 from safeckpt.format.sniff import SNIFFED_BYTES, is_legacy, is_zip
 from safeckpt.layouts.torch_save.archive import Archive, blaming_the_file
+from safeckpt.runtime.log import logger
 from safeckpt.storage.common.interface import Source
 from safeckpt.storage.common.streams import as_file
 from safeckpt.tensorio.read.checkpoint import Checkpoint
 from safeckpt.tensorio.read.in_memory import MemoryPart
-
-logger = logging.getLogger("safeckpt")
 
 
 class _Absent:

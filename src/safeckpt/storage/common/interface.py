@@ -107,7 +107,8 @@ class Storage(ABC, Generic[P]):
     def parent(self, path: P, /) -> str: ...
 
     @abstractmethod
-    def absolute(self, path: P, /, *, follow_links: bool = False) -> str: ...
+    def absolute(self, path: P, /, *, follow_links: bool = False) -> str:
+        """With no slash at its end."""
 
     @abstractmethod
     def info(self, path: P, /) -> Info | None: ...
@@ -124,22 +125,22 @@ class Storage(ABC, Generic[P]):
         """What the folder holds, or with `deep` the files below it. Empty if it does not exist. Never cached."""
 
     @abstractmethod
-    def open(self, path: P, /) -> AbstractContextManager[Source]: ...
+    def open_file(self, path: P, /) -> AbstractContextManager[Source]: ...
 
     @abstractmethod
-    def replace(self, path: P, size: int, /, **options: bool) -> AbstractContextManager[Sink]:
+    def atomic_file(self, path: P, size: int, /, **options: bool) -> AbstractContextManager[Sink]:
         """A sink whose contents replace `path` when the block ends, and vanish if it raises.
 
         The `options` are those of `local.atomic.atomic_file`.
         """
 
     @abstractmethod
-    def create(self, path: P, size: int, /) -> AbstractContextManager[Sink]:
+    def new_file(self, path: P, size: int, /) -> AbstractContextManager[Sink]:
         """A file in a checkpoint that is not committed yet. Its folder is made, and no name is synced."""
 
     def write_new(self, path: P, content: bytes, /) -> None:
         def attempt() -> None:
-            with self.create(path, len(content)) as sink:
+            with self.new_file(path, len(content)) as sink:
                 sink.write(memoryview(content), 0)
 
         retrying(attempt)
@@ -153,7 +154,8 @@ class Storage(ABC, Generic[P]):
         return False
 
     @abstractmethod
-    def remove(self, path: P, /) -> None: ...
+    def remove(self, path: P, /) -> None:
+        """A file, if it is there."""
 
     @abstractmethod
     def remove_empty_folders(self, path: P, removed: Iterable[str], /) -> None:
@@ -164,7 +166,10 @@ class Storage(ABC, Generic[P]):
 
     def make_folder(self, path: P, /, *, durable: bool) -> None: ...
 
-    def sync(self, path: P, /, *, is_folder: bool) -> None: ...
+    def sync_folder(self, path: P, /) -> None: ...
+
+    def sync_written(self, path: P, /) -> None:
+        """For a file that other code has written and closed. Its data is synced, and its name is not."""
 
     def can_rename(self, folder: P, /) -> bool:
         """Whether the folders in it can be renamed in one step."""

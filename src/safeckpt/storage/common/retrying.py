@@ -1,13 +1,12 @@
 """Trying again after a failure that passes."""
 
 import errno
-import logging
 import random
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-logger = logging.getLogger("safeckpt")
+from safeckpt.runtime.log import logger
 
 T = TypeVar("T")
 
@@ -29,9 +28,8 @@ def retrying(action: Callable[[], T], codes: frozenset[int] = TRANSIENT) -> T:
             if error.errno not in codes or _was_given_up(error):
                 raise
             if (wait := next(waits, None)) is None:
-                last = OSError(
-                    error.errno, f"{error.strerror}. Gave up after {len(WAITS) + 1} attempts", error.filename
-                )
+                cause = f"{error.strerror}. Gave up after {len(WAITS) + 1} attempts"
+                last = OSError(error.errno, cause, error.filename)
                 vars(last)["was_given_up"] = True  # a class of our own would no longer be a TimeoutError
                 raise last from None
             logger.info("Trying again after: %s", error)

@@ -36,11 +36,11 @@ NO_RENAME = REFUSED | {errno.EXDEV, errno.EMFILE, errno.EBUSY}
 
 
 @contextlib.contextmanager
-def unless_refused() -> Iterator[None]:
+def unless_refused(codes: frozenset[int] = REFUSED) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in REFUSED:
+        if error.errno not in codes:
             raise
 
 
@@ -69,17 +69,11 @@ def reserve(fd: int, size: int) -> None:
 
 def sync_file(fd: int) -> None:
     if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS, fsync stops at the drive's volatile cache
-        try:
+        with unless_refused(UNSUPPORTED):
             fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
             return
-        except OSError as error:
-            if error.errno not in UNSUPPORTED:
-                raise
-    try:
+    with unless_refused(UNSUPPORTED):
         os.fsync(fd)
-    except OSError as error:
-        if error.errno not in UNSUPPORTED:
-            raise
 
 
 def sync_folder(path: str) -> None:

@@ -1,4 +1,4 @@
-"""Committing one file: write under an unused name, sync, rename, and sync the folder."""
+"""Committing one file: write under a temporary name, sync, rename, and sync the folder."""
 
 import contextlib
 import errno
@@ -6,11 +6,15 @@ import io
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
+from functools import partial
 
-from safeckpt.storage.common import names, syscalls
+from safeckpt.runtime.log import logger
+from safeckpt.storage.common import interface, names, syscalls
 from safeckpt.storage.common.interface import Sink, naming
-from safeckpt.storage.local import copy_replace, temp_files
+from safeckpt.storage.common.names import TEMPORARY_FILE, this_host
+from safeckpt.storage.local import copy_replace
 from safeckpt.storage.local.files import LocalSink
 
 
@@ -27,7 +31,7 @@ def atomic_file(
     with naming(path, saving=True):
         copy_replace.recover(target)
         old = None if os.path.islink(target) and not follow_link else _writable_status(target)
-        temp_files.sweep(folder)
+        sweep(folder)
         temporary = ""
         try:
             file = None
@@ -84,18 +88,13 @@ def renames_folders(folder: str) -> bool:
     """Found by trying, under names that a run's sweep knows."""
     first, second = (os.path.join(folder, names.hidden_folder("old", 0)) for _ in range(2))
     os.mkdir(first)
-    try:
+    with contextlib.ExitStack() as trial, syscalls.unless_refused(syscalls.NO_RENAME):
+        for path in (first, second):
+            trial.callback(shutil.rmtree, path, ignore_errors=True)  # a sweep follows
         io.FileIO(os.path.join(first, "file"), "x").close()
         os.rename(first, second)
-    except OSError as error:
-        if error.errno not in syscalls.NO_RENAME:
-            raise
-        return False
-    finally:
-        for path in (first, second):
-            with contextlib.suppress(OSError):  # a sweep follows
-                shutil.rmtree(path)
-    return True
+        return True
+    return False
 
 
 def _writable_status(path: str) -> os.stat_result | None:
@@ -121,31 +120,55 @@ def _create_locked(path: str, *, private: bool) -> io.FileIO | None:
 
 def _inherit_access(path: str, old: os.stat_result) -> None:
     """Give the new file the old one's owner, group and mode, as far as this user and this mount allow."""
-    refusals = {errno.EPERM, errno.EACCES, *syscalls.UNSUPPORTED}
-    steps: list[Callable[[], None]] = [lambda: os.chmod(path, stat.S_IMODE(old.st_mode))]
+    changes = [partial(os.chmod, path, stat.S_IMODE(old.st_mode))]
     if hasattr(os, "chown"):
-        steps += [lambda: os.chown(path, -1, old.st_gid), lambda: os.chown(path, old.st_uid, -1)]
-    for step in steps:
-        try:
-            step()
-        except OSError as error:
-            if error.errno not in refusals:
-                raise
+        changes += [partial(os.chown, path, -1, old.st_gid), partial(os.chown, path, old.st_uid, -1)]
+    for change in changes:
+        with syscalls.unless_refused(syscalls.UNSUPPORTED | {errno.EPERM, errno.EACCES}):
+            change()
 
 
-def make_folder(path: str, *, durable: bool) -> None:
-    """Create a folder and its parents, so that they too outlast a power cut."""
-    path = os.path.abspath(path)
-    if os.path.isdir(path):
+# Listing a crowded folder at every save would make filling it quadratic.
+_CROWDED = 2000
+_CROWDED_SWEEP_SECONDS = 60
+_next_sweep: dict[str, float] = {}
+
+
+def sweep(folder: str) -> None:
+    """Remove what dead writers left in `folder`. Failing to is logged, and is no reason not to save."""
+    if time.monotonic() < _next_sweep.get(folder, 0):
         return
-    parent = os.path.dirname(path)
-    if parent != path:
-        make_folder(parent, durable=durable)
-    os.makedirs(path, exist_ok=True)
-    if durable:
-        syscalls.sync_folder(parent)
+    try:
+        names = os.listdir(folder)
+    except OSError as error:
+        logger.debug("Could not look for temporary files in %s: %s", folder, error)
+        return
+    if len(names) >= _CROWDED:
+        _next_sweep[folder] = time.monotonic() + _CROWDED_SWEEP_SECONDS
+    needed = copy_replace.needed_in(folder, names)
+    for match in filter(None, map(TEMPORARY_FILE.fullmatch, set(names) - needed)):
+        path = os.path.join(folder, match[0])
+        try:
+            _remove_if_abandoned(path, same_host=match["host"] == this_host())
+        except FileNotFoundError:
+            continue  # just published, or swept by another writer
+        except OSError as error:
+            logger.info("Could not remove the temporary file %s: %s", path, error)
 
 
-def sync_written(path: str) -> None:
-    with open(path, "r+b" if os.name == "nt" else "rb") as file:  # Windows syncs only what is open for writing
-        syscalls.sync_file(file.fileno())
+def _remove_if_abandoned(path: str, *, same_host: bool) -> None:
+    try:
+        file = open(path, "r+b", buffering=0)  # noqa: SIM115
+    except OSError as error:  # a mount of a bucket opens no file for writing a second time
+        if error.errno not in syscalls.REFUSED:
+            raise
+        if time.time() - os.stat(path).st_mtime > interface.ABANDONED_AFTER_SECONDS:
+            os.unlink(path)
+        return
+    with file:
+        locked = syscalls.try_lock(file.fileno())
+        stale = time.time() - os.fstat(file.fileno()).st_mtime > interface.ABANDONED_AFTER_SECONDS
+        if locked and (same_host or stale):
+            os.unlink(path)  # under the lock, so that a writer that has only just created it finds out
+    if locked is None and stale:
+        os.unlink(path)  # after closing, as Windows requires

@@ -182,14 +182,12 @@ def takes_any_order(folder: str) -> bool:
     """A mount of a bucket may take a file only from start to end, and spoils one on which anything else is tried."""
     path = os.path.join(folder, names.temporary_file())
     try:
-        with io.FileIO(path, "x") as trial:
-            for offset in (0, 2, 1) if hasattr(os, "pwrite") else ():
-                os.pwrite(trial.fileno(), b"\0", offset)
-    except OSError as error:
-        if error.errno not in syscalls.REFUSED:
-            raise
+        with syscalls.unless_refused():
+            with io.FileIO(path, "x") as trial:
+                for offset in (0, 2, 1) if hasattr(os, "pwrite") else ():
+                    os.pwrite(trial.fileno(), b"\0", offset)
+            return True
         return False
     finally:
         with contextlib.suppress(OSError):  # a sweep follows
             os.unlink(path)
-    return True

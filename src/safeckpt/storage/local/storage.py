@@ -51,16 +51,16 @@ class LocalStorage(Storage[str]):
             return []
 
     @contextlib.contextmanager
-    def open(self, path: str) -> Iterator[Source]:
+    def open_file(self, path: str) -> Iterator[Source]:
         with retrying(lambda: io.FileIO(copy_replace.to_read(path))) as file:
             is_regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
             with contextlib.closing(LocalSource(path, file) if is_regular else SpooledSource(file, path)) as source:
                 yield source
 
-    def replace(self, path: str, size: int, /, **options: bool) -> contextlib.AbstractContextManager[Sink]:
+    def atomic_file(self, path: str, size: int, /, **options: bool) -> contextlib.AbstractContextManager[Sink]:
         return atomic.atomic_file(path, size, **options)
 
-    def create(self, path: str, size: int) -> contextlib.AbstractContextManager[Sink]:
+    def new_file(self, path: str, size: int) -> contextlib.AbstractContextManager[Sink]:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         return atomic.new_file(path, size)
 
@@ -85,10 +85,21 @@ class LocalStorage(Storage[str]):
                     os.rmdir(inner)
 
     def make_folder(self, path: str, *, durable: bool) -> None:
-        retrying(lambda: atomic.make_folder(path, durable=durable))
+        """With its parents, so that they too outlast a power cut."""
+        if os.path.isdir(path := os.path.abspath(path)):
+            return
+        if (parent := os.path.dirname(path)) != path:
+            self.make_folder(parent, durable=durable)
+        retrying(lambda: os.makedirs(path, exist_ok=True))
+        if durable:
+            self.sync_folder(parent)
 
-    def sync(self, path: str, *, is_folder: bool) -> None:
-        retrying(lambda: syscalls.sync_folder(path) if is_folder else atomic.sync_written(path))
+    def sync_folder(self, path: str) -> None:
+        retrying(lambda: syscalls.sync_folder(path))
+
+    def sync_written(self, path: str) -> None:
+        with open(path, "r+b" if os.name == "nt" else "rb") as file:  # Windows syncs only what is open for writing
+            syscalls.sync_file(file.fileno())
 
     def can_rename(self, path: str) -> bool:
         # A mount that takes writes only in order is a bucket, whose rename is a copy if it has one.

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import logging
 import os
 import threading
 import time
@@ -12,6 +11,7 @@ from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
 from safeckpt.errors import CorruptCheckpointError
+from safeckpt.runtime.log import logger
 from safeckpt.storage.common import interface, names
 from safeckpt.storage.common.interface import Info, Sink, Source, Storage
 from safeckpt.storage.common.retrying import retrying
@@ -20,7 +20,6 @@ from safeckpt.storage.remote.secrets import Secrets
 from safeckpt.storage.remote.source import RemoteSource
 from safeckpt.storage.remote.url import Url
 
-logger = logging.getLogger("safeckpt")
 T = TypeVar("T")
 
 # One stream moves less than 100 MB/s on the large stores.
@@ -110,7 +109,7 @@ class Store(Storage[Url]):
         return self._call(url, ask)
 
     @contextlib.contextmanager
-    def open(self, url: Url) -> Iterator[Source]:
+    def open_file(self, url: Url) -> Iterator[Source]:
         if (info := self.info(url)) is None or info.is_folder:
             code = errno.ENOENT if info is None else errno.EISDIR
             raise OSError(code, os.strerror(code), str(url))
@@ -138,13 +137,13 @@ class Store(Storage[Url]):
         out[:] = data
 
     @contextlib.contextmanager
-    def replace(self, url: Url, size: int, /, **options: bool) -> Iterator[Sink]:
+    def atomic_file(self, url: Url, size: int, /, **options: bool) -> Iterator[Sink]:
         with self.upload(url, size) as sink:
             yield sink
         if size > SMALLEST_PART:
             self._try_to_drop_uploads(url, interface.ABANDONED_AFTER_SECONDS)
 
-    def create(self, url: Url, size: int) -> contextlib.AbstractContextManager[Sink]:
+    def new_file(self, url: Url, size: int) -> contextlib.AbstractContextManager[Sink]:
         return self.upload(url, size, only_new=True)
 
     def put(self, url: Url, content: bytes, *, overwrite: bool) -> None:

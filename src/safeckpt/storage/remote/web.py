@@ -125,7 +125,7 @@ class WebStore(Store):
         """A web server lists no folders, so this only looks for weights under their usual names."""
         found = [] if deep else [name for name in _USUAL_NAMES if self.info(url.child(name))]
         if not found and not deep:
-            raise OSError(errno.ENOTSUP, "No weights there are open to us under a usual name. Name the file", str(url))
+            raise OSError(errno.ENOTSUP, "It has no readable weights under a standard name. Name the file", str(url))
         return found
 
     def upload(self, url: Url, size: int, *, only_new: bool = False) -> NoReturn:

@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, TypeAlias
 
-from safeckpt.errors import RESTORE, CorruptCheckpointError, MismatchError
+from safeckpt.errors import CorruptCheckpointError, MismatchError, damaged
 from safeckpt.format import json_text
 from safeckpt.format.entries import HOST, Entry
 from safeckpt.format.header import read_header
@@ -18,8 +18,7 @@ from safeckpt.format.structure import Structure
 from safeckpt.format.tree import Node, Tree, tag_of
 from safeckpt.runtime import progress
 from safeckpt.storage.common.interface import Source
-from safeckpt.tensorio.blocks import BLOCK
-from safeckpt.tensorio.buffers import Allocator, Buffers
+from safeckpt.tensorio.blocks import BLOCK, Allocator, Buffers
 from safeckpt.tensorio.read.reader import Reader, Target, bytes_needed
 
 Fill: TypeAlias = Callable[[int, memoryview], None]
@@ -207,9 +206,7 @@ def stored_tree(checkpoint: Checkpoint) -> Tree:
         tree = Tree(stored["root"], stored["shared"])
         tree.check(checkpoint.entries)
     except (ValueError, TypeError, LookupError) as error:
-        raise CorruptCheckpointError(
-            f"the structure is not valid: {error}.", path=first.name, advice=RESTORE
-        ) from error
+        raise damaged(first.name, f"the structure is not valid: {error}.") from error
     return tree
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from safeckpt.core.flat import Flat
 from safeckpt.core.tensors import transfer
-from safeckpt.tensorio.buffers import Allocator
+from safeckpt.tensorio.blocks import Allocator
 from safeckpt.tensorio.read.checkpoint import OnDamage, Part, read_in_blocks
 from safeckpt.tensorio.read.reader import Target
 

@@ -1,4 +1,4 @@
-"""An entry that ranks wrote in pieces, read as if its tensors were whole. Only reading their values needs torch."""
+"""An entry that ranks wrote in shards, read as if its tensors were whole. Only reading their values needs torch."""
 
 import dataclasses
 from collections import defaultdict
@@ -6,25 +6,25 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import NoReturn
 
-from safeckpt.errors import RESTORE, CheckpointError, CorruptCheckpointError
+from safeckpt.errors import CheckpointError, CorruptCheckpointError, damaged
 from safeckpt.format.boxes import Box
 from safeckpt.format.header import Header, read_header
 from safeckpt.format.manifest import File
-from safeckpt.format.shard_map import ShardMap, piece_name
+from safeckpt.format.shard_map import ShardMap, shard_name
 from safeckpt.runtime import progress
 from safeckpt.storage import fs
 from safeckpt.storage.locations import open_source
-from safeckpt.tensorio.buffers import Allocator
+from safeckpt.tensorio.blocks import Allocator
 from safeckpt.tensorio.read.checkpoint import Checkpoint, OnDamage, SafetensorsPart
 from safeckpt.tensorio.read.reader import Reader, Target
 
 OUTLINE = "outline"
-"""In the header of a file whose tensors are empty where pieces hold their values."""
+"""In the header of a file whose tensors are empty where shards hold their values."""
 
 
-def refuse_outline(checkpoint: Checkpoint) -> NoReturn:
+def refuse_skeleton(checkpoint: Checkpoint) -> NoReturn:
     raise CheckpointError(
-        "this is only the outline of an entry that ranks wrote in pieces. Pass the checkpoint's folder.",
+        "this is only the skeleton of an entry that ranks wrote in shards. Pass the checkpoint's folder.",
         path=checkpoint.name,
     )
 
@@ -33,10 +33,10 @@ class ShardedPart(SafetensorsPart):
     """A rank's file is open only while it is read, since there may be more of them than a process may open."""
 
     def __init__(
-        self, outline: SafetensorsPart, places: ShardMap, folder: str, files: Mapping[str, File], share: slice
+        self, skeleton: SafetensorsPart, places: ShardMap, folder: str, files: Mapping[str, File], share: slice
     ) -> None:
-        """Of a tensor that is only to be checked, this process reads the pieces in `share`."""
-        vars(self).update(vars(outline))
+        """Of a tensor that is only to be checked, this process reads the shards in `share`."""
+        vars(self).update(vars(skeleton))
         self._places = places
         self._paths = {rank: fs.join(folder, name) for rank, name in places.files.items()}
         self._files = {rank: files[name] for rank, name in places.files.items()}
@@ -46,49 +46,49 @@ class ShardedPart(SafetensorsPart):
             dataclasses.replace(entry, shape=placed.layout.shape, strides=placed.strides)
             if (placed := places.tensors.get(entry.name))
             else entry
-            for entry in outline.entries
+            for entry in skeleton.entries
         ]
 
     @property
     def files(self) -> dict[str, int]:
         return super().files | {self._paths[rank]: file.size for rank, file in self._files.items()}
 
-    def _is_in_pieces(self, index: int) -> bool:
+    def _is_in_shards(self, index: int) -> bool:
         return self.entries[index].name in self._places.tensors
 
     def read(
         self, targets: Mapping[int, Target], allocate: Allocator | None, shared: bool, on_damage: OnDamage | None
     ) -> None:
-        super().read({n: to for n, to in targets.items() if not self._is_in_pieces(n)}, allocate, shared, on_damage)
+        super().read({n: to for n, to in targets.items() if not self._is_in_shards(n)}, allocate, shared, on_damage)
         by_rank: dict[int, list[tuple[int, Box, Target]]] = defaultdict(list)
-        for index in filter(self._is_in_pieces, targets):
+        for index in filter(self._is_in_shards, targets):
             for rank, box, target in self._split(index, 0, targets[index]):
                 by_rank[rank].append((index, box, target))
         for rank, wanted in by_rank.items():
-            self._read_pieces(rank, wanted, allocate, shared, on_damage)
+            self._read_shards(rank, wanted, allocate, shared, on_damage)
 
     def read_range(self, index: int, start: int, out: memoryview) -> None:
-        if not self._is_in_pieces(index):
+        if not self._is_in_shards(index):
             super().read_range(index, start, out)
             return
         with progress.counted_by(None):  # whoever asks for a range counts it
             for rank, box, target in self._split(index, start, out):
-                self._read_pieces(rank, [(index, box, target)], None, True, None)
+                self._read_shards(rank, [(index, box, target)], None, True, None)
 
     def mapped(self, index: int) -> memoryview | None:
-        return None if self._is_in_pieces(index) else super().mapped(index)
+        return None if self._is_in_shards(index) else super().mapped(index)
 
     def _split(self, index: int, start: int, target: Target) -> Iterator[tuple[int, Box, Target]]:
         entry = self.entries[index]
         layout = self._places.tensors[entry.name].layout
         if target is None:
-            yield from ((rank, box, None) for rank, box in layout.pieces[self._share])
+            yield from ((rank, box, None) for rank, box in layout.shards[self._share])
         elif entry.nbytes:
             from safeckpt.tensorio.read import resharding
 
-            yield from resharding.targets_by_piece(layout, resharding.regions_of(entry, start, target))
+            yield from resharding.targets_by_shard(layout, resharding.regions_of(entry, start, target))
 
-    def _read_pieces(
+    def _read_shards(
         self,
         rank: int,
         wanted: list[tuple[int, Box, Target]],
@@ -112,17 +112,15 @@ class ShardedPart(SafetensorsPart):
 
     def _number_of(self, rank: int, index: int, box: Box) -> int:
         (header, numbers), entry = self._headers[rank], self.entries[index]
-        number = numbers.get(name := piece_name(entry.name, box))
+        number = numbers.get(name := shard_name(entry.name, box))
         if number is None or (header.entries[number].dtype, header.entries[number].shape) != (entry.dtype, box.sizes):
-            raise CorruptCheckpointError(f"it lacks the piece {name!r}.", path=self._paths[rank], advice=RESTORE)
+            raise damaged(self._paths[rank], f"it lacks the shard {name!r}.")
         return number
 
 
 def missing_file(path: str) -> CorruptCheckpointError:
-    return CorruptCheckpointError(
-        "the manifest lists this file, and it is missing.", path=path, advice=RESTORE, code="missing-file"
-    )
+    return damaged(path, "the manifest lists this file, and it is missing.", "missing-file")
 
 
 def other_file(path: str) -> CorruptCheckpointError:
-    return CorruptCheckpointError("this is not the file that was saved with the manifest.", path=path, advice=RESTORE)
+    return damaged(path, "this is not the file that was saved with the manifest.")

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeAlias
 
-from safeckpt.errors import RESTORE, CorruptCheckpointError
+from safeckpt.errors import CorruptCheckpointError, damaged
 from safeckpt.format.checksums import CHUNK, DIGEST, chunk_count, digest, digests
 from safeckpt.format.entries import Entry
 from safeckpt.format.header import Header
@@ -17,8 +17,7 @@ from safeckpt.runtime.copying import SMALL, copy_bytes
 from safeckpt.runtime.workers import Workers
 from safeckpt.storage.common.interface import PAGE, Source
 from safeckpt.storage.remote import store as remote
-from safeckpt.tensorio.blocks import AT_THE_DISK, BLOCK, IN_FLIGHT, Block, Piece, plan_blocks
-from safeckpt.tensorio.buffers import Allocator, Buffers
+from safeckpt.tensorio.blocks import AT_THE_DISK, BLOCK, IN_FLIGHT, Allocator, Block, Buffers, Piece, plan_blocks
 
 
 class Receiver:
@@ -172,10 +171,9 @@ class Reader:
             self._report(piece.entry)
 
     def _report(self, index: int) -> None:
-        error = CorruptCheckpointError(
+        error = damaged(
+            self._source.name,
             f"tensor {self._header.entries[index].name!r} fails its checksum, so the file is damaged.",
-            path=self._source.name,
-            advice=RESTORE,
         )
         if self._on_damage is None:
             raise error

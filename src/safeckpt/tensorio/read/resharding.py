@@ -1,4 +1,4 @@
-"""Which stored pieces hold which parts of the boxes that are wanted. torch's checkpoint planner works that out."""
+"""Which stored shards hold which parts of the boxes that are wanted. torch's checkpoint planner works that out."""
 
 import weakref
 from collections import defaultdict
@@ -38,28 +38,28 @@ def _chunk(box: Box) -> ChunkStorageMetadata:
 def _planned(stored: TensorStorageMetadata, wanted: tuple[Box, ...]) -> dict[int, list[Overlap]]:
     found = defaultdict(list)
     for item in create_read_items_for_chunk_list("", stored, list(map(_chunk, wanted))):
-        piece, number, sizes = item.storage_index.index, item.dest_index.index, tuple(item.lengths)
-        assert piece is not None and number is not None
-        found[piece].append(
+        shard, number, sizes = item.storage_index.index, item.dest_index.index, tuple(item.lengths)
+        assert shard is not None and number is not None
+        found[shard].append(
             Overlap(Box(tuple(item.storage_offsets), sizes), number, Box(tuple(item.dest_offsets), sizes))
         )
     return dict(sorted(found.items()))
 
 
 def overlaps(layout: Layout, wanted: tuple[Box, ...]) -> dict[int, list[Overlap]]:
-    """By the number of each piece that has a part in `wanted`, in order."""
+    """By the number of each shard that has a part in `wanted`, in order."""
     if layout not in _planners:
-        chunks = [_chunk(box) for _, box in layout.pieces]
+        chunks = [_chunk(box) for _, box in layout.shards]
         stored = TensorStorageMetadata(TensorProperties(), torch.Size(layout.shape), chunks)
         _planners[layout] = lru_cache(_REMEMBERED)(partial(_planned, stored))
     found: dict[int, list[Overlap]] = _planners[layout](wanted)
     return found
 
 
-def targets_by_piece(layout: Layout, regions: Regions) -> Iterator[tuple[int, Box, Target]]:
-    """The holder and the box of each piece that `regions` need, and where its bytes go."""
+def targets_by_shard(layout: Layout, regions: Regions) -> Iterator[tuple[int, Box, Target]]:
+    """The holder and the box of each shard that `regions` need, and where its bytes go."""
     for number, found in overlaps(layout, tuple(box for box, _ in regions.parts)).items():
-        rank, box = layout.pieces[number]
+        rank, box = layout.shards[number]
         parts = [(each.in_piece, regions.parts[each.wanted][1].detach()[each.in_wanted.slices]) for each in found]
         yield rank, box, target_for(box.sizes, regions.dtype, parts)
 

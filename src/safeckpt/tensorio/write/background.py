@@ -3,7 +3,6 @@
 import atexit
 import concurrent.futures
 import contextlib
-import logging
 import multiprocessing
 import os
 import sys
@@ -12,11 +11,11 @@ import traceback
 from collections.abc import Callable, Iterator
 
 from safeckpt.core.internals import processes
+from safeckpt.runtime.forks import in_forked_child
+from safeckpt.runtime.log import logger
 from safeckpt.storage.common import syscalls
 from safeckpt.tensorio import in_flight
 from safeckpt.tensorio.write.snapshot import Snapshots
-
-logger = logging.getLogger("safeckpt")
 
 
 class Saving(concurrent.futures.Future[None]):
@@ -137,5 +136,4 @@ def _exit_if_unseen() -> None:
         os._exit(1)
 
 
-if hasattr(os, "register_at_fork"):  # a forked child has no such thread to wait for
-    os.register_at_fork(after_in_child=lambda: _Lane.__init__(_lane))
+in_forked_child(lambda: _Lane.__init__(_lane))  # a forked child has no such thread to wait for

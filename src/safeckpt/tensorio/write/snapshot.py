@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Sequence
 
 import torch
@@ -12,9 +11,8 @@ from safeckpt.core.flat import Flat
 from safeckpt.core.tensors import transfer
 from safeckpt.runtime.copying import copy_bytes
 from safeckpt.runtime.free_memory import free_memory
-from safeckpt.tensorio.buffers import host_memory
-
-logger = logging.getLogger("safeckpt")
+from safeckpt.runtime.log import logger
+from safeckpt.tensorio.blocks import host_memory
 
 # A power of two, because pinned memory is rounded up to one. It also bounds what a device needs to
 # make part of a strided tensor contiguous.

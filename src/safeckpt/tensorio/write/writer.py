@@ -1,7 +1,7 @@
 """The writer: the caller stages each block, and threads hash and write it.
 
 Only the calling thread touches the state, so its CUDA stream and torch modes apply. What is hashed is
-the staged copy, so a file is sound even if another thread changes a tensor meanwhile.
+the staged copy, so a file is valid even if another thread changes a tensor meanwhile.
 """
 
 import threading
@@ -17,8 +17,7 @@ from safeckpt.format.header import Draft
 from safeckpt.runtime import progress
 from safeckpt.runtime.workers import Workers
 from safeckpt.storage.common.interface import Sink
-from safeckpt.tensorio.blocks import AT_THE_DISK, BLOCK, IN_FLIGHT, STRIPE, Block, plan_blocks
-from safeckpt.tensorio.buffers import Allocator, Buffers
+from safeckpt.tensorio.blocks import AT_THE_DISK, BLOCK, IN_FLIGHT, STRIPE, Allocator, Block, Buffers, plan_blocks
 
 Fill: TypeAlias = Callable[[int, int, memoryview], None]
 """Given an entry's index and an offset into its row-major bytes, fills the buffer from there."""
