@@ -6,14 +6,11 @@ committed as a subfolder, which readers prefer, and then linked into place.
 
 import os
 import shutil
-from contextlib import suppress
 
-from safeckpt.commit.folders import hidden_in
+from safeckpt.commit.folders import hidden_in, move_up
 from safeckpt.commit.protocol import Staged
 from safeckpt.commit.rename import RenameCommitter
-from safeckpt.format.manifest import MANIFEST
 from safeckpt.layouts.framework import outdated_by_a_save
-from safeckpt.layouts.native import own_manifest, read_manifest
 from safeckpt.storage import fs
 from safeckpt.storage.common.names import INCOMING
 from safeckpt.storage.local import atomic
@@ -31,7 +28,7 @@ class LinkCommitter(RenameCommitter):
     def recover(self) -> None:
         root = self.destination.root
         if fs.is_folder(incoming := fs.join(root, INCOMING)):
-            _move_in(incoming, root)
+            move_up(incoming, root, outdated_by_a_save(root), _link)
             os.rename(incoming, self._hidden("old", 0))
             self._sync_move(root)
         atomic.sweep(self.destination.work_dir)
@@ -40,20 +37,10 @@ class LinkCommitter(RenameCommitter):
                 shutil.rmtree(path)
 
 
-def _move_in(incoming: str, root: str) -> None:
-    new, old = read_manifest(incoming), own_manifest(root)
-    for name in {*(old.files if old else ()), *outdated_by_a_save(root)} - new.files.keys():
-        with suppress(FileNotFoundError):
-            os.unlink(fs.join(root, name))
-    for name in (*new.files, MANIFEST):
-        source, target = fs.join(incoming, name), fs.join(root, name)
-        os.makedirs(fs.parent(target), exist_ok=True)
-        with suppress(FileNotFoundError):
-            os.unlink(target)
-        try:
-            os.link(source, target)
-        except OSError:  # a file system without hard links. Any other cause fails the copy too
-            shutil.copyfile(source, target)
-            fs.sync_written(target)
-    for name in (*new.folders, ""):
-        fs.sync_folder(fs.join(root, name))
+def _link(source: str, target: str) -> None:
+    os.makedirs(fs.parent(target), exist_ok=True)
+    fs.remove(target)
+    try:
+        os.link(source, target)
+    except OSError:  # a file system without hard links. Any other cause fails the copy too
+        fs.copy(source, target)
