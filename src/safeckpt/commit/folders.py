@@ -51,6 +51,7 @@ class FolderCommitter(Committer):
 
     def quarantine(self, step: int, path: str) -> str:
         """Move a folder to where neither a resume nor retention looks, and return its new path."""
+        self.lock.check()
         fs.make_folder(folder := fs.join(self.destination.work_dir, QUARANTINE), durable=True)
         suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
         places = (fs.join(folder, os.path.basename(self.destination.path(step)) + suffix) for suffix in suffixes)

@@ -26,6 +26,7 @@ class LinkCommitter(RenameCommitter):
         self.recover()
 
     def recover(self) -> None:
+        self.lock.check()
         root = self.destination.root
         if fs.is_folder(incoming := fs.join(root, INCOMING)):
             move_up(incoming, root, outdated_by_a_save(root), _link)

@@ -27,6 +27,7 @@ class RenameCommitter(FolderCommitter):
             fs.sync_folder(folder)
 
     def begin(self, step: int) -> str:
+        self.lock.check()
         os.mkdir(staged := self._hidden("new", step))
         return staged
 
@@ -56,6 +57,7 @@ class RenameCommitter(FolderCommitter):
         fs.sync_folder(self.destination.root)
 
     def remove(self, checkpoints: Sequence[Manifest], *, keep_user_files: bool) -> None:
+        self.lock.check()
         has_hidden = False
         for manifest in checkpoints:
             path = self.destination.path(manifest.step)
@@ -68,6 +70,7 @@ class RenameCommitter(FolderCommitter):
             self._sync_move(self.destination.root)
 
     def recover(self) -> None:
+        self.lock.check()
         destination = self.destination
         atomic.sweep(destination.work_dir)
         for path in filter(in_place.is_leftover, destination.paths()):  # a store's run may have been copied here

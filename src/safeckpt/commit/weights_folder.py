@@ -132,6 +132,7 @@ class _WeightsCommitter(Committer):
             for (name, draft), span in zip(shards.items(), spans, strict=True):
                 with self._file(name, draft.file_size) as sink:
                     write_values(sink, draft, flat.values[span])
+                    self.lock.check()  # a successor would choose the same names
             entries = {name: draft.entries for name, draft in shards.items()}
             self._index = layout.dump_index(entries, {name: draft.digest for name, draft in shards.items()})
             # While the single file hides the index, one sync serves for the shards' names and for the index's.
@@ -141,7 +142,7 @@ class _WeightsCommitter(Committer):
                 self._stage_configs()
                 commit(self, Staged(self._folder, sizes, [""] * (self._durable and not self._hides_index)))
         except BaseException:
-            with contextlib.suppress(OSError):  # the first failure is the one to report
+            with contextlib.suppress(OSError, CheckpointError):  # the first failure is the one to report
                 committed = self._listed_shards() or set()
                 self._remove([name for name in shards if name not in committed])
             raise
@@ -193,4 +194,6 @@ class _WeightsCommitter(Committer):
         self._remove(sorted(old.union(self._shard_like()) - keep - {WEIGHTS}))
 
     def _remove(self, names: list[str]) -> None:
+        if names:
+            self.lock.check()
         fs.for_each(fs.remove, list(map(self._path, names)))

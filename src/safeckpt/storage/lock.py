@@ -75,10 +75,8 @@ class _FileLock(Lock):
 
     def __init__(self, path: str, wait: bool) -> None:
         super().__init__(path, wait)
-        self._take()
-
-    def _take(self) -> None:
-        started = time.monotonic()
+        self._file: io.FileIO | None = None
+        self.is_exclusive, started = False, time.monotonic()
         while not self._try_to_take():
             other = holder_of(self._path).partition("\n")[0]
             if time.monotonic() - started > _PATIENCE_SECONDS / (10 if other == _this_process() else 1):
@@ -86,7 +84,6 @@ class _FileLock(Lock):
             time.sleep(_POLL_SECONDS)
 
     def _try_to_take(self) -> bool:
-        self.is_exclusive, self._file = False, None
         # A mount of a bucket opens no file for writing a second time, and may only refuse when that is closed.
         with syscalls.unless_refused(), contextlib.ExitStack() as unless_taken:
             file = unless_taken.enter_context(not_inherited(io.FileIO(self._path, "a"), by_any_child=True))
@@ -101,7 +98,11 @@ class _FileLock(Lock):
         return True
 
     def check(self) -> None:
-        pass
+        if (file := self._file) is not None:
+            # Clusters purge scratch files that have not changed for weeks.
+            if not fs.exists(self._path) and self._try_to_take() and self._file is not file:
+                file.close()
+            super().check()
 
     def close(self) -> None:
         file, self._file = self._file, None
