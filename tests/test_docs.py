@@ -4,6 +4,7 @@ A `python` block that starts with `# name.py` is written to that file. The other
 `sh` block runs too. A `bash` block needs a cluster, and does not.
 """
 
+import ast
 import contextlib
 import functools
 import http.server
@@ -120,3 +121,18 @@ def test_its_links_lead_somewhere(page):
         path = (ROOT / page).parent / target if target else ROOT / page
         headings = re.findall(r"^#+ (.*)", re.sub(r"(?ms)^```.*?^```", "", path.read_text()), re.MULTILINE)
         assert anchor in ("", *(re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings))
+
+
+def test_the_errors_page_quotes_real_messages():
+    sources = (ast.parse(path.read_text()) for path in (ROOT / "src").rglob("*.py"))
+    texts = [node.value for tree in sources for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+    ours = PAGES["docs/reference/errors.md"].split("\n## ", 2)[2]  # the first table has other libraries'
+    quoted = [
+        each for cell in re.findall(r"^\| (`.*?`) \|", ours, re.MULTILINE) for each in re.findall("`(.*?)`", cell)
+    ]
+    assert quoted and [each for each in quoted if not any(each in str(text) for text in texts)] == []
+
+
+def test_the_architecture_page_names_real_files():
+    named = re.findall(r"`([\w/]+\.py)`", PAGES["docs/architecture.md"])
+    assert named and [name for name in named if not any((ROOT / "src/safeckpt").rglob(name))] == []

@@ -3,8 +3,10 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import safeckpt
+from tests.fixtures import contents
 from tests.support.accelerators import Job, Progress, SafeCheckpointPlugin, accelerate
 from tests.support.compare import assert_same
+from tests.support.processes import ROOT
 from tests.support.runs import Noisy, StatefulStream
 
 
@@ -116,3 +118,9 @@ def test_another_scripts_loaders_start_at_their_beginning(tmp_path, caplog):
     assert len(list(loader)) == 6 and "'optimizer'" in caplog.text
     assert len(list(Job(data=Noisy(40)).resumed(tmp_path / "step_2").loader)) == 10
     assert "it had 22 rows, and has 40" in caplog.text
+
+
+def test_the_position_that_the_first_release_stored():
+    accelerator, _, loader = contents.accelerate_job(seed=1)
+    accelerator.load_state(ROOT / "tests/fixtures/format-1-accelerate")
+    assert [batch.tolist() for batch in loader] == [[1, 2], [4, 9], [7, 8]]
