@@ -76,7 +76,7 @@ class Problem(NamedTuple):
         return f"{self.message} {self.advice}".rstrip()
 
     def error(self, *notes: str) -> CorruptCheckpointError:
-        advice = " ".join(notes) or self.advice
+        advice = " ".join(notes) or self.advice or RESTORE
         return CorruptCheckpointError(self.reason, path=self.path, advice=advice, code=self.code)
 
 

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from functools import cached_property, partial
 
-from safeckpt.errors import RESTORE, Problem, UnsafePickleError, some_of
+from safeckpt.errors import Problem, UnsafePickleError, some_of
 from safeckpt.format.index import ADAPTER_WEIGHTS
 from safeckpt.format.manifest import MANIFEST
 from safeckpt.format.structure import Structure
@@ -123,10 +123,10 @@ class FrameworkCheckpoint(WeightsFolder):
     def _gaps(self, *, exact: bool) -> Iterator[Problem]:
         """`exact` also wants what a resume could do without, though it would not be the same."""
         if _INCOMPLETE in self.listing.names:
-            yield Problem("unfinished", self.path, f"it has {_INCOMPLETE}, so it is half written.", RESTORE)
+            yield Problem("unfinished", self.path, f"it has {_INCOMPLETE}, so it is half written.")
         elif not self.is_finished:
             reason = f"it has no {self.LAST_FILE} (nor {MANIFEST}), so it is half written."
-            yield Problem("unfinished", self.path, reason, RESTORE)
+            yield Problem("unfinished", self.path, reason)
             return
         sharded = [path[len(self.path) :] for path in self._sharded_files]
         held = {*self.files, *(["model"] if sharded or self.usual_weights else [])}
@@ -143,7 +143,7 @@ class FrameworkCheckpoint(WeightsFolder):
             cause = self.WITHOUT_OPTIMIZER * ("optimizer" in lacking)
             some = "some of " * bool(sharded or (ranks and "random" in lacking))
             reason = f"it lacks {some}the {some_of(lacking)} state, so it is incomplete{cause}."
-            yield Problem("no-optimizer" if "optimizer" in lacking else "missing-file", self.path, reason, RESTORE)
+            yield Problem("no-optimizer" if "optimizer" in lacking else "missing-file", self.path, reason)
 
     def _problems_of_entries(self, scope: Scope) -> Iterator[Problem]:
         read_values = scope.depth is Depth.BYTES

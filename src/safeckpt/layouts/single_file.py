@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from safeckpt.errors import RESTORE, Problem
+from safeckpt.errors import Problem
+from safeckpt.format.manifest import missing_manifest
 from safeckpt.layouts.base import Depth, Layout, Listing, Purpose, Scope, View
 from safeckpt.layouts.files.checks import file_problems
 from safeckpt.layouts.files.opener import Opener, Wanted
@@ -22,4 +23,4 @@ class SingleFile(Layout):
         if scope.purpose is Purpose.VERIFY:
             yield from file_problems(self._file, read_values=scope.depth is Depth.BYTES)
         else:
-            yield Problem("unfinished", self.path, "it is not a folder, so it is no training checkpoint.", RESTORE)
+            raise missing_manifest(self.path)

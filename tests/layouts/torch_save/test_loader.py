@@ -184,8 +184,8 @@ def test_a_torch_with_a_known_hole_is_pointed_out(path, monkeypatch):
 
 def test_torch_load_is_restricted_but_for_trusted_pickles():
     calls = {
-        path.name: re.findall(r"^[^\"#\n]*torch\.load\((.*)", path.read_text(), re.MULTILINE)
+        f"{path.parent.name}/{path.name}": re.findall(r"^[^\"#\n]*torch\.load\((.*)", path.read_text(), re.MULTILINE)
         for path in (ROOT / "src").rglob("*.py")
     }
-    assert sorted(name for name, found in calls.items() if found) == ["loader.py", "trusted.py"]
-    assert all("weights_only=True" in call for call in calls["loader.py"])
+    assert sorted(name for name, found in calls.items() if found) == ["torch_save/loader.py", "torch_save/trusted.py"]
+    assert all("weights_only=True" in call for call in calls["torch_save/loader.py"])

@@ -40,7 +40,7 @@ class Flaky(MemoryFileSystem):
         return Upload(self, path, mode) if mode == "wb" else super()._open(path, mode, **options)
 
     def cat_file(self, *arguments, **options):
-        if self.problems:
+        if self.faults:
             raise self.faults.pop()
         return super().cat_file(*arguments, **options)
 
