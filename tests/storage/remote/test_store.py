@@ -83,7 +83,7 @@ def test_passing_errors_are_retried_and_lasting_ones_are_not(monkeypatch, no_wai
     monkeypatch.setattr(Flaky, "faults", [TimeoutError(), PermissionError("hunter2 is wrong")])
     with pytest.raises(PermissionError, match=r"\*\*\* is wrong.*flaky://state") as caught:
         safeckpt.load("flaky://state", storage_options={"password": "hunter2"})
-    assert len(Flaky.problems) == 1 and caught.value.__context__ is None
+    assert len(Flaky.faults) == 1 and caught.value.__context__ is None
 
 
 @pytest.mark.parametrize(
