@@ -1,4 +1,5 @@
 import json
+import math
 import random
 import threading
 
@@ -76,3 +77,11 @@ def test_a_trainers_checkpoint_may_have_a_state_folder(tmp_path):
     (folder / "state").mkdir()
     (folder / "state/notes.json").write_text("{}")
     assert safeckpt.verify(folder).ok and safeckpt.latest(tmp_path) == str(folder)
+
+
+def test_a_saved_state_with_nan_weights_is_skipped(tmp_path):
+    save_steps(tmp_path, [1])
+    safeckpt.save(small_state(math.nan), f"{tmp_path}/checkpoint-2/")
+    assert safeckpt.latest(tmp_path) == str(tmp_path / "checkpoint-1") and resumed(tmp_path) == (1, 1)
+    safeckpt.save(small_state(3) | {"best": torch.tensor(math.nan)}, f"{tmp_path}/checkpoint-3/")
+    assert safeckpt.latest(tmp_path) == str(tmp_path / "checkpoint-3")

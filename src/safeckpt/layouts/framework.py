@@ -163,9 +163,8 @@ class FrameworkCheckpoint(WeightsFolder):
             way_on = " DeepSpeed resumes from its own files. For real weights, run zero_to_fp32.py."
             is_warning = bool(self._sharded_files)
             yield Problem("empty-weights", weights.name, reason + way_on * is_warning, is_warning=is_warning)
-        if scope.depth is Depth.BYTES and (with_nan := weight_checks.with_nan(weights, on_damage)):
-            reason = f"it has NaN weights, such as {some_of(with_nan, 3)}."
-            yield Problem("nan-weights", weights.name, reason, is_warning=scope.purpose is not Purpose.RESUME)
+        for problem in weight_checks.nan_problems(weights, on_damage) if scope.depth is Depth.BYTES else ():
+            yield problem._replace(is_warning=scope.purpose is not Purpose.RESUME)
         if prefixes := weight_checks.wrapper_prefixes(list(weights.structure.by_label(weights.root))):
             reason = (
                 f"its keys have the wrapper prefix {some_of(prefixes)}. safeckpt loads them, and other code skips "

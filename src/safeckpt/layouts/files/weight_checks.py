@@ -6,7 +6,7 @@ from safeckpt.errors import Problem, some_of
 from safeckpt.format.entries import HOST, Entry
 from safeckpt.format.keys import WEIGHT, WRAPPER_NAMES
 from safeckpt.tensorio.read.checkpoint import Checkpoint, OnDamage
-from safeckpt.tensorio.read.reader import Receiver, Target
+from safeckpt.tensorio.read.reader import Receiver
 
 
 class _NanWatch(Receiver):
@@ -21,12 +21,17 @@ class _NanWatch(Receiver):
         self.found = self.found or has_nan(data, self._dtype)
 
 
-def with_nan(weights: Checkpoint, on_damage: OnDamage) -> list[str]:
-    """This reads and checks every byte. Infinity does not count, since masks and observers hold it on purpose."""
-    watches = {n: _NanWatch(entry) for n, entry in enumerate(weights.entries) if entry.device != HOST and entry.nbytes}
-    targets: dict[int, Target] = {n: watches.get(n) for n in range(len(weights.entries))}
-    weights.read(targets, on_damage=on_damage)
-    return [weights.entries[n].name for n, watch in watches.items() if watch.found]
+def nan_problems(checkpoint: Checkpoint, on_damage: OnDamage, entry: str = "") -> Iterator[Problem]:
+    """This reads and checks every byte, and looks for NaN under `entry` if the checkpoint has that.
+
+    Infinity does not count, since masks and observers hold it on purpose.
+    """
+    entries, structure = checkpoint.entries, checkpoint.structure
+    weights = structure.entries_under([structure.by_label(checkpoint.root).get(entry, checkpoint.root)])
+    watches = {n: _NanWatch(entries[n]) for n in sorted(weights) if entries[n].device != HOST and entries[n].nbytes}
+    checkpoint.read({n: watches.get(n) for n in range(len(entries))}, on_damage=on_damage)
+    if found := [entries[n].name for n, watch in watches.items() if watch.found]:
+        yield Problem("nan-weights", checkpoint.name, f"it has NaN weights, such as {some_of(found, 3)}.")
 
 
 def placeholders(weights: Checkpoint) -> list[str]:
