@@ -85,3 +85,17 @@ def test_a_saved_state_with_nan_weights_is_skipped(tmp_path):
     assert safeckpt.latest(tmp_path) == str(tmp_path / "checkpoint-1") and resumed(tmp_path) == (1, 1)
     safeckpt.save(small_state(3) | {"best": torch.tensor(math.nan)}, f"{tmp_path}/checkpoint-3/")
     assert safeckpt.latest(tmp_path) == str(tmp_path / "checkpoint-3")
+
+
+@pytest.mark.parametrize("name", ["scaler.pt", "optimizer.bin", "rng_state.pth", "training_args.bin"])
+def test_a_saved_state_may_have_a_scripts_pickle_beside_it(tmp_path, name):
+    safeckpt.save(small_state(2), f"{tmp_path}/checkpoint-2/")
+    torch.save({}, tmp_path / "checkpoint-2" / name)
+    assert safeckpt.latest(tmp_path) == str(tmp_path / "checkpoint-2") and resumed(tmp_path) == (2, 2)
+
+
+def test_a_frameworks_odd_random_state_is_damage(tmp_path):
+    save_as_a_trainer(tmp_path / "checkpoint-9", 9, small_state(9))
+    torch.save({"seed": 1}, tmp_path / "checkpoint-9/rng_state.pth")
+    with pytest.raises(safeckpt.CorruptCheckpointError, match=r"rng_state\.pth: this is not a valid random state"):
+        resumed(tmp_path)

@@ -76,8 +76,17 @@ class FrameworkCheckpoint(WeightsFolder):
         """Whether the framework has clearly begun it, and not finished."""
         return False
 
-    @cached_property
+    @property
+    def _is_our_state(self) -> bool:
+        """Whether `save` wrote a whole state here, and a script some pickles of its own beside that."""
+        return not self.is_finished and self._holds_training_state
+
+    @property
     def files(self) -> dict[str, str]:
+        return {} if self._is_our_state else self._files
+
+    @cached_property
+    def _files(self) -> dict[str, str]:
         if not (names := _state_files(self.listing)):
             return {}
         # PEFT's place for an adapter that is not called `default`.
@@ -104,10 +113,13 @@ class FrameworkCheckpoint(WeightsFolder):
         if scope.purpose is Purpose.VERIFY:
             # Without the framework's own marks, it may be a script's folder that was never meant to hold more.
             is_frameworks = self._is_cut_off or (self.is_finished and self.is_training)
-            files = list(self.files.values()) if is_frameworks or self.usual_weights else []
+            files = list(self._files.values()) if is_frameworks or self.usual_weights else []
             yield from self._problems_of_files(files or [self._weights()], read_values)
             if not is_frameworks:
                 return
+        elif self._is_our_state:
+            yield from super().problems(scope)
+            return
         yield from self._gaps(exact=scope.purpose is Purpose.RESUME)
         if scope.depth in (Depth.HEADERS, Depth.BYTES) and not scope.share.start:  # the first rank reads them all
             if scope.purpose is not Purpose.VERIFY:
@@ -173,7 +185,9 @@ class FrameworkCheckpoint(WeightsFolder):
             yield Problem("wrapper-prefix", weights.name, reason, is_warning=True)
 
     def warnings(self, scope: Scope) -> Iterator[Problem]:
-        if "optimizer" not in self.files and not self._sharded_files:
+        if self._is_our_state:
+            yield from super().warnings(scope)
+        elif "optimizer" not in self.files and not self._sharded_files:
             yield weight_checks.no_optimizer(self.path)
 
     def _entries_of_previous(self) -> list[str]:

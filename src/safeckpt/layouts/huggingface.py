@@ -3,7 +3,7 @@
 import errno
 import re
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, Problem, some_of
 from safeckpt.format import json_text
@@ -65,13 +65,14 @@ class WeightsFolder(Layout):
         if scope.purpose is Purpose.VERIFY:
             yield from self._problems_of_files([self._weights()], read_values)
             return
-        if not self._holds_training_state():
+        if not self._holds_training_state:
             yield missing_manifest(self.path).problem
         if self.usual_weights is not None:
             wants_finite = read_values and scope.purpose is Purpose.RESUME
             read = partial(weight_checks.nan_problems, entry="model") if wants_finite else None
             yield from file_problems(self.usual_weights, read_values=read_values, read=read)
 
+    @cached_property
     def _holds_training_state(self) -> bool:
         """Whether `save` wrote a model and an optimizer here."""
         try:

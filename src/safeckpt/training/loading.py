@@ -15,7 +15,7 @@ from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.devices import Placement, local_device
 from safeckpt.distributed.buckets import restore_buckets
 from safeckpt.distributed.ranks import Ranks
-from safeckpt.errors import CorruptCheckpointError, MismatchError, Problem, some_of
+from safeckpt.errors import CorruptCheckpointError, MismatchError, Problem, damaged, some_of
 from safeckpt.format.manifest import BASE, BUCKETS, BUFFERS, CHANGED, OWN_ENTRIES, RNG, Manifest
 from safeckpt.layouts import random_states
 from safeckpt.layouts.base import Layout, View
@@ -134,7 +134,10 @@ class Load:
         else:
             node = checkpoint.structure.by_label(checkpoint.root)[rng]
             self.framework_random_state = build(checkpoint, {rng: node}, Placement("cpu"))[rng]
-            self._own[RNG] = random_states.from_stock(self.framework_random_state, local_device())
+            try:
+                self._own[RNG] = random_states.from_stock(self.framework_random_state, local_device())
+            except (LookupError, TypeError) as error:
+                raise damaged(layout.files[rng], f"this is not a valid random state ({error!r}).") from error
         return checkpoint
 
     def _allow_other_rank_count(self, manifest: Manifest) -> None:
