@@ -1,6 +1,7 @@
 import json
 import math
 import random
+import shutil
 import threading
 
 import numpy as np
@@ -99,3 +100,16 @@ def test_a_frameworks_odd_random_state_is_damage(tmp_path):
     torch.save({"seed": 1}, tmp_path / "checkpoint-9/rng_state.pth")
     with pytest.raises(safeckpt.CorruptCheckpointError, match=r"rng_state\.pth: this is not a valid random state"):
         resumed(tmp_path)
+
+
+def test_a_copy_with_leading_zeros_is_a_checkpoint_of_its_own(tmp_path):
+    save_steps(tmp_path, [3, 9])
+    shutil.copytree(tmp_path / "checkpoint-9", tmp_path / "checkpoint-0009")
+    (tmp_path / "checkpoint-9/model.safetensors").unlink()
+    assert safeckpt.latest(tmp_path) == str(tmp_path / "checkpoint-0009") and resumed(tmp_path) == (9, 9)
+    save_steps(tmp_path, [9])
+    with safeckpt.Checkpointer(tmp_path, small_state()) as ckpt:
+        ckpt.resume(step=3)
+        ckpt.save(4)
+        ckpt.save(5)
+    assert resumed(tmp_path) == (5, 3)

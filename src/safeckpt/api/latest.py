@@ -22,5 +22,5 @@ def latest(root: PathOrFile, *, progress: bool | None = None, storage_options: S
         kinds = some_of([f"{each.prefix}N" for each in (run, *rivals)])
         raise CheckpointError(f"it holds {kinds}, and which is the newest is not known. Choose one.", path=run.root)
     selection = select(run.root, run.checkpoints, partial(probe_files, progress=progress))
-    selection.warn_of_skipped()
+    selection.report_skipped()
     return chosen[1] if (chosen := selection.insist()) else None

@@ -23,7 +23,7 @@ def runs_in(root: str) -> list[RunDir]:
         if (run := RunDir(place, prefix)).checkpoints():
             return [run]
     runs = (RunDir(root, prefix) for prefix in _HANDMADE)
-    found = [run for run in runs if any(detect(path).is_finished for path in run.checkpoints().values())]
+    found = [run for run in runs if any(detect(path).is_finished for _, path in run.checkpoints())]
     return found or [RunDir(root)]
 
 

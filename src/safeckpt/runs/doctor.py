@@ -44,8 +44,8 @@ class RunReport:
     def resume(self) -> CheckpointReport | None:
         """Names that have no number say nothing of their order, so only a lone one serves."""
         found = self.checkpoints
-        ordered = {n: each.path for n, each in enumerate(found) if each.number is not None or len(found) == 1}
-        chosen = select("", lambda: ordered, lambda n, _: next(iter(found[n].problems), None)).chosen
+        ordered = [(n, each.path) for n, each in enumerate(found) if each.number is not None or len(found) == 1]
+        chosen = select("", ordered.copy, lambda n, _: next(iter(found[n].problems), None)).chosen
         return found[chosen[0]] if chosen else None
 
     @property
@@ -63,10 +63,10 @@ class RunReport:
 
 def check_run(root: str, *, thorough: bool) -> RunReport:
     names, (run, *rivals) = sorted(fs.listdir(root)), runs_in(root)
-    numbered = {} if rivals else run.checkpoints()
+    numbered = [] if rivals else run.checkpoints()
     if not numbered and detect(root).is_training:
         return RunReport([_report(root, None, thorough)], [], counts_steps=False)
-    reports = [_report(path, step, thorough) for step, path in numbered.items()]
+    reports = [_report(path, step, thorough) for step, path in numbered]
     for step, path in run.unfinished().items():
         problem = Problem("unfinished", path, "this save was cut off, or is still under way.")
         reports.append(CheckpointReport(path, step, [problem], []))

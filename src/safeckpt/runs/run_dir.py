@@ -38,53 +38,52 @@ class RunDir(SaveDir):
     def path(self, step: int) -> str:
         return fs.join(self.root, f"{self.prefix}{step}")
 
-    def _numbered(self) -> dict[int, str]:
-        """Of names that differ only in their leading zeros, the one that we would write."""
-        matches = (re.fullmatch(rf"{self.prefix}([0-9]+)", name) for name in fs.names_in(self.root))
-        longest_first = sorted(filter(None, matches), key=lambda match: -len(match[0]))
-        return {int(match[1]): fs.join(self.root, match[0]) for match in longest_first}
-
-    def _as_we_name_them(self) -> dict[int, str]:
-        return {step: path for step, path in self._numbered().items() if path == self.path(step)}
+    def _numbered(self) -> list[tuple[int, str]]:
+        """Newest first. Of names that differ only in their leading zeros, the one that we would write comes first."""
+        matches = filter(None, (re.fullmatch(rf"{self.prefix}([0-9]+)", name) for name in fs.names_in(self.root)))
+        ordered = sorted(matches, key=lambda match: (-int(match[1]), len(match[0])))
+        return [(int(match[1]), fs.join(self.root, match[0])) for match in ordered]
 
     def paths(self) -> list[str]:
-        return list(self._as_we_name_them().values())
+        return [path for step, path in self._numbered() if path == self.path(step)]
 
-    def _folders(self, *, leftovers: bool, above: int = -1) -> dict[int, str]:
-        found = {step: path for step, path in self._numbered().items() if step > above}
-        are_leftovers = fs.for_each(is_leftover, list(found.values()))
-        return {step: found[step] for step, is_one in zip(found, are_leftovers, strict=True) if is_one == leftovers}
+    def _folders(self, *, leftovers: bool, above: int = -1) -> list[tuple[int, str]]:
+        found = [(step, path) for step, path in self._numbered() if step > above]
+        are_leftovers = fs.for_each(is_leftover, [path for _, path in found])
+        return [each for each, is_one in zip(found, are_leftovers, strict=True) if is_one == leftovers]
 
-    def checkpoints(self, above: int = -1) -> dict[int, str]:
-        """The folder of each step, valid or not, newest first."""
-        found = {step: path for stage, step, path in hidden_in(self.root) if stage == "replaced" and step > above}
-        return dict(sorted((found | self._folders(leftovers=False, above=above)).items(), reverse=True))
+    def checkpoints(self, above: int = -1) -> list[tuple[int, str]]:
+        """The step and the folder of each, valid or not, newest first."""
+        found = self._folders(leftovers=False, above=above)
+        swapped = {step: path for stage, step, path in hidden_in(self.root) if stage == "replaced" and step > above}
+        found += [(step, path) for step, path in swapped.items() if (step, self.path(step)) not in found]
+        return sorted(found, key=lambda each: -each[0])
 
     def unfinished(self) -> dict[int, str]:
         """The saves that are under way, or that a kill has cut off."""
         work_dirs = [self.root, fs.join(self.root, WORK_DIR)]
         work_dirs += [fs.join(fs.parent(self.root), WORK_DIR)] * (self.prefix == "checkpoint_")
         hidden = (each for folder in filter(fs.is_folder, work_dirs) for each in hidden_in(folder))
-        marked = {step: path for step, path in self._folders(leftovers=True).items() if fs.exists(path)}
+        marked = {step: path for step, path in self._folders(leftovers=True) if fs.exists(path)}
         return marked | {step: path for stage, step, path in hidden if stage == "new"}
 
     def make_way(self, step: int, went_back_to: int | None) -> None:
         self._kept_for_good.pop(step, None)
         found = self.checkpoints(above=step if went_back_to is None else went_back_to)
-        later = {other: path for other, path in found.items() if not (other == step and holds_only_user_files(path))}
+        later = [(other, path) for other, path in found if not (other == step and holds_only_user_files(path))]
         if later and (went_back_to is None or step < went_back_to):
             raise CheckpointError(
-                f"Cannot save step {step}: {later[max(later)]} has a higher step. Call resume() before training, or "
+                f"Cannot save step {step}: {later[0][1]} has a higher step. Call resume() before training, or "
                 "resume(step=...) to go back, or give a new run another folder."
             )
-        for other, path in later.items():
+        for other, path in later:
             place = self.committer.quarantine(other, path)
             logger.warning("The run went on from step %d, so %s was quarantined in %s.", went_back_to, path, place)
 
     def prune(self, retention: Retention) -> None:
         if retention.keeps_all:
             return
-        found = self._as_we_name_them()
+        found = {step: path for step, path in self._numbered() if path == self.path(step)}
         steps = {path: step for step, path in found.items() if step not in self._kept_for_good}
         judged = list(filter(None, fs.for_each(lambda path: self._judge(path, steps[path]), list(steps))))
         judged += [(manifest, True) for step, manifest in self._kept_for_good.items() if step in found]

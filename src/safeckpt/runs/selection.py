@@ -1,6 +1,6 @@
 """Choosing the checkpoint to resume from. It changes nothing."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from safeckpt.commit.in_place import is_leftover
@@ -23,8 +23,7 @@ class Selection:
     root: str
     chosen: tuple[int, str] | None
     """Its step and its path."""
-    skipped: dict[int, Problem]
-    """The newer ones, by step."""
+    skipped: dict[tuple[int, str], Problem]
 
     def insist(self, *notes: str, by_hand: str = "its path") -> tuple[int, str] | None:
         """None only if there is no checkpoint at all: a run must not start from scratch beside damaged ones."""
@@ -40,26 +39,28 @@ class Selection:
         ]
         raise CorruptCheckpointError("\n  ".join(lines), path=self.root)
 
-    def warn_of_skipped(self, moved_to: Mapping[int, str] | None = None) -> None:
+    def report_skipped(self, quarantine: Callable[[int, str], str] | None = None) -> None:
         if self.chosen is not None and self.skipped:
-            moves = {step: f" It was quarantined in {place}." for step, place in (moved_to or {}).items()}
-            reasons = " ".join(problem.message + moves.get(step, "") for step, problem in self.skipped.items())
-            path, lost = self.chosen[1], max(self.skipped) - self.chosen[0]
+            reasons = " ".join(
+                problem.message + (f" It was quarantined in {quarantine(*each)}." if quarantine else "")
+                for each, problem in self.skipped.items()
+            )
+            path, lost = self.chosen[1], max(self.skipped)[0] - self.chosen[0]
             logger.warning("%s %s is the newest valid checkpoint, so %d steps are lost.", reasons, path, lost)
 
 
 def select(
-    root: str, candidates: Callable[[], Mapping[int, str]], probe: Callable[[int, str], Problem | None]
+    root: str, candidates: Callable[[], Iterable[tuple[int, str]]], probe: Callable[[int, str], Problem | None]
 ) -> Selection:
     """The first of the `candidates`, newest first, in which `probe` finds no problem."""
     for _ in range(_ATTEMPTS):
-        skipped: dict[int, Problem] = {}
-        for step, path in candidates().items():
+        skipped: dict[tuple[int, str], Problem] = {}
+        for step, path in candidates():
             if (problem := probe(step, path)) is None:
                 return Selection(root, (step, path), skipped)
             if problem.code == _REPLACED:
                 break
-            skipped[step] = problem
+            skipped[step, path] = problem
         else:
             return Selection(root, None, skipped)
     raise CheckpointError("its checkpoints are removed faster than they can be read. Keep more.", path=root)

@@ -196,7 +196,7 @@ class Checkpointer:
         if not self._resumed and run.ranks.rank == 0 and (found := self._folder.checkpoints()):
             logger.warning(
                 "resume() was not called, and %s exists. This run's saves may replace it or prune it.",
-                next(iter(found.values())),
+                found[0][1],
             )
 
     def _has_score(self, metrics: Any) -> bool:

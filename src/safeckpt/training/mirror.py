@@ -166,7 +166,7 @@ class Mirror:
         """Unless the local folder has as new a one. A Trainer's best comes too."""
         remote = self._counterpart(local)
         assert isinstance(remote, RunDir)
-        here, there = local.checkpoints(), remote.checkpoints()
+        here, there = dict(reversed(local.checkpoints())), dict(reversed(remote.checkpoints()))
 
         def probe(step: int, _: str) -> Problem | None:
             problem = probe_files(step, here[step]) if step in here else None
@@ -177,12 +177,12 @@ class Mirror:
                     self.fetched = local.path(step)
             return problem
 
-        both = dict(sorted((here | there).items(), reverse=True)) if there else {}
-        if (chosen := select(self.root, lambda: both, probe).insist()) is None:
+        both = sorted((here | there).items(), reverse=True) if there else []
+        if (chosen := select(self.root, both.copy, probe).insist()) is None:
             return
         has_state = fs.is_file(fs.join(path := local.path(chosen[0]), TRAINER_STATE))
         best = trainer_state(path).get("best_global_step") if has_state else None
-        if best in there and best not in local.checkpoints() and (problem := self._fetch(there[best], local, best)):
+        if best in there and best not in (*here, chosen[0]) and (problem := self._fetch(there[best], local, best)):
             logger.warning("The best checkpoint cannot be fetched. %s", problem.message)
 
     def fetch_named(self, path: str) -> None:

@@ -1,6 +1,7 @@
 """Settling on the checkpoint that all ranks can use."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from safeckpt.distributed.rank_groups import RankGroups, on_each
@@ -20,27 +21,31 @@ from safeckpt.training.loading import CALL, Load, first_of
 _CHOICE = "the choice of a checkpoint"
 
 
+def _names_in(run_dir: RunDir) -> list[tuple[int, str]]:
+    return [(step, fs.relative(path, run_dir.root)) for step, path in run_dir.checkpoints()]
+
+
 def choose(run_dir: RunDir, groups: RankGroups, progress: bool | None) -> tuple[int, Layout] | None:
     """The newest checkpoint that is valid on every node, with its step. Nothing is loaded or changed."""
-    ranks, own = groups.ranks, dict[int, str]()
+    ranks, own = groups.ranks, list[str]()
     # Where all see one folder, each reads its share of the files.
     share = ALL if groups.each_node else slice(ranks.rank, None, ranks.count)
 
-    def candidates() -> dict[int, str]:
-        nonlocal own
+    def candidates() -> list[tuple[int, str]]:
         in_flight.wait_for(run_dir.root)
-        own = on_each(ranks, _CHOICE, run_dir.checkpoints)
-        steps = set[int]().union(*ranks.exchange(_CHOICE, list(own)))
-        return {step: own.get(step) or run_dir.path(step) for step in sorted(steps, reverse=True)}
+        seen = ranks.run_on_all(_CHOICE, partial(_names_in, run_dir))
+        own[:] = [run_dir.within(name) for _, name in seen[ranks.rank]]
+        found = {name: step for names in seen for step, name in names}
+        return [(found[name], run_dir.within(name)) for name in sorted(found, key=lambda name: -found[name])]
 
     def probe(step: int, path: str) -> Problem | None:
-        if step not in own:
+        if path not in own:
             return Problem("missing-file", path, f"rank {ranks.rank} does not see it. Copy it to that rank's node.")
         return probe_files(step, path, progress, share) if groups.checks_files or not groups.each_node else None
 
     selection = select(run_dir.root, candidates, lambda *at: first_of(ranks.run_on_all(_CHOICE, lambda: probe(*at))))
     if ranks.rank == 0:
-        selection.warn_of_skipped()
+        selection.report_skipped()
     return (chosen[0], loadable(chosen[1])) if (chosen := selection.insist()) else None
 
 
@@ -74,36 +79,29 @@ class Resume:
 
     def __init__(self, run_dir: RunDir, state: Mapping[str, Any], ranks: Ranks, progress: bool | None) -> None:
         self._run_dir, self._state, self._ranks, self._progress, self._touched = run_dir, state, ranks, progress, False
-        root = run_dir.root
-        names = ranks.run_on_first(CALL, lambda: [(n, fs.relative(p, root)) for n, p in run_dir.checkpoints().items()])
-        self._paths: dict[int, str] = {step: run_dir.within(name) for step, name in names}
+        names = ranks.run_on_first(CALL, partial(_names_in, run_dir))
+        self._found: list[tuple[int, str]] = [(step, run_dir.within(name)) for step, name in names]
 
     def newest(self) -> int | None:
         """Load the newest valid checkpoint, and return its step. None if there is no checkpoint at all."""
-        selection = select(self._run_dir.root, lambda: self._paths, lambda n, _: self._attempt(n, Purpose.RESUME))
+        selection = select(self._run_dir.root, self._found.copy, partial(self._attempt, Purpose.RESUME))
         # If none is valid they stay where they are, so that the next launch does not take the folder for a new run's.
-        if (chosen := selection.insist(*[PARTLY_WRITTEN] * self._touched, by_hand="resume(step=...)")) is None:
-            return None
-
-        def quarantine() -> None:
-            move = self._run_dir.committer.quarantine
-            selection.warn_of_skipped({step: move(step, self._paths[step]) for step in selection.skipped})
-
-        self._ranks.run_on_first(CALL, quarantine)
-        return chosen[0]
+        chosen = selection.insist(*[PARTLY_WRITTEN] * self._touched, by_hand="resume(step=...)")
+        self._ranks.run_on_first(CALL, lambda: selection.report_skipped(self._run_dir.committer.quarantine))
+        return chosen[0] if chosen else None
 
     def exactly(self, step: int) -> int:
-        if step not in self._paths:
-            held = f"steps {some_of(self._paths, 10)}" if self._paths else "no checkpoint"
+        if step not in (paths := dict(reversed(self._found))):
+            held = f"steps {some_of(sorted(paths, reverse=True), 10)}" if paths else "no checkpoint"
             raise CheckpointError(f"{self._run_dir.path(step)} does not exist. {self._run_dir.root} holds {held}.")
-        if (problem := self._attempt(step, Purpose.LOAD)) is not None:
+        if (problem := self._attempt(Purpose.LOAD, step, paths[step])) is not None:
             way_on = "Without step=, resume() takes the newest valid checkpoint."
             raise problem.error(way_on, *[PARTLY_WRITTEN] * self._touched)
         return step
 
-    def _attempt(self, step: int, purpose: Purpose) -> Problem | None:
+    def _attempt(self, purpose: Purpose, step: int, path: str) -> Problem | None:
         """Load one checkpoint, or say why it is not valid. Any other failure is raised on all ranks."""
-        layout = detect(path := self._paths[step])
+        layout = on_each(self._ranks, CALL, partial(detect, path))
         # Only a manifest tells of NaN without a look at the values.
         scope = Scope(Depth.SIZES if layout.has_manifest else Depth.BYTES, purpose, step)
         if problem := first_of([self._ranks.run_on_first(CALL, lambda: first_problem(path, scope))]):

@@ -201,8 +201,8 @@ class States:
             )
         if settings.automatic_checkpoint_naming:  # count on from the newest
             held = self._automatic_folder().checkpoints()
-            is_own = any(os.path.realpath(path) == os.path.realpath(checkpoint.path) for path in held.values())
-            newest = max(run.ranks.exchange("load_state()", max(held) if is_own else -1))
+            is_own = any(os.path.realpath(path) == os.path.realpath(checkpoint.path) for _, path in held)
+            newest = max(run.ranks.exchange("load_state()", held[0][0] if is_own else -1))
             settings.iteration = max(settings.iteration, newest + 1)
         return checkpoint
 
@@ -220,8 +220,8 @@ def _wrapped(models: Iterable[Any]) -> dict[str, Any]:
 
 
 def _refuse_taken(folder: RunDir, step: int) -> None:
-    if later := list(folder.checkpoints(above=step - 1).values()):
+    if later := folder.checkpoints(above=step - 1):
         raise ValueError(
-            f"Checkpoint directory {later[0]} already exists. Call load_state() to go on from there, or choose "
+            f"Checkpoint directory {later[0][1]} already exists. Call load_state() to go on from there, or choose "
             "another project_dir."
         )
