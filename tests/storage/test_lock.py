@@ -49,3 +49,16 @@ def test_a_lock_file_that_was_purged_is_taken_again(tmp_path):
         with pytest.raises(safeckpt.CheckpointError, match="another run in this process is using it"):
             save_steps(tmp_path, [2])
     assert resumed(tmp_path) == (1, 7) and os.listdir(tmp_path) == ["checkpoint-1"]
+
+
+def test_a_weights_folder_is_locked_without_a_byte_of_room(tmp_path, monkeypatch):
+    """So that a killed save's shards can be removed from a full disk."""
+    sizes = []
+
+    def write(*arguments, real=flat_file.write_file):
+        sizes.append((tmp_path / ".safeckpt.lock").stat().st_size)
+        real(*arguments)
+
+    monkeypatch.setattr(flat_file, "write_file", write)
+    safeckpt.save({"a": torch.ones(1)}, tmp_path)
+    assert sizes == [0] and os.listdir(tmp_path) == ["model.safetensors"]

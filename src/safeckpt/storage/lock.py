@@ -61,10 +61,13 @@ class Lock(ABC):
 
     def check(self) -> None:
         """Before anything is published or deleted. A holder that was frozen for long may have been taken for dead."""
-        if (holder := holder_of(self._path)) != self.holder:
-            other = holder.partition("\n")[0] or "it has since ended, or the lock file was deleted"
+        if not self._is_held():
+            other = holder_of(self._path).partition("\n")[0] or "it has since ended, or the lock file was deleted"
             reason = f"another run has taken it over ({other}). Start again, and resume."
             raise CheckpointError(reason, path=fs.parent(self._path))
+
+    def _is_held(self) -> bool:
+        return holder_of(self._path) == self.holder
 
     @abstractmethod
     def close(self) -> None: ...
@@ -76,6 +79,8 @@ class _FileLock(Lock):
     def __init__(self, path: str, wait: bool) -> None:
         super().__init__(path, wait)
         self._file: io.FileIO | None = None
+        if wait:  # nobody is told who it is, and on a full disk the holder must first get to free some room
+            self.holder = ""
         self.is_exclusive, started = False, time.monotonic()
         while not self._try_to_take():
             other = holder_of(self._path).partition("\n")[0]
@@ -97,23 +102,24 @@ class _FileLock(Lock):
                 unless_taken.pop_all()
         return True
 
-    def check(self) -> None:
-        if (file := self._file) is not None:
-            # Clusters purge scratch files that have not changed for weeks.
-            if not fs.exists(self._path) and self._try_to_take() and self._file is not file:
-                file.close()
-            super().check()
+    def _is_held(self) -> bool:
+        if (file := self._file) is None:
+            return True
+        # Clusters purge scratch files that have not changed for weeks.
+        if not fs.exists(self._path) and self._try_to_take() and self._file not in (None, file):
+            file.close()
+            return True
+        return syscalls.lock_by_name(file.fileno(), self._path) is not False and super()._is_held()
 
     def close(self) -> None:
-        file, self._file = self._file, None
         if self._pid != os.getpid():
             return
-        if file is None:  # another writer may have it open, or have removed it
+        if (file := self._file) is None:  # another writer may have it open, or have removed it
             with contextlib.suppress(FileNotFoundError, PermissionError):
                 os.unlink(self._path)
             return
         with file:
-            if holder_of(self._path) == self.holder:
+            if syscalls.lock_by_name(file.fileno(), self._path) and holder_of(self._path) == self.holder:
                 try:
                     os.unlink(self._path)
                 except PermissionError:  # a mount of a bucket removes no file that is open
@@ -174,9 +180,9 @@ class _Lease(Lock):
             except OSError as error:  # `check` comes before anything that it could harm
                 logger.warning("Could not renew the lock: %s", error)
 
-    def check(self) -> None:
+    def _is_held(self) -> bool:
         with self._renewing:
-            super().check()
+            return super()._is_held()
 
     def close(self) -> None:
         if self._pid != os.getpid() or self._closed.is_set():
