@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from unittest import mock
 
 import torch.distributed as dist
@@ -94,6 +95,10 @@ def the_main_process_alone():
             job.resumed(folder / "alone")
     dist.barrier()
     assert_same(Job(9, **USUAL, tied=False).resumed(folder / "alone").outcome(), job.outcome())
+    if rank == 0:  # which no longer waits for the others, unless they are there first
+        time.sleep(1)
+    job.accelerator.save_state(folder / "all")
+    assert safeckpt.inspect(folder / "all").ranks == 3
 
 
 if __name__ == "__main__":

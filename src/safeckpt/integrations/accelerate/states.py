@@ -106,7 +106,8 @@ class States:
     def _save(self, folder: SaveDir, step: int, retention: Retention) -> None:
         """The folder is locked only for as long as the save takes, since the next may go to another."""
         accelerator, models = self._accelerator, registries.numbered(MODEL, registries.models(self._accelerator))
-        run, is_first = self._run, self._is_new
+        run = self._run
+        is_first = all(run.ranks.exchange("save_state()", self._is_new))  # rank 0 may have saved or loaded alone
         if not isinstance(folder, RunDir):
             run.with_mirror(lambda mirror: mirror.check_named(folder, has_loaded=run.has_restored))
         elif run.went_back_to is None:
