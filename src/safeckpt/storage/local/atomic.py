@@ -88,13 +88,16 @@ def renames_folders(folder: str) -> bool:
     """Found by trying, under names that a run's sweep knows."""
     first, second = (os.path.join(folder, names.hidden_folder("old", 0)) for _ in range(2))
     os.mkdir(first)
-    with contextlib.ExitStack() as trial, syscalls.unless_refused(syscalls.NO_RENAME):
+    try:
+        with syscalls.unless_refused(syscalls.NO_RENAME):
+            io.FileIO(os.path.join(first, "file"), "x").close()
+            os.rename(first, second)
+            return True
+        return False
+    finally:
         for path in (first, second):
-            trial.callback(shutil.rmtree, path, ignore_errors=True)  # a sweep follows
-        io.FileIO(os.path.join(first, "file"), "x").close()
-        os.rename(first, second)
-        return True
-    return False
+            with contextlib.suppress(OSError):  # a sweep follows
+                shutil.rmtree(path)
 
 
 def _writable_status(path: str) -> os.stat_result | None:
