@@ -95,7 +95,8 @@ class _FileLock(Lock):
             if (is_locked := syscalls.lock_by_name(file.fileno(), self._path)) is False:
                 return False
             file.truncate(0)
-            file.write(self.holder.encode())
+            if self.holder:
+                file.write(self.holder.encode())
             os.close(os.dup(file.fileno()))  # network file systems send a file on when it is closed
             if is_locked:
                 self.is_exclusive, self._file = True, file
