@@ -51,6 +51,9 @@ class MismatchError(CheckpointError):
 class UnsupportedValueError(CheckpointError, ValueError):
     """A value cannot be saved faithfully, or cannot be rebuilt in this process."""
 
+    refusal = ""
+    """Why the value at `key` cannot be saved, for a caller that was loading it."""
+
 
 class UnsafePickleError(CheckpointError):
     """Reading the file would mean running code that it names."""

@@ -43,7 +43,7 @@ def test_a_resume_takes_a_name_with_leading_zeros_as_latest_does(tmp_path):
     (tmp_path / "checkpoint-5").rename(tmp_path / "checkpoint-0005")
     assert safeckpt.latest(tmp_path) == str(tmp_path / "checkpoint-0005") and resumed(tmp_path) == (5, 5)
     with safeckpt.Checkpointer(tmp_path, small_state(7), keep_last=1) as ckpt:
-        with pytest.raises(safeckpt.CheckpointError, match="checkpoint-0005 is further on"):
+        with pytest.raises(safeckpt.CheckpointError, match="checkpoint-0005 has a higher step"):
             ckpt.save(4)
         ckpt.save(5)
     assert safeckpt.latest(tmp_path) == str(tmp_path / "checkpoint-5") and resumed(tmp_path) == (5, 7)

@@ -42,7 +42,9 @@ class WeightsFolder(Layout):
         if len(others) == 1:
             return fs.join(folder, others[0])
         if others:
-            raise CheckpointError(f"it holds several checkpoints: {some_of(others)}. Pass one of them.", path=folder)
+            raise CheckpointError(
+                f"it holds several checkpoints: {some_of(others)}. Pass the path of one.", path=folder
+            )
         if shards:
             reason = "it has shards but no index, so a save or a copy did not finish."
             raise CorruptCheckpointError(reason, path=folder, advice="Use an earlier checkpoint.")

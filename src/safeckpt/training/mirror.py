@@ -80,7 +80,7 @@ class Mirror:
             return RunDir(self.root, local.prefix, framework_folder=self.root)
         name = os.path.basename(local.root)
         if (other := self._named.setdefault(name, local.root)) != local.root:
-            raise CheckpointError(f"{other} and {local.root} would both be {name!r} in the mirror. Rename one.")
+            raise CheckpointError(f"{other} and {local.root} would both be {name!r} in the mirror. Name them apart.")
         return NamedDir(fs.join(self.root, name))
 
     def check_named(self, local: SaveDir, *, has_loaded: bool) -> None:

@@ -32,7 +32,7 @@ def test_only_that_one_option_runs_a_pickles_code(path, tmp_path, cli):
         status, _, err = cli(*call)
         assert status == 2 and "--trust-pickle" in err
     status, out, _ = cli("verify", path)
-    assert status == 0 and "only its CRCs" in out and os.listdir(tmp_path) == [path.name]
+    assert status == 0 and "Only its CRCs" in out and os.listdir(tmp_path) == [path.name]
     assert cli("convert", path, tmp_path / "new", "--trust-pickle").status == 0 and (tmp_path / "ran").exists()
 
 

@@ -36,10 +36,12 @@ class Refusal(Exception):
     """The cause and the fix for a value that cannot be saved or rebuilt. Its catcher knows the path."""
 
     def at(self, path: str) -> UnsupportedValueError:
-        return UnsupportedValueError(f"Cannot save {described(path)}:", advice=f"{self}.", key=path)
+        error = UnsupportedValueError(f"Cannot save {described(path)}: {self}.", key=path)
+        error.refusal = str(self)
+        return error
 
     def in_file(self, file: str, path: str) -> UnsupportedValueError:
-        return UnsupportedValueError(f"cannot load {described(path)}:", path=file, advice=f"{self}.", key=path)
+        return UnsupportedValueError(f"cannot load {described(path)}: {self}.", path=file, key=path)
 
 
 @contextmanager

@@ -85,8 +85,8 @@ def check_placeholders(suspects: Sequence[tuple[str, Tensor]]) -> None:
             refused.append(name)
     if refused:
         raise UnsupportedValueError(
-            f"Cannot save {some_of(refused)}:",
-            advice=f"each is {_ZERO3}. A weight that is really empty saves as part of its live model.",
+            f"Cannot save {some_of(refused)}: each is {_ZERO3}.",
+            advice="A weight that is really empty saves as part of its live model.",
             key=refused[0],
         )
 

@@ -38,8 +38,7 @@ def file_problems(
         except CorruptCheckpointError as error:
             note(error)
         except (UnsafePickleError, UnsupportedValueError) as error:
-            reason = f"{error.reason.rstrip(':.')}. So only its CRCs, if it has any, were checked."
-            found.append(unchecked(error.path, reason))
+            found.append(unchecked(error.path, f"{error.reason} Only its CRCs, if it has any, were checked."))
         return False
 
     # Opening an index stops at the first shard that it cannot open.

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from safeckpt.core import internals
 from safeckpt.core.flatten import flatten
-from safeckpt.core.kinds.base import described
+from safeckpt.core.kinds.base import Refusal
 from safeckpt.errors import TRUST, UnsafePickleError, UnsupportedValueError, some_of
 from safeckpt.layouts.torch_save.archive import CUT_OR_DAMAGED, Archive, blaming_the_file
 from safeckpt.layouts.torch_save.stand_ins import StandIns
@@ -54,8 +54,9 @@ def open_pickle(source: Source, *, zipped: bool, verify: bool, encoding: str) ->
     try:
         flat = flatten(state, unpickled=stand_ins.real)
     except UnsupportedValueError as error:
-        reason = error.reason if error.key is None else f"cannot load {described(error.key)}:"
-        raise UnsupportedValueError(reason, **error.fields | {"path": source.name}) from error
+        if error.refusal:
+            raise Refusal(error.refusal).in_file(source.name, error.key or "") from error
+        raise UnsupportedValueError(error.reason, **error.fields | {"path": source.name}) from error
     for entry, value in zip(flat.entries, flat.values, strict=True):
         if isinstance(value, Tensor):
             entry.device = locations.get(value.untyped_storage(), "cpu")
