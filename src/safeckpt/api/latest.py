@@ -23,4 +23,4 @@ def latest(root: PathOrFile, *, progress: bool | None = None, storage_options: S
         raise CheckpointError(f"it holds {kinds}, and which is the newest is not known. Choose one.", path=run.root)
     selection = select(run.root, run.checkpoints, partial(probe_files, progress=progress))
     selection.report_skipped()
-    return chosen[1] if (chosen := selection.insist()) else None
+    return chosen[1] if (chosen := selection.or_raise()) else None

@@ -75,7 +75,7 @@ def holds_only_user_files(path: str) -> bool:
     return not fs.is_link(path) and not detect(path).has_checkpoint_files
 
 
-def move_up(incoming: str, path: str, outdated: Collection[str], place: Callable[[str, str], None]) -> None:
+def replace_from(incoming: str, path: str, outdated: Collection[str], place: Callable[[str, str], None]) -> None:
     """Put the checkpoint that is committed in `incoming` in place of the one around it. Readers prefer it meanwhile."""
     new = read_manifest(incoming)
     with suppress(CheckpointError):

@@ -9,7 +9,7 @@ import json
 import shutil
 from collections.abc import Collection, Sequence
 
-from safeckpt.commit.folders import FolderCommitter, hidden_in, holds_only_user_files, move_up
+from safeckpt.commit.folders import FolderCommitter, hidden_in, holds_only_user_files, replace_from
 from safeckpt.commit.protocol import Staged
 from safeckpt.errors import some_of
 from safeckpt.format.manifest import MANIFEST, Manifest
@@ -102,7 +102,7 @@ def finish(path: str, outdated: Collection[str] = ()) -> None:
         return
     fs.storage_of(path).drop_unfinished(path)
     if is_committed(incoming := fs.join(path, INCOMING)):
-        move_up(incoming, path, outdated, fs.copy)
+        replace_from(incoming, path, outdated, fs.copy)
     fs.remove(fs.join(incoming, MANIFEST))
     fs.remove_files(incoming, fs.files_in(incoming))
     if not is_committed(path):

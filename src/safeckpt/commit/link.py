@@ -7,7 +7,7 @@ committed as a subfolder, which readers prefer, and then linked into place.
 import os
 import shutil
 
-from safeckpt.commit.folders import hidden_in, move_up
+from safeckpt.commit.folders import hidden_in, replace_from
 from safeckpt.commit.protocol import Staged
 from safeckpt.commit.rename import RenameCommitter
 from safeckpt.layouts.framework import outdated_by_a_save
@@ -29,7 +29,7 @@ class LinkCommitter(RenameCommitter):
         self.lock.check()
         root = self.destination.root
         if fs.is_folder(incoming := fs.join(root, INCOMING)):
-            move_up(incoming, root, outdated_by_a_save(root), _link)
+            replace_from(incoming, root, outdated_by_a_save(root), _link)
             os.rename(incoming, self._hidden("old", 0))
             self._sync_move(root)
         atomic.sweep(self.destination.work_dir)

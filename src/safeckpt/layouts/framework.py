@@ -120,7 +120,7 @@ class FrameworkCheckpoint(WeightsFolder):
         elif self._is_our_state:
             yield from super().problems(scope)
             return
-        yield from self._gaps(exact=scope.purpose is Purpose.RESUME)
+        yield from self._missing_state(exact=scope.purpose is Purpose.RESUME)
         if scope.depth in (Depth.HEADERS, Depth.BYTES) and not scope.share.start:  # the first rank reads them all
             if scope.purpose is not Purpose.VERIFY:
                 yield from self._problems_of_entries(scope)
@@ -132,7 +132,7 @@ class FrameworkCheckpoint(WeightsFolder):
         if self.is_finished:
             yield from self._problems_of_last_file(scope)
 
-    def _gaps(self, *, exact: bool) -> Iterator[Problem]:
+    def _missing_state(self, *, exact: bool) -> Iterator[Problem]:
         """`exact` also wants what a resume could do without, though it would not be the same."""
         if _INCOMPLETE in self.listing.names:
             yield Problem("unfinished", self.path, f"it has {_INCOMPLETE}, so it is half written.")

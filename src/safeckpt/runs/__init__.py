@@ -1,1 +1,1 @@
-"""A run's folder: listing, selecting, quarantining and pruning its checkpoints. No torch."""
+"""A run's folder: listing, selecting and pruning its checkpoints. No torch."""

@@ -42,7 +42,7 @@ class SaveDir(ABC):
         """That of the checkpoint which a save of `step` would replace."""
         return own_manifest(self.path(step), None if self.is_named else step)
 
-    def make_way(self, step: int, went_back_to: int | None) -> None:  # noqa: B027
+    def quarantine_later(self, step: int, rollback_step: int | None) -> None:  # noqa: B027
         """Before a save: see to it that no stale checkpoint will outrank it."""
 
     def prune(self, retention: Retention) -> None:  # noqa: B027

@@ -67,18 +67,18 @@ class RunDir(SaveDir):
         marked = {step: path for step, path in self._folders(leftovers=True) if fs.exists(path)}
         return marked | {step: path for stage, step, path in hidden if stage == "new"}
 
-    def make_way(self, step: int, went_back_to: int | None) -> None:
+    def quarantine_later(self, step: int, rollback_step: int | None) -> None:
         self._kept_for_good.pop(step, None)
-        found = self.checkpoints(above=step if went_back_to is None else went_back_to)
+        found = self.checkpoints(above=step if rollback_step is None else rollback_step)
         later = [(other, path) for other, path in found if not (other == step and holds_only_user_files(path))]
-        if later and (went_back_to is None or step < went_back_to):
+        if later and (rollback_step is None or step < rollback_step):
             raise CheckpointError(
                 f"Cannot save step {step}: {later[0][1]} has a higher step. Call resume() before training, or "
                 "resume(step=...) to go back, or give a new run another folder."
             )
         for other, path in later:
             place = self.committer.quarantine(other, path)
-            logger.warning("The run went on from step %d, so %s was quarantined in %s.", went_back_to, path, place)
+            logger.warning("The run went on from step %d, so %s was quarantined in %s.", rollback_step, path, place)
 
     def prune(self, retention: Retention) -> None:
         if retention.keeps_all:

@@ -25,7 +25,7 @@ class Selection:
     """Its step and its path."""
     skipped: dict[tuple[int, str], Problem]
 
-    def insist(self, *notes: str, by_hand: str = "its path") -> tuple[int, str] | None:
+    def or_raise(self, *notes: str, by_hand: str = "its path") -> tuple[int, str] | None:
         """None only if there is no checkpoint at all: a run must not start from scratch beside damaged ones."""
         if self.chosen is not None or not self.skipped:
             return self.chosen

@@ -168,7 +168,7 @@ class Checkpointer:
         run = self._open()
         self._watch.take_over()
         if self._seen is None:
-            self._look_ahead(run, f"{method}({step})")
+            self._preflight(run, f"{method}({step})")
         elif method == "maybe_save" and step < self._seen:
             raise ValueError(f"step went back from {self._seen} to {step}. Count steps over the whole run.")
         self._seen = step
@@ -191,8 +191,8 @@ class Checkpointer:
             raise SystemExit(128 + stop)
         return bool(due)
 
-    def _look_ahead(self, run: Run, call: str) -> None:
-        run.look_ahead(SaveRequest(self._state), call)
+    def _preflight(self, run: Run, call: str) -> None:
+        run.preflight(SaveRequest(self._state), call)
         if not self._resumed and run.ranks.rank == 0 and (found := self._folder.checkpoints()):
             logger.warning(
                 "resume() was not called, and %s exists. This run's saves may replace it or prune it.",

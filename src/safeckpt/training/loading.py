@@ -44,7 +44,7 @@ class Load:
     ranks: Ranks
     beside: Mapping[str, nn.Module] = field(default_factory=dict)
     """Modules that are loaded already, or the wrappers of those in `state`."""
-    whole: bool = False
+    verify_all: bool = False
     """Whether to check also every file and entry that `state` has no use for."""
     strict: bool = True
     to_train: bool = False
@@ -68,7 +68,7 @@ class Load:
             self.ranks.run_on_all(CALL, self._finish)
         return None
 
-    def insist(self, progress: bool | None) -> "Load":
+    def run(self, progress: bool | None) -> "Load":
         if (problem := self.attempt(progress)) is not None:
             raise problem.error("Use an earlier checkpoint.", *[PARTLY_WRITTEN] * self.touched)
         return self
@@ -101,7 +101,7 @@ class Load:
 
     def _is_wanted(self, entry: str) -> bool:
         may_hold_masters = self.to_train and self._manifest is not None and entry in self._manifest.places
-        return self.whole or may_hold_masters or entry in (*self.state, *self._implied, *self.beside, *OWN_ENTRIES)
+        return self.verify_all or may_hold_masters or entry in (*self.state, *self._implied, *self.beside, *OWN_ENTRIES)
 
     def _open_ours(self, manifest: Manifest) -> Checkpoint:
         view = View(self.ranks.rank, own_entries=True, checkers=self.ranks.count)
@@ -118,7 +118,7 @@ class Load:
             {key: nodes[key] for key in ((RNG, BUFFERS, BUCKETS, BASE) if is_known else [BASE]) if key in nodes},
         )
         unused = [key for key in manifest.entries if key not in (*self.state, *self._implied, *OWN_ENTRIES)]
-        if unused and self.whole and self.ranks.rank == 0:
+        if unused and self.verify_all and self.ranks.rank == 0:
             self._warnings.append(f"it holds {some_of(unused)}, which the state lacks, so that is not restored.")
         return checkpoint
 
@@ -154,10 +154,10 @@ class Load:
             self._warnings.append(f"{change}, so random numbers and batches will differ from the first run's.{shared}")
 
     def _read(self) -> None:
-        if self.whole and self._manifest is not None and self.ranks.rank == 0:
+        if self.verify_all and self._manifest is not None and self.ranks.rank == 0:
             for name in self._manifest.side_files:
                 check_file(self._plan.checkpoint.name, self._manifest, name)
-        self._plan.read(check_the_rest=self.whole)
+        self._plan.read(check_the_rest=self.verify_all)
 
     def _finish(self) -> None:
         self._plan.confirm()

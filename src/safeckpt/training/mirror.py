@@ -67,7 +67,7 @@ class Mirror:
         self._run: SaveDir | None = None
         self._copying: threading.Thread | None = None
         self._failure: Exception | None = None
-        self._went_back_to: int | None = None
+        self._rollback_step: int | None = None
         self._named: dict[str, str] = {}
         self.fetched: str | None = None
         """The newest checkpoint, if it has been fetched and no run has begun since."""
@@ -106,9 +106,9 @@ class Mirror:
         if self.open(local).manifest_of(step) is None and local.manifest_of(step) is not None:
             self.send(local, step, retention, step)
 
-    def send(self, local: SaveDir, step: int, retention: Retention, went_back_to: int | None) -> None:
+    def send(self, local: SaveDir, step: int, retention: Retention, rollback_step: int | None) -> None:
         """A failure does not stop training. It is logged, and raised by `wait` unless a later copy succeeds."""
-        self._went_back_to = self._went_back_to if went_back_to is None else went_back_to
+        self._rollback_step = self._rollback_step if rollback_step is None else rollback_step
 
         def copy() -> None:
             try:
@@ -129,8 +129,8 @@ class Mirror:
             remote = self.open(local) if isinstance(local, RunDir) else self._counterpart(local)
             if remote.is_named:
                 held.enter_context(remote.locked())
-            remote.make_way(step, step if self._went_back_to is None else min(step, self._went_back_to))
-            self._went_back_to = None
+            remote.quarantine_later(step, step if self._rollback_step is None else min(step, self._rollback_step))
+            self._rollback_step = None
             for each in (*_lacking(retention.pinned, step, local, remote), step):
                 # Or a damaged one could take the place of the mirror's last valid one.
                 require_valid(local.path(each), Scope(Depth.BYTES, Purpose.LOAD))
@@ -178,7 +178,7 @@ class Mirror:
             return problem
 
         both = sorted((here | there).items(), reverse=True) if there else []
-        if (chosen := select(self.root, both.copy, probe).insist()) is None:
+        if (chosen := select(self.root, both.copy, probe).or_raise()) is None:
             return
         has_state = fs.is_file(fs.join(path := local.path(chosen[0]), TRAINER_STATE))
         best = trainer_state(path).get("best_global_step") if has_state else None

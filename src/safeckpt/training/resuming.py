@@ -25,7 +25,7 @@ def _names_in(run_dir: RunDir) -> list[tuple[int, str]]:
     return [(step, fs.relative(path, run_dir.root)) for step, path in run_dir.checkpoints()]
 
 
-def choose(run_dir: RunDir, groups: RankGroups, progress: bool | None) -> tuple[int, Layout] | None:
+def select_newest(run_dir: RunDir, groups: RankGroups, progress: bool | None) -> tuple[int, Layout] | None:
     """The newest checkpoint that is valid on every node, with its step. Nothing is loaded or changed."""
     ranks, own = groups.ranks, list[str]()
     # Where all see one folder, each reads its share of the files.
@@ -46,10 +46,10 @@ def choose(run_dir: RunDir, groups: RankGroups, progress: bool | None) -> tuple[
     selection = select(run_dir.root, candidates, lambda *at: first_of(ranks.run_on_all(_CHOICE, lambda: probe(*at))))
     if ranks.rank == 0:
         selection.report_skipped()
-    return (chosen[0], loadable(chosen[1])) if (chosen := selection.insist()) else None
+    return (chosen[0], loadable(chosen[1])) if (chosen := selection.or_raise()) else None
 
 
-def admit(path: str, groups: RankGroups) -> Layout:
+def validate(path: str, groups: RankGroups) -> Layout:
     """For a checkpoint that the user has named: check what loading its entries will not."""
 
     def check() -> int | None:
@@ -86,7 +86,7 @@ class Resume:
         """Load the newest valid checkpoint, and return its step. None if there is no checkpoint at all."""
         selection = select(self._run_dir.root, self._found.copy, partial(self._attempt, Purpose.RESUME))
         # If none is valid they stay where they are, so that the next launch does not take the folder for a new run's.
-        chosen = selection.insist(*[PARTLY_WRITTEN] * self._touched, by_hand="resume(step=...)")
+        chosen = selection.or_raise(*[PARTLY_WRITTEN] * self._touched, by_hand="resume(step=...)")
         self._ranks.run_on_first(CALL, lambda: selection.report_skipped(self._run_dir.committer.quarantine))
         return chosen[0] if chosen else None
 
@@ -106,7 +106,7 @@ class Resume:
         scope = Scope(Depth.SIZES if layout.has_manifest else Depth.BYTES, purpose, step)
         if problem := first_of([self._ranks.run_on_first(CALL, lambda: first_problem(path, scope))]):
             return problem
-        load = Load(layout.folder, self._state, self._ranks, whole=True, was_touched=self._touched)
+        load = Load(layout.folder, self._state, self._ranks, verify_all=True, was_touched=self._touched)
         try:
             problem = load.attempt(self._progress)
         except CheckpointError as error:

@@ -51,10 +51,10 @@ class Run:
     def __init__(self, options: RunOptions, *, alone: bool = False, each_node: bool = False) -> None:
         self.options = options
         self.groups = RankGroups(options.timeout, alone=alone, each_node=each_node)
-        self.went_back_to: int | None = None
+        self.rollback_step: int | None = None
         """The step that training goes on from, if later checkpoints are to be quarantined at the next save."""
         self.dry_run: DryRun | None = None
-        """Made before training starts, for `look_ahead`."""
+        """Made before training starts, for `preflight`."""
         self.has_restored = self.has_opened = False
         self._masks: list[Tensor] | None = None
         self._saving: background.Saving | None = None
@@ -77,7 +77,7 @@ class Run:
         return self.groups.ranks
 
     @contextmanager
-    def among(self, groups: RankGroups) -> Iterator[None]:
+    def with_groups(self, groups: RankGroups) -> Iterator[None]:
         """For a save or a load that not all ranks have come to."""
         outer, self.groups = self.groups, groups
         try:
@@ -96,24 +96,24 @@ class Run:
     def fetch_newest(self, run_dir: RunDir) -> None:
         self.with_mirror(lambda mirror: mirror.fetch_newest(run_dir), on_each_node=True)
 
-    def choose(self, run_dir: RunDir) -> tuple[int, Layout] | None:
-        return resuming.choose(run_dir, self.groups, self.options.progress)
+    def select_newest(self, run_dir: RunDir) -> tuple[int, Layout] | None:
+        return resuming.select_newest(run_dir, self.groups, self.options.progress)
 
-    def admit(self, path: str) -> Layout:
-        return resuming.admit(path, self.groups)
+    def validate(self, path: str) -> Layout:
+        return resuming.validate(path, self.groups)
 
     def restore(self, path: str, state: Mapping[str, Any], **options: Any) -> Load:
         """The `options` are those of `Load`. The caller says when the result's random state is due."""
-        load = Load(path, state, self.ranks, **options).insist(self.options.progress)
+        load = Load(path, state, self.ranks, **options).run(self.options.progress)
         self.has_restored, self.dry_run = True, None
         return load
 
     def resume(self, run_dir: RunDir, state: Mapping[str, Any], step: int | None) -> int | None:
-        """`choose` and `restore` in one read, for the folder that is open."""
+        """`select_newest` and `restore` in one read, for the folder that is open."""
         self.wait()
         resume = resuming.Resume(run_dir, state, self.ranks, self.options.progress)
         found = resume.newest() if step is None else resume.exactly(step)
-        self.went_back_to, self.dry_run = step, DryRun(state) if found is None else None
+        self.rollback_step, self.dry_run = step, DryRun(state) if found is None else None
         return found
 
     # Saving
@@ -123,7 +123,7 @@ class Run:
         if self._masks is None:
             self._masks = StateIndex(state).masks()
 
-    def look_ahead(self, request: SaveRequest, call: str) -> None:
+    def preflight(self, request: SaveRequest, call: str) -> None:
         """Say after the first step what would otherwise come out at the first save, or at the first resume."""
         check_savable(request, self.dry_run, self.ranks, call)
         self.dry_run = None
@@ -144,14 +144,14 @@ class Run:
         def begin() -> str:
             if mirror is not None:  # it reads a checkpoint that this save may replace or prune
                 mirror.wait_for_copy()
-            folder.make_way(step, self.went_back_to)
+            folder.quarantine_later(step, self.rollback_step)
             with naming(folder.path(step), saving=True):
                 return fs.relative(folder.committer.begin(step), folder.root)
 
         with background.turn() as self._snapshots:
             self.wait()
             self._step, self._staged = step, folder.within(self.ranks.run_on_first(f"the save of step {step}", begin))
-            self._went_back, self.went_back_to = self.went_back_to, None
+            self._rolled_back_to, self.rollback_step = self.rollback_step, None
             try:
                 yield self._staged
             except BaseException:
@@ -171,7 +171,7 @@ class Run:
         folder, step, mirror = self._folder, self._step, None if self.ranks.rank else self.options.mirror
         call, path = f"the save of step {step}", folder.path(step)
         plan = plan_save(dataclasses.replace(request, masks=self._masks or ()), self.ranks, call)
-        then = partial(mirror.send, folder, step, retention, self._went_back) if mirror else None
+        then = partial(mirror.send, folder, step, retention, self._rolled_back_to) if mirror else None
         job = partial(WriteJob, folder, retention, self.groups.writers, step, self._staged, metrics or {}, then)
         if self.options.background and not now and (copied := self._snapshot(plan, call)):
             self._saving = background.start(path, job(copied))

@@ -94,7 +94,7 @@ class States:
             step = int(number[0]) if (number := re.search(r"\d+$", folder.root)) else 0
         is_collective = isinstance(folder, RunDir) or self._needs_all()
         if groups := self._run.groups if is_collective else self._participation.to_save(_local(path)):
-            with self._run.among(groups):
+            with self._run.with_groups(groups):
                 self._save(folder, step, Retention(None if limit is None else max(1, limit)))
         settings.iteration += 1
         return Path(path)
@@ -110,7 +110,7 @@ class States:
         is_first = all(run.ranks.exchange("save_state()", self._is_new))  # rank 0 may have saved or loaded alone
         if not isinstance(folder, RunDir):
             run.with_mirror(lambda mirror: mirror.check_named(folder, has_loaded=run.has_restored))
-        elif run.went_back_to is None:
+        elif run.rollback_step is None:
             run.ranks.run_on_first("save_state()", lambda: _refuse_taken(folder, step))
         run.note_masks(models)
         run.open(folder)
@@ -126,7 +126,7 @@ class States:
                 request = SaveRequest(state, _wrapped(models.values()), SECOND_PLACE * is_taken, with_base=True)
                 if is_first:
                     run.dry_run = run.dry_run or DryRun(state)
-                    run.look_ahead(request, "save_state()")
+                    run.preflight(request, "save_state()")
                 run.commit(request, retention)
         finally:
             run.unlock()
@@ -134,8 +134,10 @@ class States:
     def load(self, input_dir: Any, *, strict: bool) -> None:
         self.wait()
         is_collective = input_dir is None or self._needs_all()
-        with self._run.among(self._run.groups if is_collective else self._participation.to_load(_local(input_dir))):
-            self._load(self._choose(input_dir), strict)
+        with self._run.with_groups(
+            self._run.groups if is_collective else self._participation.to_load(_local(input_dir))
+        ):
+            self._load(self._checkpoint_to_load(input_dir), strict)
 
     def _load(self, checkpoint: Layout, strict: bool) -> None:
         accelerator, run, path, entries = self._accelerator, self._run, checkpoint.folder, list(checkpoint.files)
@@ -183,18 +185,18 @@ class States:
         load.ready_for_training()
         load.restore_random_state()
 
-    def _choose(self, input_dir: Any) -> Layout:
+    def _checkpoint_to_load(self, input_dir: Any) -> Layout:
         run, settings = self._run, self._accelerator.project_configuration
         if input_dir is not None:
             name = _local(input_dir)
             run.with_mirror(lambda mirror: mirror.fetch_named(name), on_each_node=True)
             if not os.path.isdir(name):
                 raise ValueError(f"Tried to find {name} but folder does not exist")
-            checkpoint = run.admit(name)
+            checkpoint = run.validate(name)
         elif not settings.automatic_checkpoint_naming:
             raise ValueError("No input_dir provided and automatic checkpoint naming is disabled.")
-        elif found := run.choose(self._automatic_folder()):
-            run.went_back_to, checkpoint = found
+        elif found := run.select_newest(self._automatic_folder()):
+            run.rollback_step, checkpoint = found
         else:
             raise FileNotFoundError(
                 f"{self._automatic_folder().root} holds no checkpoint. To load only if there is one, ask "

@@ -84,7 +84,7 @@ class Checkpointing:
                 self.trainer.args.save_total_limit = limit
             vars(self).clear()  # what is in here refers back to it, and to the Trainer
 
-    def choose(self, wanted: Any) -> str | None:
+    def checkpoint_to_resume(self, wanted: Any) -> str | None:
         """The checkpoint that `resume_from_checkpoint` stands for, checked."""
         if (mirror := self._options.mirror) is not None:
             with self._with_run() as run:
@@ -98,8 +98,8 @@ class Checkpointing:
             return None
         with self._with_run() as run:
             if wanted is not True:
-                checkpoint = run.admit(on_disk(wanted, USE_A_MIRROR))
-            elif found := run.choose(_folder_at(self.trainer.args.output_dir)):
+                checkpoint = run.validate(on_disk(wanted, USE_A_MIRROR))
+            elif found := run.select_newest(_folder_at(self.trainer.args.output_dir)):
                 checkpoint = found[1]
             else:
                 raise ValueError(
@@ -135,7 +135,7 @@ class Checkpointing:
             self._find_best(self._root(), state)
         if trainer.args.save_strategy != "no":  # so that a root which is taken or read-only shows now
             self._open(run, self._root())
-            run.went_back_to = self._began_at
+            run.rollback_step = self._began_at
 
     def _find_best(self, root: str, state: Any) -> None:
         """The output folder may have moved."""
@@ -161,7 +161,7 @@ class Checkpointing:
         if not run.has_opened:
             run.open(folder := _folder_at(root))
             run.with_mirror(lambda mirror: mirror.catch_up(folder, self._began_at or 0, self._retention()))
-            run.went_back_to = self._began_at
+            run.rollback_step = self._began_at
 
     def staging_at(self, folder: Any) -> Staging | None:
         return self._staging if self._staging and os.fspath(folder) == self._staging.folder else None
@@ -178,14 +178,14 @@ class Checkpointing:
     def _entries(self) -> dict[str, Any]:
         return {MODEL: self.trainer.model} | ({} if self.trainer.args.save_only_model else self._optimizing())
 
-    def look_ahead(self) -> None:
+    def preflight(self) -> None:
         if self._run is not None and self._run.dry_run is not None:
-            self._run.look_ahead(SaveRequest(self._entries(), {MODEL: self.trainer.model_wrapped}), "the dry run")
+            self._run.preflight(SaveRequest(self._entries(), {MODEL: self.trainer.model_wrapped}), "the dry run")
 
     def save(self, root: str, let_subclasses_save: Callable[[str], None]) -> str:
         trainer, state, step = self.trainer, self.trainer.state, self.trainer.state.global_step
         path, call = os.path.join(root, f"checkpoint-{step}"), f"the save of step {step}"
-        self.look_ahead()
+        self.preflight()
         entries = self._entries() | ({} if trainer.args.save_only_model else {_POSITION: self.position.state()})
         with self._with_run() as run:
             self._open(run, root)

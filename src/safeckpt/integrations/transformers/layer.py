@@ -71,7 +71,7 @@ class Layer(_Stock):  # type: ignore[misc]
                 _hearing(self.callback_handler, ours),
                 sharding.deepspeed_loading_through(self, self._load_from_checkpoint),
             ):
-                return super().train(ours.choose(resume_from_checkpoint), *args, **kwargs)
+                return super().train(ours.checkpoint_to_resume(resume_from_checkpoint), *args, **kwargs)
         finally:
             self._safeckpt_at_work = None
 
@@ -140,7 +140,7 @@ class Layer(_Stock):  # type: ignore[misc]
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         trial = kwargs["trial"] if "trial" in kwargs else args[3]
         if self.args.save_strategy != "no" and not self._overrides("_save_checkpoint"):
-            self._safeckpt.look_ahead()
+            self._safeckpt.preflight()
         if not self._safeckpt.has_stopped:
             self._safeckpt.around_decisions(
                 functools.partial(super()._maybe_log_save_evaluate, *args, **kwargs),
