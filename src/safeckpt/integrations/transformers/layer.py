@@ -104,7 +104,7 @@ class Layer(_Stock):  # type: ignore[misc]
         wants_whole = self._overrides("save_model") if is_staging else exporting.has_own_format(self)
         state = None
         if sharding.has_sharded_weights(self) and (wants_whole or self._overrides("_save")):
-            state = sharding.weights_run_on_first(self, self._safeckpt_options.timeout)
+            state = sharding.weights_on_first_rank(self, self._safeckpt_options.timeout)
         if self.args.should_save or sharding.ALL_RANKS_SAVE or (state is None and not self._overrides("_save")):
             self._save(folder, state_dict=state)
         if self.args.push_to_hub and not _internal_call:

@@ -26,7 +26,7 @@ def has_engine(trainer: Any) -> bool:
     return bool(trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or has_sharded_weights(trainer))
 
 
-def weights_run_on_first(trainer: Any, timeout: timedelta) -> dict[str, Any]:
+def weights_on_first_rank(trainer: Any, timeout: timedelta) -> dict[str, Any]:
     """For code that needs them all in memory. Empty on the other ranks."""
     call = "save_model() of sharded weights"
     with joined_ranks(True, timeout, call) as ranks:
