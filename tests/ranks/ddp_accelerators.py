@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import safeckpt
-from safeckpt.integrations.accelerate import participation
 from tests.support.accelerators import Job, accelerate, automatic
 from tests.support.cases import case, folder, rank, run_cases
 from tests.support.compare import assert_same
@@ -84,7 +83,9 @@ def another_ranks_finding_is_logged_by_rank_0():
 def the_main_process_alone():
     job = Job(**USUAL, tied=False).train(epochs=1)
     with (
-        mock.patch.multiple(participation, _SECONDS_TO_SAVE=0.3, _SECONDS_TO_LOAD=0.3),
+        mock.patch.multiple(
+            "safeckpt.integrations.accelerate.participation", _SECONDS_TO_SAVE=0.3, _SECONDS_TO_LOAD=0.3
+        ),
         mock.patch.object(logging.Logger, "warning") as warning,
     ):
         if rank == 0:

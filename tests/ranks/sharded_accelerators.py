@@ -3,12 +3,11 @@
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlugin
 from torch import nn
 from torch.utils.data import DataLoader
 
 import safeckpt
-from safeckpt.integrations.accelerate import SafeCheckpointPlugin
+from tests.support.accelerators import SafeCheckpointPlugin, accelerate
 from tests.support.cases import case, folder, rank, run_cases
 from tests.support.compare import assert_same
 from tests.support.engines_on_cpu import assert_runs_under, deepspeed_config, engine_on_cpu
@@ -19,10 +18,10 @@ from tests.support.sharded import weights_of
 class Job:
     def __init__(self, kind, seed, **options):
         if kind.startswith("zero"):
-            engine = {"deepspeed_plugin": DeepSpeedPlugin(hf_ds_config=deepspeed_config(kind))}
+            engine = {"deepspeed_plugin": accelerate.DeepSpeedPlugin(hf_ds_config=deepspeed_config(kind))}
         else:
-            engine = {"fsdp_plugin": FullyShardedDataParallelPlugin(fsdp_version=int(kind[-1]))}
-        self.accelerator = Accelerator(**engine)
+            engine = {"fsdp_plugin": accelerate.FullyShardedDataParallelPlugin(fsdp_version=int(kind[-1]))}
+        self.accelerator = accelerate.Accelerator(**engine)
         self.plugin = SafeCheckpointPlugin(**{"timeout": 60} | options).attach(self.accelerator)
         seed_all(seed)
         model = nn.Sequential(nn.Linear(4, 9), nn.LayerNorm(9), nn.Dropout(0.3), nn.Linear(9, 1))

@@ -2,11 +2,9 @@
 
 from pathlib import Path
 
-import peft
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 
 import safeckpt
 from tests.support.cases import case, folder, rank, run_cases
@@ -16,7 +14,9 @@ from tests.support.engines_on_cpu import assert_runs_under, deepspeed_config, en
 from tests.support.files import flip
 from tests.support.runs import steps_in
 from tests.support.sharded import weights_of
-from tests.support.trainers import IS_VERSION_4, gpt2, lora, on, pickles_in, trained
+from tests.support.trainers import IS_VERSION_4, gpt2, lora, on, pickles_in, trained, transformers
+
+peft = pytest.importorskip("peft")
 
 
 def run(kind, root, model=gpt2, deepspeed=None, **settings):

@@ -5,16 +5,16 @@ import os
 from unittest import mock
 
 import torch.distributed as dist
-from accelerate import DistributedType, PartialState
-from accelerate.state import AcceleratorState
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
+from tests.support.accelerators import accelerate
 from tests.support.sharded import is_engine
 
 
 @contextlib.contextmanager
 def engine_on_cpu(kind):
-    backend = "gloo", DistributedType.MULTI_CPU if kind.startswith("zero") else DistributedType.MULTI_GPU
+    types = accelerate.DistributedType
+    backend = "gloo", types.MULTI_CPU if kind.startswith("zero") else types.MULTI_GPU
     if kind.startswith("zero"):
         import deepspeed
 
@@ -22,14 +22,14 @@ def engine_on_cpu(kind):
     # As `accelerate launch` sets it. transformers 4 has no argument for it.
     launched = {"FSDP_VERSION": kind[-1]} if kind.startswith("fsdp") else {}
     barrier = dist.barrier
-    AcceleratorState._reset_state(reset_partial_state=True)
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     with (
         mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE="cpu", **launched),
-        mock.patch.object(PartialState, "_prepare_backend", return_value=backend),
+        mock.patch.object(accelerate.PartialState, "_prepare_backend", return_value=backend),
         mock.patch.object(dist, "barrier", lambda group=None, **_: barrier(group)),
     ):
         yield
-    AcceleratorState._reset_state(reset_partial_state=True)
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def deepspeed_config(kind, **more):
