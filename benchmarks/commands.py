@@ -1,8 +1,11 @@
 """The command line, as whole processes."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
+
+import torch
 
 import safeckpt
 from benchmarks import workloads
@@ -40,3 +43,21 @@ def answers(folder: Path, rounds: int, _: object) -> None:
         report_ratio(medians, "safeckpt.verify", ["safeckpt.load", "safeckpt.load_into"], target=1)
         report_ratio(medians, "safeckpt verify, the whole process", ["safeckpt.load"], target=1)
     path.unlink()
+
+
+def listing(folder: Path, rounds: int, _: object) -> None:
+    model = torch.nn.Linear(8, 8)
+    state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    with safeckpt.Checkpointer(folder, state, background=False) as ckpt:
+        for step in range(1, 2001):
+            ckpt.save(step, {"loss": 1 / step})
+    print("A run of 2,000 checkpoints")
+    contenders = {
+        "safeckpt list, the whole process": lambda: python("-m", "safeckpt", "list", folder),
+        "safeckpt.checkpoints": lambda: safeckpt.checkpoints(folder),
+        "reading and parsing the manifests alone": lambda: [
+            json.loads(path.read_bytes()) for path in folder.glob("*/safeckpt_manifest.json")
+        ],
+    }
+    medians = interleaved(contenders, lambda _: None, rounds)
+    report_ratio(medians | {"one second": 1.0}, "safeckpt list, the whole process", ["one second"], target=1)

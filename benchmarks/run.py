@@ -26,6 +26,7 @@ SUITES = {
     "many_saves": training.many_saves,
     "trainer": trainer.pause,
     "commands": commands.answers,
+    "list": commands.listing,
     "remote": remote.over_a_network,
     "sharded": sharded.on_ranks,
     "many_ranks": many_ranks.planning,

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from safeckpt.api.diffing import diff
     from safeckpt.api.inspecting import inspect
     from safeckpt.api.latest import latest
+    from safeckpt.api.listing import checkpoints
     from safeckpt.api.loading import load, load_into
     from safeckpt.api.normalizing import make_contiguous, normalize
     from safeckpt.api.safetensors_names import load_file, load_model, save_file, save_model
@@ -26,18 +27,21 @@ if TYPE_CHECKING:
     from safeckpt.core.tensors.devices import local_device
     from safeckpt.dataloader.loader import ResumableLoader
     from safeckpt.diagnostics.diagnosing import diagnose
+    from safeckpt.runs.listing import CheckpointInfo
     from safeckpt.training.checkpointer import Checkpointer
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CheckpointError",
+    "CheckpointInfo",
     "Checkpointer",
     "CorruptCheckpointError",
     "MismatchError",
     "ResumableLoader",
     "UnsafePickleError",
     "UnsupportedValueError",
+    "checkpoints",
     "convert",
     "diagnose",
     "diff",
@@ -61,8 +65,10 @@ __all__ = [
 
 # Imported on first use, so that checking a file does not wait for torch.
 _HOMES = {
+    "CheckpointInfo": "runs.listing",
     "Checkpointer": "training.checkpointer",
     "ResumableLoader": "dataloader.loader",
+    "checkpoints": "api.listing",
     "convert": "api.converting",
     "diagnose": "diagnostics.diagnosing",
     "diff": "api.diffing",

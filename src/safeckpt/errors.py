@@ -1,10 +1,13 @@
 """The errors that safeckpt raises. Failures of the operating system stay `OSError`."""
 
+import errno
+import os
 from collections.abc import Collection
 from itertools import islice
 from typing import Any, NamedTuple
 
 RESTORE = "Restore it from a backup, or use an earlier checkpoint."
+_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ENOSPC, errno.EDQUOT)
 TRUST = "convert it once with `safeckpt convert --trust-pickle OLD NEW`"
 
 
@@ -59,6 +62,10 @@ class UnsafePickleError(CheckpointError):
     """Reading the file would mean running code that it names."""
 
 
+class LockLostError(CheckpointError):
+    """Another writer may have the folder, so nothing more may be changed in it."""
+
+
 class Problem(NamedTuple):
     """What a check has found."""
 
@@ -85,6 +92,14 @@ class Problem(NamedTuple):
 
 def damaged(path: object, reason: str, code: str = "corrupt") -> CorruptCheckpointError:
     return CorruptCheckpointError(reason, path=path, advice=RESTORE, code=code)
+
+
+def raise_if_out_of_resources(error: Exception, path: str) -> None:
+    """A limit that this process has run into says nothing of the file, and must not pass for damage."""
+    for code in _LIMITS:
+        is_quoted = type(error) is RuntimeError and os.strerror(code) in str(error)  # as torch reports it
+        if is_quoted or (isinstance(error, OSError) and error.errno == code):
+            raise OSError(code, f"{os.strerror(code)}. The checkpoint is not at fault", str(path)) from error
 
 
 def some_of(names: Collection[object], most: int = 5) -> str:

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import safeckpt
-from safeckpt.storage import lock
+from safeckpt.storage import lock, lock_holder
 from safeckpt.storage.remote.s3 import S3Store
 from safeckpt.storage.remote.store import Store
 from tests.ranks import stored_runs
@@ -131,7 +131,7 @@ def test_a_live_run_keeps_its_root_and_a_killed_ones_leftovers_go(bucket, proxy,
             resumed(bucket / "run", **given)
         writer.communicate(b"\n")
     assert bucket.uploads() and safeckpt.latest(bucket / "run", **given) is None
-    monkeypatch.setattr(lock, "_process_space", lambda: "another host")
+    monkeypatch.setattr(lock_holder, "_process_space", lambda: "another host")
     monkeypatch.setattr(lock, "EXPIRY_SECONDS", 0.5)
     started = time.monotonic()
     assert resumed(bucket / "run", **given) == (0, -1) and time.monotonic() - started > 0.5
@@ -164,7 +164,9 @@ def test_a_writer_that_wakes_in_mid_save_spares_its_successors_checkpoint(bucket
         real(*arguments)
 
     monkeypatch.setattr(flat_file, "write_file", stall)
-    # As for an identity that may not abort uploads, which leaves the conditional write as the only guard.
+    # As for an identity that may not abort uploads, and a stall just after the check of the lock. That leaves the
+    # conditional write as the only guard.
+    monkeypatch.setattr(lock.Lock, "check", lambda _: None)
     monkeypatch.setattr(S3Store, "drop_uploads", lambda *_, **__: None)
     with pytest.raises(OSError, match="Another writer"):
         saved(1.0)

@@ -95,7 +95,9 @@ def test_old_or_new_at_every_step_between_any_two_layouts(tmp_path, monkeypatch,
                 patch.setattr(os, name, stopping(getattr(os, name)))
             try:
                 safeckpt.save(weights(2), folder, max_shard_size=SHARD_SIZES[after])
-                break
+                if next(calls) <= stop_at:  # or else it has outlived the failure of a trial
+                    break
+                continue
             except (Killed, OSError):
                 pass
         outcomes.append(safeckpt.load(left)["w0"][0].item())

@@ -98,12 +98,10 @@ def test_process_group_internals(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
-        group = dist.new_group(backend="gloo")
         groups.default_store().set("key", "value")
-        assert groups.is_registered_group(group) and groups.default_store().check(["key"])
+        assert groups.default_store().check(["key"])
     finally:
         dist.destroy_process_group()
-    assert not groups.is_registered_group(group)
 
 
 def test_hooks_into_the_life_of_a_worker(tmp_path):

@@ -1,8 +1,11 @@
+import shutil
+
 import pytest
 
 import safeckpt
 from tests.ranks import ddp_runs
 from tests.support.cases import Launch, each_case_of
+from tests.support.files import flip
 from tests.support.runs import training_state
 
 
@@ -24,6 +27,14 @@ def test_on_two_ranks(two, name):
 @each_case_of(ddp_runs, ranks=3)
 def test_on_three_ranks(three, name):
     three.check(name)
+
+
+def test_damage_to_an_absent_ranks_file_counts_for_a_resume_as_for_latest(two, tmp_path):
+    root = shutil.copytree(two.folder / "all_ranks_resume_from_the_mirror/unbroken", tmp_path / "run")
+    flip(root / "checkpoint-8/state/safeckpt_rng.rank-1.safetensors", -1)
+    assert safeckpt.latest(root).endswith("-6")
+    with safeckpt.Checkpointer(root, training_state()) as ckpt:
+        assert ckpt.resume() == 6
 
 
 def test_one_process_resumes(two, caplog):

@@ -217,6 +217,43 @@ def another_number_of_ranks_resumes_and_says_what_differs():
         resumed(folder / "weights_that_differ_are_saved_by_each_rank")
 
 
+@case(False, True)
+def the_hook_runs_on_rank_0_and_its_failure_is_raised_on_all(root, background):
+    told = []
+
+    def hook(saved):
+        told.append(
+            saved.nbytes - sum(path.stat().st_size for path in root.rglob("checkpoint-1/**/*") if path.is_file())
+        )
+        raise KeyError("no such project")
+
+    with safeckpt.Checkpointer(root, training_state(), background=background, on_commit=hook) as ckpt:
+        failure = pytest.raises(safeckpt.CheckpointError if rank else KeyError, match="no such project")
+        with failure:
+            ckpt.save(1)
+            ckpt.wait()
+    assert told == [0] * (rank == 0) and safeckpt.verify(root / "checkpoint-1").ok
+
+
+@case()
+def statistics_that_diverge_on_one_rank_count(root):
+    with safeckpt.Checkpointer(root, state := training_state(), keep_last=1) as ckpt:
+        ckpt.save(1)
+        state["model"].module[1].running_var.fill_(math.inf if rank else 2)
+        ckpt.save(2)
+        assert ckpt.resume() == 1
+
+
+@case()
+def all_ranks_resume_from_the_mirror(root):
+    train(root / "unbroken", unbroken := training_state())
+    train(root / "first", training_state(), stop=5, mirror=root / "mirror")
+    state = training_state(seed=1)
+    assert train(root / "second", state, mirror=root / "mirror") == 4
+    assert_same(outcome(state), outcome(unbroken))
+    assert steps_in(root / "mirror") == [2, 4, 6, 8]
+
+
 @case(ranks=3)
 def a_rank_that_raises_is_named_by_the_others(root):
     error, pattern = (ZeroDivisionError, None) if rank == 1 else (safeckpt.CheckpointError, "Rank 1 did not join")

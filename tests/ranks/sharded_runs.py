@@ -294,6 +294,19 @@ def nan_in_one_ranks_piece_is_passed_over(root):
     logged.clear()
 
 
+@case("fsdp2", "zero2-bf16", thorough=["tp", "fsdp1", "fsdp1-flat", "zero3-fp32"])
+def moments_that_diverge_in_one_ranks_shard_count(root, kind):
+    take_steps(state := state_under(kind), 1)
+    optimizer = state["model"].optimizer.optimizer if is_engine(state["model"]) else state["optimizer"]
+    with safeckpt.Checkpointer(root, state, keep_last=1) as ckpt:
+        ckpt.save(1)
+        for moments in optimizer.state.values() if rank == 1 else ():
+            (local.to_local() if isinstance(local := moments["exp_avg_sq"], DTensor) else local).fill_(math.inf)
+        ckpt.save(2)
+        assert ckpt.resume() == 1
+    logged.clear()
+
+
 def steps_on(engine, batches):
     for batch in batches:
         engine.backward(engine(batch.to(next(engine.parameters()).dtype)).float().square().mean())

@@ -48,8 +48,8 @@ def test_removing_after_each_save_keeps_what_one_look_at_the_end_would(history, 
 
 
 @pytest.mark.parametrize(
-    ("keep_last", "pinned", "kept"), [(1, 1, {1, 4}), (2, 1, {1, 4}), (3, 1, {1, 3, 4}), (2, 4, {3, 4})]
+    ("keep_last", "best", "kept"), [(1, 1, {1, 4}), (2, 1, {1, 4}), (3, 1, {1, 3, 4}), (2, 4, {3, 4})]
 )
-def test_a_frameworks_best_counts_among_the_last(keep_last, pinned, kept):
+def test_a_frameworks_best_counts_among_the_last(keep_last, best, kept):
     checkpoints = [Manifest(step, 1, "", {}, [], {}, {}) for step in (1, 2, 3, 4)]
-    assert Retention(keep_last, pinned=pinned).kept(checkpoints) == kept
+    assert Retention(keep_last, best=best).kept(checkpoints) == kept

@@ -95,7 +95,9 @@ def arguments(root, cls=transformers.TrainingArguments, **settings):
 def trainer(root, model=Plain, *, seed=0, safe=True, data=None, cls=transformers.Trainer, callbacks=(), **settings):
     seed_all(seed)
     options = {
-        key: settings.pop(key) for key in ("background", "timeout", "mirror", "storage_options") if key in settings
+        key: settings.pop(key)
+        for key in ("background", "timeout", "mirror", "storage_options", "on_commit")
+        if key in settings
     }
     extra = {
         key: settings.pop(key) for key in ("data_collator", "compute_metrics", "processing_class") if key in settings

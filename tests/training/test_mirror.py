@@ -1,12 +1,16 @@
+import os
 import shutil
-import time
+import signal
+from datetime import datetime, timedelta
 
 import pytest
 
 import safeckpt
+from safeckpt.training import writing
+from safeckpt.training.mirror import Mirror
 from tests.support.compare import assert_same
 from tests.support.proxy import first
-from tests.support.runs import steps_in
+from tests.support.runs import outcome, resumed, save_steps, small_state, steps_in, train, training_state
 
 
 @pytest.fixture
@@ -93,8 +97,17 @@ def test_an_accelerator_on_an_empty_disk(bucket, mirror, tmp_path, is_automatic)
         Job().accelerator.save_state(bucket / "direct")
 
 
-def test_named_folders_never_go_back_in_time(tmp_path):
+def test_named_folders_never_go_back_whatever_the_clocks_say(tmp_path, monkeypatch):
     from tests.support.accelerators import Job
+
+    class Backwards(datetime):
+        hours = iter(range(100))
+
+        @classmethod
+        def now(cls, zone):
+            return datetime.now(zone) - timedelta(hours=next(cls.hours))
+
+    monkeypatch.setattr(writing, "datetime", Backwards)
 
     def job(disk, *, loads, saves=None):
         made = Job(plugin={"mirror": tmp_path / "mirror"})
@@ -109,7 +122,74 @@ def test_named_folders_never_go_back_in_time(tmp_path):
         return step
 
     job("a", loads=False, saves=100)
-    time.sleep(1)
     assert job("b", loads=True, saves=900) == 100 and job("a", loads=True, saves=910) == 900
     with pytest.raises(safeckpt.CheckpointError, match="has loaded nothing"):
         job("c", loads=False)
+
+
+def test_a_checkpointer_on_a_fresh_node_resumes_bit_for_bit(bucket, mirror, tmp_path):
+    train(tmp_path / "unbroken", unbroken := training_state())
+    train(tmp_path / "first", training_state(), stop=9, keep_last=2, every=4, **mirror)
+    assert bucket.tops("run/") == ["checkpoint-4", "checkpoint-8"]
+    state = training_state(seed=1)
+    assert train(tmp_path / "second", state, keep_last=2, every=4, **mirror) == 8
+    assert_same(outcome(state), outcome(unbroken))
+    assert bucket.tops("run/") == ["checkpoint-12", "checkpoint-16"]
+    assert train(tmp_path / "first", training_state(), stop=17, every=4, **mirror) == 16
+
+
+def test_a_checkpointer_that_has_not_resumed_spares_the_mirror(tmp_path):
+    save_steps(tmp_path / "first", [5], mirror=tmp_path / "mirror")
+    refusal = pytest.raises(safeckpt.CheckpointError, match=r"checkpoint-5 exists, and resume\(\) was not called")
+    with safeckpt.Checkpointer(tmp_path / "second", small_state(), mirror=tmp_path / "mirror") as ckpt:
+        for _ in range(2):
+            with refusal:
+                ckpt.save(1)
+    assert os.listdir(tmp_path / "mirror") == ["checkpoint-5"]
+
+
+def test_a_rollback_is_not_undone_by_the_mirror(tmp_path, monkeypatch):
+    mirror = {"mirror": tmp_path / "mirror"}
+    save_steps(tmp_path / "first", [1, 5], **mirror)
+    with monkeypatch.context() as patch, safeckpt.Checkpointer(tmp_path / "second", small_state(), **mirror) as ckpt:
+        assert ckpt.resume(step=1) == 1
+        patch.setattr(Mirror, "_send", lambda *_: None)  # as if it were killed before the copy
+        ckpt.save(2)
+    assert resumed(tmp_path / "second", **mirror) == (2, 1) and steps_in(tmp_path / "mirror") == [1, 2]
+
+
+def test_a_pin_holds_in_the_mirror_too(tmp_path, cli):
+    options = {"mirror": tmp_path / "mirror", "keep_last": 1}
+    save_steps(tmp_path / "first", [1], **options)
+    cli("pin", tmp_path / "first/checkpoint-1")
+    save_steps(tmp_path / "first", [2], **options)
+    save_steps(tmp_path / "second", [3], **options)
+    assert steps_in(tmp_path / "mirror") == [1, 3]
+
+
+def test_a_signal_is_answered_only_once_the_mirror_has_the_checkpoint(bucket, proxy, tmp_path):
+    def stop(step):
+        with safeckpt.Checkpointer(
+            tmp_path, small_state(), mirror=bucket / "run", storage_options=proxy.options
+        ) as ckpt:
+            ckpt.resume()
+            signal.raise_signal(signal.SIGUSR1)
+            ckpt.maybe_save(step)
+
+    with pytest.raises(SystemExit):
+        stop(1)
+    proxy.fault = first(1, "PUT checkpoint-2/model", 403)
+    with pytest.raises(PermissionError, match="checkpoint-2"):
+        stop(2)
+    assert bucket.tops("run/") == ["checkpoint-1"] and steps_in(tmp_path) == [1, 2]
+
+
+def test_a_job_whose_mirror_another_has_taken_stops(bucket, mirror, tmp_path):
+    with safeckpt.Checkpointer(tmp_path / "a", small_state(), background=False, **mirror) as ckpt:
+        with pytest.raises(safeckpt.CheckpointError, match="is using it"):
+            resumed(tmp_path / "b", **mirror)
+        bucket.put("run/.safeckpt-run.lock", b"process 1 on elsewhere\n0123\n")
+        ckpt.save(1)
+        with pytest.raises(safeckpt.CheckpointError, match="taken it over"):
+            ckpt.save(2)
+    assert bucket.tops("run/") == [".safeckpt-run.lock"] and steps_in(tmp_path / "a") == [1, 2]

@@ -101,7 +101,9 @@ def test_the_last_finite_checkpoint_stays_and_is_resumed(tmp_path, caplog, poiso
             state["model"].bias.data[1] = poison if step > 2 else step
             ckpt.save(step)
     assert steps_in(tmp_path) == [2, 5, 6]
-    assert "checkpoint-3 has NaN or infinite parameters, such as 'model.bias'" in caplog.text
+    assert (
+        "checkpoint-3 has NaN or infinite parameters, buffers or optimizer state, such as 'model.bias'" in caplog.text
+    )
     with safeckpt.Checkpointer(tmp_path, small_state()) as ckpt:
         assert ckpt.resume(step=6) == 6
     assert resumed(tmp_path) == (2, 2)

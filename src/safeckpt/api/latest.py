@@ -2,8 +2,7 @@
 
 from functools import partial
 
-from safeckpt.errors import CheckpointError, some_of
-from safeckpt.runs.discovery import runs_in
+from safeckpt.runs.discovery import run_in, warn_of_strays
 from safeckpt.runs.selection import probe_files, select
 from safeckpt.storage.locations import PathOrFile, StorageOptions, folder_path
 
@@ -17,10 +16,12 @@ def latest(root: PathOrFile, *, progress: bool | None = None, storage_options: S
     Raises:
         CorruptCheckpointError: There are checkpoints, and each is damaged, half written or NaN.
     """
-    run, *rivals = runs_in(folder_path(root, storage_options))
-    if rivals:
-        kinds = some_of([f"{each.prefix}N" for each in (run, *rivals)])
-        raise CheckpointError(f"it holds {kinds}, and which is the newest is not known. Choose one.", path=run.root)
-    selection = select(run.root, run.checkpoints, partial(probe_files, progress=progress))
+    if (path := newest_valid(folder := folder_path(root, storage_options), progress)) is None:
+        warn_of_strays(folder)
+    return path
+
+
+def newest_valid(root: str, progress: bool | None) -> str | None:
+    selection = select(root, lambda: run_in(root).checkpoints(), partial(probe_files, progress=progress))
     selection.report_skipped()
     return chosen[1] if (chosen := selection.or_raise()) else None

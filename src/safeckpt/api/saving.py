@@ -109,7 +109,8 @@ def save_async(
         prepare = partial(_prepared, obj, place, metadata, max_shard_size, dedupe, durable)
         with job_for(obj, f, timeout, prepare) as job:
             sharers = job.ranks.exchange(_SNAPSHOT, socket.gethostname()).count(socket.gethostname())
-            copies = all_or_none(job.ranks, _SNAPSHOT, lambda: snapshots.take(job.flats, name, sharers=sharers))
+            take = partial(snapshots.take, job.flats, name, sharers=sharers) if snapshots else lambda: None
+            copies = all_or_none(job.ranks, _SNAPSHOT, take)
             if copies is not None:
                 _previous = background.start(name, partial(_write_and_close, job.write, copies, job.held.pop_all()))
                 return _previous

@@ -84,6 +84,6 @@ def write_now(
     progress: bool | None,
     prepare: Callable[[StateIndex, Ranks], Prepared],
 ) -> None:
-    background.wait_until_idle()  # or an earlier save_async could land on top of this one
+    background.wait_until_written()  # or an earlier save_async could land on top of this one
     with job_for(obj, f, timeout, prepare) as job, shown("Saving", f, progress):
         job.write(job.flats)

@@ -1,60 +1,25 @@
-"""The commands. Each returns its exit status."""
+"""The commands on one checkpoint, and the group of all. Each returns its exit status."""
 
 import dataclasses
 import errno
-import functools
-import json
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import click
 
 import safeckpt
 from safeckpt.api.verifying import problems_in, report_of
-from safeckpt.cli import views
-from safeckpt.cli.output import counted, say, show_json, size_of, styled, working, write_raw
-from safeckpt.errors import CheckpointError, Problem
+from safeckpt.cli import run_commands, views
+from safeckpt.cli.options import COULD_NOT_RUN, DAMAGED, OK, examples, usual_options
+from safeckpt.cli.output import counted, say, show_json, styled, working
+from safeckpt.errors import CheckpointError
 from safeckpt.format.index import CONFIGS, WEIGHT_NAMES
 from safeckpt.format.keys import is_secret
+from safeckpt.runtime.log import size_of
 from safeckpt.storage import fs
-from safeckpt.storage.locations import resolve
 
-OK, DAMAGED, COULD_NOT_RUN = 0, 1, 2
-
-_STATUS_IN_JSON = {"valid": "sound"}  # which scripts read
 _HIDDEN = "<hidden>"
-_PLACES = ("path", "paths", "run_dir", "a", "b", "src", "dst")
-
-
-def _usual_options(command: Callable[..., int]) -> Callable[..., int]:
-    """The command gets its places bound to their stores, and so without credentials in their text."""
-
-    @click.option("-o", "--storage-option", metavar="KEY=VALUE", multiple=True, help="For a URL's store. Repeatable.")
-    @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-    @functools.wraps(command)
-    def with_places(storage_option: tuple[str, ...], **given: Any) -> int:
-        options = dict(map(_parsed, storage_option))
-        for name in given.keys() & _PLACES:
-            places = given[name] if name == "paths" else [given[name]]
-            bound = [os.path.expanduser(resolve(each, options)) for each in places]
-            given[name] = bound if name == "paths" else bound[0]
-        return command(**given)
-
-    return with_places
-
-
-def _parsed(option: str) -> tuple[str, Any]:
-    key, mark, value = option.partition("=")
-    if not mark:
-        raise click.UsageError("--storage-option takes KEY=VALUE.")
-    if value.lower() in ("true", "false"):
-        return key, value.lower() == "true"
-    try:
-        return key, json.loads(value) if value.startswith("{") or key in ("port", "timeout") else value
-    except ValueError:
-        raise click.UsageError(f"The value of the storage option {key} is not valid JSON.") from None
 
 
 def message_of(error: BaseException) -> str:
@@ -63,13 +28,10 @@ def message_of(error: BaseException) -> str:
     return str(error).replace("\n  ", " ") or type(error).__name__
 
 
-def _examples(*lines: str) -> str:
-    return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines)
-
-
 @click.group(
+    commands=run_commands.ALL,
     context_settings={"help_option_names": ["-h", "--help"]},
-    epilog=_examples("safeckpt doctor runs/a", "safeckpt convert last.ckpt weights/ --entry state_dict"),
+    epilog=examples("safeckpt doctor runs/a", "safeckpt convert last.ckpt weights/ --entry state_dict"),
 )
 @click.version_option(safeckpt.__version__, message="safeckpt %(version)s")
 def commands() -> None:
@@ -80,12 +42,12 @@ def commands() -> None:
 
 
 @commands.command(
-    epilog=_examples("safeckpt inspect runs/a/checkpoint-500", "safeckpt inspect last.ckpt --entry state_dict")
+    epilog=examples("safeckpt inspect runs/a/checkpoint-500", "safeckpt inspect last.ckpt --entry state_dict")
 )
 @click.argument("path")
 @click.option("--entry", metavar="NAME", help="Show only this part, by its dotted path.")
 @click.option("--all", "everything", is_flag=True, help="List every tensor and value, with nothing folded.")
-@_usual_options
+@usual_options
 def inspect(path: str, entry: str | None, everything: bool, as_json: bool) -> int:
     """Show what a checkpoint holds."""
     summary = safeckpt.inspect(path, entry=entry)
@@ -98,9 +60,9 @@ def inspect(path: str, entry: str | None, everything: bool, as_json: bool) -> in
     return OK
 
 
-@commands.command(epilog=_examples("safeckpt verify runs/a/checkpoint-*"))
+@commands.command(epilog=examples("safeckpt verify runs/a/checkpoint-*"))
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
-@_usual_options
+@usual_options
 def verify(paths: list[str], as_json: bool) -> int:
     """Check every byte, and name each damaged file and tensor."""
     results: list[dict[str, Any]] = []
@@ -123,86 +85,14 @@ def verify(paths: list[str], as_json: bool) -> int:
     return status
 
 
-@commands.command(epilog=_examples("safeckpt doctor runs/a"))
-@click.argument("run_dir")
-@click.option("--quick", is_flag=True, help="Read only headers and sizes. This misses flipped bits.")
-@_usual_options
-def doctor(run_dir: str, quick: bool, as_json: bool) -> int:
-    """Check a run's checkpoints, and say where to resume from.
-
-    The run may be safeckpt's, or a plain Trainer's or Accelerate's. Nothing is changed.
-    """
-    from safeckpt.runs.doctor import check_run
-
-    with working("Checking"):
-        report = check_run(_existing_folder(run_dir), thorough=not quick)
-    if as_json:
-        show_json(
-            {
-                "checkpoints": [
-                    {
-                        "path": each.path,
-                        "number": each.number,
-                        "status": _STATUS_IN_JSON.get(each.status, each.status),
-                        "faults": _as_json(each.problems),
-                        "warnings": _as_json(each.warnings),
-                    }
-                    for each in report.checkpoints
-                ],
-                "warnings": _as_json(report.warnings),
-                "resume_from": report.resume and report.resume.path,
-                "steps_lost": report.steps_lost,
-                "saves_lost": len(report.lost),
-            }
-        )
-    else:
-        views.show_run(run_dir, report, thorough=not quick)
-    return DAMAGED if any(each.problems for each in report.checkpoints) else OK
-
-
-def _as_json(problems: list[Problem]) -> list[dict[str, str]]:
-    return [{"code": problem.code, "message": problem.message} for problem in problems]
-
-
-@commands.command(epilog=_examples('last=$(safeckpt latest runs/a) && python train.py --resume "$last"'))
-@click.argument("run_dir")
-@_usual_options
-def latest(run_dir: str, as_json: bool) -> int:
-    """Print the path of a run's newest valid checkpoint.
-
-    If the folder holds none yet, it prints nothing and the status is 0. If none of them is valid, the status is 1.
-    """
-    from safeckpt.runs.discovery import refuse_unordered
-
-    with working("Checking"):
-        path = safeckpt.latest(_existing_folder(run_dir), progress=False)
-    if path is None:
-        refuse_unordered(run_dir)
-    if as_json:
-        show_json({"path": path})
-    elif path is None:
-        say(f"{run_dir} holds no checkpoint.", stderr=True)
-    elif sys.stdout.isatty():
-        say(path)
-    else:
-        write_raw(os.fsencode(path) + b"\n")
-    return OK
-
-
-def _existing_folder(path: str) -> str:
-    """A misspelt name must not pass for a run that has yet to save."""
-    (fs.listdir if fs.is_local(path) else fs.exists)(path)  # in a store, a folder exists only once it holds something
-    return path
-
-
 @commands.command(
-    epilog=_examples("safeckpt diff a.safetensors b.pt", "safeckpt diff runs/a/checkpoint-500 weights/ --entry model")
+    epilog=examples("safeckpt diff a.safetensors b.pt", "safeckpt diff runs/a/checkpoint-500 weights/ --entry model")
 )
 @click.argument("a")
 @click.argument("b")
 @click.option("--entry", metavar="NAME", help="Compare only this part, or all of a checkpoint that lacks it.")
 @click.option("--all", "everything", is_flag=True, help="List every difference, and not only the first ten of a kind.")
-@_usual_options
+@usual_options
 def diff(a: str, b: str, entry: str | None, everything: bool, as_json: bool) -> int:
     """Compare two checkpoints' keys, shapes, dtypes and values."""
     with working("Comparing"):
@@ -218,7 +108,7 @@ def diff(a: str, b: str, entry: str | None, everything: bool, as_json: bool) -> 
 
 
 @commands.command(
-    epilog=_examples(
+    epilog=examples(
         "safeckpt convert pytorch_model.bin model.safetensors",
         "safeckpt convert runs/a/checkpoint-500 weights/ --max-shard-size 5GB",
         "safeckpt convert last.ckpt out/ --entry state_dict --strip-prefix model.",
@@ -233,7 +123,7 @@ def diff(a: str, b: str, entry: str | None, everything: bool, as_json: bool) -> 
 @click.option("--stock-layout", is_flag=True, help="Write what a Trainer or Accelerate resumes without safeckpt.")
 @click.option("--trust-pickle", is_flag=True, help="Open a pickle that is refused otherwise. This runs its code.")
 @click.option("--overwrite", is_flag=True, help="Replace a checkpoint that is at DST.")
-@_usual_options
+@usual_options
 def convert(src: str, dst: str, stock_layout: bool, overwrite: bool, as_json: bool, **options: Any) -> int:
     """Write any checkpoint as safetensors, and check the result.
 

@@ -8,7 +8,8 @@ from typing import NoReturn
 
 import click
 
-from safeckpt.cli.commands import COULD_NOT_RUN, DAMAGED, commands, message_of
+from safeckpt.cli.commands import commands, message_of
+from safeckpt.cli.options import COULD_NOT_RUN, DAMAGED
 from safeckpt.cli.output import say, show_json, styled, warnings_as_lines
 from safeckpt.errors import CheckpointError, CorruptCheckpointError
 from safeckpt.storage.remote.secrets import parts_of, without_credentials

@@ -33,14 +33,6 @@ def styled(text: object, style: str = "") -> Text:
     return Text(visible(text), style)
 
 
-def size_of(nbytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if nbytes < 999.5:
-            return f"{nbytes:.3g} {unit}"
-        nbytes /= 1000
-    return f"{nbytes:,.1f} TB"
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
@@ -80,6 +72,14 @@ def show_table(rows: Sequence[Sequence[Text]], *, right: Sequence[int] = (), str
         line = Text.assemble(*(Text(segment.text, segment.style or "") for segment in segments))
         line.rstrip()
         out.print(line, soft_wrap=True)
+
+
+def show_columns(rows: Sequence[Sequence[str]]) -> None:
+    """For thousands of rows, over which a table would take seconds. All but the outer columns hold numbers."""
+    cells = [list(map(visible, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:-1], widths[1:]), row[-1]]) for row in cells)
+    write_raw("".join(f"{line.rstrip()}\n" for line in lines).encode(sys.stdout.encoding, "backslashreplace"))
 
 
 def write_raw(content: bytes) -> None:

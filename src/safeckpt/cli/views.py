@@ -1,4 +1,4 @@
-"""How each command's result looks to a person."""
+"""How the results of the commands on one checkpoint look to a person."""
 
 import os
 import sys
@@ -9,21 +9,20 @@ from rich.text import Text
 
 from safeckpt.api.inspecting import Summary, TensorInfo
 from safeckpt.cli import outline
-from safeckpt.cli.output import console, counted, say, show_table, size_of, styled
+from safeckpt.cli.output import console, counted, say, show_table, styled
 from safeckpt.errors import Problem
-from safeckpt.storage.common.names import HIDDEN_FOLDER
+from safeckpt.runtime.log import size_of
 
 if TYPE_CHECKING:
     from safeckpt.conversion.differences import DiffReport
-    from safeckpt.runs.doctor import RunReport
 
 _ROWS_THROUGH_A_PIPE = 60
 _FEWEST_ROWS = 16
 _LINES_AROUND_THE_ROWS = 7
 _LONGEST_VALUE = 60
 _MOST_LISTED = 10
-_MOST_REASONS = 3
-_COLOURS = {"valid": "green", "damaged": "red", "incomplete": "yellow"}
+MOST_REASONS = 3
+COLOURS = {"valid": "green", "damaged": "red", "incomplete": "yellow"}
 
 
 def show_summary(path: str, summary: Summary, *, everything: bool) -> None:
@@ -46,7 +45,7 @@ def show_summary(path: str, summary: Summary, *, everything: bool) -> None:
     noted = [
         (k, v) for k, v in summary.metadata.items() if (k, v) not in (("format", "pt"), ("step", str(summary.step)))
     ]
-    for key, value in noted if everything else noted[:_MOST_REASONS]:
+    for key, value in noted if everything else noted[:MOST_REASONS]:
         say(styled(f"{key if everything else _cut(key)}: ", "dim"), value if everything else _cut(value))
     if everything:
         paths = {**summary.tensors, **summary.values}
@@ -56,7 +55,7 @@ def show_summary(path: str, summary: Summary, *, everything: bool) -> None:
         rows = outline.rows_of(outline.tree_of(summary), max(most, _FEWEST_ROWS))
     say()
     show_table([_cells(row, len(devices) > 1) for row in rows], right=[2], stretchy=[0, 1])
-    if len(noted) > _MOST_REASONS or any(row.branch.children and not row.is_open for row in rows):
+    if len(noted) > MOST_REASONS or any(row.branch.children and not row.is_open for row in rows):
         say(styled("--entry NAME opens a branch, and --all lists everything.", "dim"))
 
 
@@ -90,7 +89,7 @@ def _described(leaves: Sequence[Any], with_devices: bool, *, is_closed: bool) ->
             parts.append(f"{how} {tied[0].tied_to}" if len(tensors) == 1 else f"{len(tied)} tied")
     if values:
         distinct = list(dict.fromkeys(values))
-        is_few = not is_closed and (len(distinct) == 1 or len(values) <= _MOST_REASONS)
+        is_few = not is_closed and (len(distinct) == 1 or len(values) <= MOST_REASONS)
         parts.append(", ".join(distinct) if is_few else counted(len(values), "value"))
     return ", ".join(parts)
 
@@ -104,46 +103,15 @@ def _value(value: Any) -> str:
 def show_verified(path: str, found: list[Problem]) -> None:
     status = "valid" if all(problem.is_warning for problem in found) else "damaged"
     remark = ", as far as it can be checked" * (status == "valid" and bool(found))
-    say(f"{path}: ", styled(status, _COLOURS[status]), remark)
+    say(f"{path}: ", styled(status, COLOURS[status]), remark)
     for problem in sorted(found, key=lambda problem: (problem.is_warning, problem.message)):
-        say("  ", styled(_within(path, problem), "dim" if problem.is_warning else ""))
+        say("  ", styled(within(path, problem), "dim" if problem.is_warning else ""))
 
 
-def _within(folder: str, problem: Problem) -> str:
+def within(folder: str, problem: Problem) -> str:
     """Without the part of its path that the line has said already."""
     bare, path = folder.rstrip(os.sep), problem.path or folder
     return problem.reason if path in (folder, bare) else f"{path.removeprefix(bare + os.sep)}: {problem.reason}"
-
-
-def show_run(root: str, report: "RunReport", *, thorough: bool) -> None:
-    rows = []
-    for each in report.checkpoints:
-        reasons = [_within(each.path, problem) for problem in each.problems[:_MOST_REASONS]]
-        reasons += [f"And {len(each.problems) - _MOST_REASONS} more."] * (len(each.problems) > _MOST_REASONS)
-        told = [warning for warning in each.warnings if warning.code != "unchecked"]
-        why = [*map(styled, reasons), *(styled(_within(each.path, warning), "yellow") for warning in told)]
-        if thorough and not each.problems and len(told) < len(each.warnings):
-            why.append(styled("Some files have no checksums.", "dim"))
-        name = os.path.basename(os.path.abspath(each.path))
-        name = f"(save of {each.number})" if HIDDEN_FOLDER.match(name) and each.problems else name
-        rows.append([styled(name), styled(each.status, _COLOURS[each.status]), Text(" ").join(why)])
-    show_table(rows, stretchy=[2])
-    say()
-    for warning in report.warnings:
-        say(styled(warning.message, "yellow"))
-    if not thorough:
-        say("Only headers and sizes were read.")
-    if report.resume is None:
-        is_any_valid = any(not each.problems for each in report.checkpoints)
-        say(
-            "The names do not say which is the newest." if is_any_valid else f"{root} has no checkpoint to resume from."
-        )
-        return
-    say("Resume from ", styled(report.resume.path, "bold"))
-    if report.steps_lost is not None:
-        say(f"{counted(report.steps_lost, 'step')} lost, up to the newest save.")
-    elif report.lost:
-        say(f"{counted(len(report.lost), 'later save')} lost.")
 
 
 def show_differences(a: str, b: str, report: "DiffReport", *, everything: bool) -> None:

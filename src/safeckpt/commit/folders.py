@@ -14,8 +14,8 @@ from safeckpt.layouts.detect import detect
 from safeckpt.layouts.native import read_manifest
 from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
-from safeckpt.storage.common.names import HIDDEN_FOLDER, QUARANTINE
-from safeckpt.storage.lock import Lock
+from safeckpt.storage.common.interface import Fence
+from safeckpt.storage.common.names import HIDDEN_FOLDER, PIN, QUARANTINE
 
 
 class Destination(Protocol):
@@ -35,8 +35,8 @@ class FolderCommitter(Committer):
     writes_in_place = False
     """Whether files are written where they are to stay."""
 
-    def __init__(self, destination: Destination, lock: Lock) -> None:
-        self.destination, self.lock = destination, lock
+    def __init__(self, destination: Destination, fence: Fence) -> None:
+        self.destination, self.fence = destination, fence
 
     @abstractmethod
     def begin(self, step: int) -> str:
@@ -44,14 +44,14 @@ class FolderCommitter(Committer):
 
     @abstractmethod
     def remove(self, checkpoints: Sequence[Manifest], *, keep_user_files: bool) -> None:
-        """They are no checkpoints afterwards, though their room may be freed only by `recover`."""
+        """One that is pinned meanwhile stays. `prune` may be removing the same ones."""
 
     @abstractmethod
     def _move(self, path: str, place: str) -> None: ...
 
     def quarantine(self, step: int, path: str) -> str:
         """Move a folder to where neither a resume nor retention looks, and return its new path."""
-        self.lock.check()
+        self.fence()
         fs.make_folder(folder := fs.join(self.destination.work_dir, QUARANTINE), durable=True)
         suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
         places = (fs.join(folder, os.path.basename(self.destination.path(step)) + suffix) for suffix in suffixes)
@@ -71,20 +71,26 @@ def hidden_in(folder: str) -> Iterator[tuple[str, int, str]]:
     return ((match["stage"], int(match["step"]), fs.join(folder, match[0])) for match in matches)
 
 
+def is_pinned(path: str) -> bool:
+    return fs.is_file(fs.join(path, PIN))
+
+
 def holds_only_user_files(path: str) -> bool:
     return not fs.is_link(path) and not detect(path).has_checkpoint_files
 
 
-def replace_from(incoming: str, path: str, outdated: Collection[str], place: Callable[[str, str], None]) -> None:
+def replace_from(
+    incoming: str, path: str, outdated: Collection[str], place: Callable[[str, str, Fence], None], fence: Fence
+) -> None:
     """Put the checkpoint that is committed in `incoming` in place of the one around it. Readers prefer it meanwhile."""
     new = read_manifest(incoming)
     with suppress(CheckpointError):
         outdated = {*outdated, *read_manifest(path).files}
-    fs.for_each(fs.remove, [fs.join(path, name) for name in set(outdated) - new.files.keys()])
-    fs.remove(fs.join(path, MANIFEST))
+    fs.for_each(lambda file: fs.remove(file, fence), [fs.join(path, name) for name in set(outdated) - new.files.keys()])
+    fs.remove(fs.join(path, MANIFEST), fence)
     for name in new.files:
-        place(fs.join(incoming, name), fs.join(path, name))
+        place(fs.join(incoming, name), fs.join(path, name), fence)
     for name in (*new.folders, ""):
         fs.sync_folder(fs.join(path, name))
-    place(fs.join(incoming, MANIFEST), fs.join(path, MANIFEST))
+    place(fs.join(incoming, MANIFEST), fs.join(path, MANIFEST), fence)
     fs.sync_folder(path)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from safeckpt.format.manifest import Manifest, dump_manifest
 from safeckpt.layouts.native import wrong_sizes
 from safeckpt.storage import fs
-from safeckpt.storage.lock import Lock
+from safeckpt.storage.common.interface import Fence
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,11 @@ class Staged:
 
 
 class Committer(ABC):
-    """Only the holder of `lock` changes anything."""
+    """It passes its `fence` before each change. What it is to remove it lists before that, or a successor's files
+    could be among it.
+    """
 
-    lock: Lock
+    fence: Fence
 
     def prepare(self, staged: Staged) -> None:  # noqa: B027
         """Add what belongs among the staged files."""
@@ -50,5 +52,5 @@ def commit(committer: Committer, staged: Staged) -> None:
         fs.sync_folder(fs.join(staged.folder, name))
     for error in wrong_sizes(staged.folder, staged.sizes):
         raise error
-    committer.lock.check()
+    committer.fence()
     committer.publish(staged)

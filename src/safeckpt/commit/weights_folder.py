@@ -20,11 +20,11 @@ from safeckpt.format.manifest import MANIFEST
 from safeckpt.layouts.native import check_file, read_manifest
 from safeckpt.runtime import progress
 from safeckpt.storage import fs
-from safeckpt.storage.common.interface import Sink, naming
+from safeckpt.storage.common.interface import Fence, Sink, naming
 from safeckpt.storage.common.names import WEIGHTS_LOCK
 from safeckpt.storage.common.retrying import retrying
 from safeckpt.storage.locations import open_sink
-from safeckpt.storage.lock import Lock, acquire
+from safeckpt.storage.lock import acquire, blaming_a_lost_lock
 from safeckpt.tensorio.write.flat_file import draft_of, write_values
 
 _INDEX = WEIGHTS + INDEX_SUFFIX
@@ -52,9 +52,11 @@ def store_folder(
 
     def attempt() -> None:
         fs.make_folder(folder, durable=durable)
-        lock = acquire(fs.join(folder, WEIGHTS_LOCK), as_lease=not fs.is_local(folder), wait=True)
-        with contextlib.closing(lock):
-            committer = _WeightsCommitter(folder, name, configs, lock, durable)
+        with (
+            contextlib.closing(acquire(fs.join(folder, WEIGHTS_LOCK), wait=True)) as lock,
+            blaming_a_lost_lock(lock.check),
+        ):
+            committer = _WeightsCommitter(folder, name, configs, lock.check, durable)
             committer.refuse_other_kind()
             committer.recover()
             if len(drafts) == 1:
@@ -80,9 +82,9 @@ def is_in_checkpoint(flat: Flat, folder: str, name: str) -> bool:
 
 
 class _WeightsCommitter(Committer):
-    def __init__(self, folder: str, name: str, configs: Mapping[str, bytes], lock: Lock, durable: bool) -> None:
+    def __init__(self, folder: str, name: str, configs: Mapping[str, bytes], fence: Fence, durable: bool) -> None:
         self._folder, self._name, self._configs, self._durable = folder, name, configs, durable
-        self.lock = lock
+        self.fence = fence
         self._unpublished = contextlib.ExitStack()
         """Whole files under temporary names. Closing it renames them, the last one first."""
         self._index, self._hides_index = b"", False
@@ -92,7 +94,9 @@ class _WeightsCommitter(Committer):
 
     def _file(self, name: str, size: int) -> contextlib.AbstractContextManager[Sink]:
         # A link here, as in the Hub cache, leads to a file that other folders share.
-        return fs.atomic_file(self._path(name), size, durable=self._durable, follow_link=False, sync_name=False)
+        return fs.atomic_file(
+            self._path(name), size, self.fence, durable=self._durable, follow_link=False, sync_name=False
+        )
 
     def _sync(self) -> None:
         if self._durable:
@@ -132,7 +136,6 @@ class _WeightsCommitter(Committer):
             for (name, draft), span in zip(shards.items(), spans, strict=True):
                 with self._file(name, draft.file_size) as sink:
                     write_values(sink, draft, flat.values[span])
-                    self.lock.check()  # a successor would choose the same names
             entries = {name: draft.entries for name, draft in shards.items()}
             self._index = layout.dump_index(entries, {name: draft.digest for name, draft in shards.items()})
             # While the single file hides the index, one sync serves for the shards' names and for the index's.
@@ -182,7 +185,11 @@ class _WeightsCommitter(Committer):
 
     def recover(self) -> None:
         """Free the space that a killed save took, before taking more."""
-        if self.lock.is_exclusive and (listed := self._listed_shards()) is not None:
+        own = {self._name, _INDEX, *self._configs}
+        fs.storage_of(self._folder).drop_unfinished(
+            self._folder, self.fence, lambda name: name in own or bool(layout.SHARD_NAME.fullmatch(name))
+        )
+        if (listed := self._listed_shards()) is not None:
             unlisted = (name for name in self._shard_like() if name not in listed)
             self._remove([name for name in unlisted if is_signed(self._read(name, SIGNED_BYTES) or b"")])
 
@@ -194,6 +201,4 @@ class _WeightsCommitter(Committer):
         self._remove(sorted(old.union(self._shard_like()) - keep - {WEIGHTS}))
 
     def _remove(self, names: list[str]) -> None:
-        if names:
-            self.lock.check()
-        fs.for_each(fs.remove, list(map(self._path, names)))
+        fs.for_each(lambda path: fs.remove(path, self.fence), list(map(self._path, names)))

@@ -37,12 +37,13 @@ from safeckpt.runs.named_dir import NamedDir
 from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.common.interface import naming
+from safeckpt.storage.common.names import PIN
 from safeckpt.tensorio.read.materialize import build
 
 
 def write_stock(source: str, target: str) -> None:
     manifest, source = (layout := detect(source)).manifest, layout.folder
-    if manifest is None or (TRAINER_STATE not in manifest.files and "accelerator" not in manifest.entries):
+    if manifest is None or not layout.is_frameworks:
         raise CheckpointError(
             "only a checkpoint from safeckpt's Trainer or Accelerate adapter has a stock layout.", path=source
         )
@@ -94,7 +95,7 @@ def _is_anothers(name: str, manifest: Manifest) -> bool:
 def _copy_other_files(source: str, manifest: Manifest, target: str) -> None:
     guards = {name for name in GUARD_FILES if name not in manifest.needed}
     ours = {name for name, file in manifest.files.items() if file.role in (TENSORS, PIECES, PLACES)}
-    for name in set(fs.files_in(source)) - ours - guards - {MANIFEST}:
+    for name in set(fs.files_in(source)) - ours - guards - {MANIFEST, PIN}:
         os.makedirs(os.path.dirname(os.path.join(target, name)), exist_ok=True)
         shutil.copyfile(os.path.join(source, name), os.path.join(target, name))
 

@@ -14,7 +14,7 @@ from safeckpt.core.kinds.base import Kind, Refusal, described
 from safeckpt.core.kinds.records import check_key
 from safeckpt.core.kinds.torch_values import constant
 from safeckpt.core.sharing import view_of
-from safeckpt.errors import CheckpointError, damaged
+from safeckpt.errors import CheckpointError, damaged, raise_if_out_of_resources
 from safeckpt.format.entries import Entry
 from safeckpt.format.structure import joined
 from safeckpt.format.tree import MAPPINGS, STATEFUL, Node, Tree, tag_of, view_fields
@@ -75,6 +75,7 @@ class Rebuilder:
         except (CheckpointError, MemoryError, torch.OutOfMemoryError, Warning):
             raise
         except Exception as error:  # parts that make no sense fail in as many ways as there are kinds
+            raise_if_out_of_resources(error, self._name)
             raise damaged(self._name, f"the record of {described(path)} is not valid: {error!r}.") from error
 
     def _referred(self, index: int, path: str) -> Any:

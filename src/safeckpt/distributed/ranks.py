@@ -16,13 +16,15 @@ from torch import Tensor
 from safeckpt import errors
 from safeckpt.core.internals import groups
 from safeckpt.core.tensors.devices import rank_and_count
-from safeckpt.distributed.rendezvous import absent_from, ranks_called
+from safeckpt.distributed.rendezvous import meet, ranks_called
 from safeckpt.errors import CheckpointError
 
 T = TypeVar("T")
 
 # How long the ranks that have noticed a loss wait to hear from each other.
 _ROLL_CALL_SECONDS = 3.0
+# So that a forked child never collects a group, whose threads it lacks and would wait for.
+_connected: set["Ranks"] = set()
 
 
 class RanksLostError(CheckpointError):
@@ -44,8 +46,12 @@ class Ranks:
             return
         try:
             self._store = groups.default_store()
-            absent = absent_from(call, self._store, self.rank, self.count, timeout.total_seconds())
-            self._group = dist.new_group(backend="gloo", timeout=timeout) if absent is None else None
+            self._roll, absent = meet(call, self._store, self.rank, self.count, timeout.total_seconds())
+            if absent is None:
+                # Not `new_group`, whose keys are numbered anew after a restart, and so meet those of dead ranks.
+                keys = dist.PrefixStore(f"{self._roll}gloo", self._store)  # type: ignore[attr-defined]
+                self._group = dist.ProcessGroupGloo(keys, self.rank, self.count, timeout)
+                _connected.add(self)
         except RuntimeError as error:
             raise RanksLostError(
                 f"The ranks could not connect for {call} ({error}). If none has failed, set GLOO_SOCKET_IFNAME to a "
@@ -57,16 +63,16 @@ class Ranks:
                 "must make this call, not rank 0 alone: take it out from under `if rank == 0`. If a rank is only "
                 "slow, raise timeout=."
             )
-        self._roll = f"safeckpt/{self._group.group_name}/"
 
     def _talking(self, call: str, action: Callable[[], T]) -> T:
         if self._group is None:
             raise RanksLostError(self._lost)
+        started = time.monotonic()
         try:
             return action()
         except RuntimeError as error:
             cause = str(error)
-        self._give_up(call, cause)  # out here, no traceback holds the connections open
+        self._give_up(call, cause, time.monotonic() - started)  # out here, no traceback holds the connections open
         raise RanksLostError(self._lost)
 
     def announce(self, call: str, numbers: list[int]) -> list[int]:
@@ -170,31 +176,32 @@ class Ranks:
         self._latest_works.append(work)
         work.wait()
 
-    def _give_up(self, call: str, cause: str) -> None:
+    def _give_up(self, call: str, cause: str, waited: float) -> None:
         self.close()  # which tells the ranks that are still waiting
         who = ranks_called(self._absent())
-        self._lost = (
-            f"{who} did not join {call}: it has failed, or did not make this call within "
-            f"{self._timeout.total_seconds():g} seconds. Every rank must make the same calls; if one is only slow, "
-            f"raise timeout=. gloo said: {cause}"
-        )
+        if waited < (seconds := self._timeout.total_seconds()):
+            why = "it has failed, has ended, or has given up waiting. Its own log says why."
+        else:
+            why = (
+                f"it has failed, or did not make this call within {seconds:g} seconds. Every rank must make the same "
+                "calls; if one is only slow, raise timeout=."
+            )
+        self._lost = f"{who} did not join {call}: {why} gloo said: {cause}"
 
     def _absent(self) -> list[int]:
         absent, deadline = list(range(self.count)), time.monotonic() + _ROLL_CALL_SECONDS
         try:
-            self._store.set(f"{self._roll}{self.rank}", "here")
+            self._store.set(f"{self._roll}left-{self.rank}", "here")
             while absent and time.monotonic() < deadline:
                 time.sleep(_ROLL_CALL_SECONDS / 10)
-                absent = [rank for rank in absent if not self._store.check([f"{self._roll}{rank}"])]
+                absent = [rank for rank in absent if not self._store.check([f"{self._roll}left-{rank}"])]
         except RuntimeError:  # the store has gone with its host
             return []
         return absent
 
     def close(self) -> None:
-        group, self._group = self._group, None
-        if group is not None and groups.is_registered_group(group):
-            dist.destroy_process_group(group)
-        del group
+        self._group = None
+        _connected.discard(self)
         self._latest_works.clear()  # which hold the connections open
 
 

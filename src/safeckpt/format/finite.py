@@ -38,12 +38,13 @@ def _reaches(data: memoryview, size: int, positive: int, negative: int) -> bool:
 class FiniteWatch:
     """An observer for one file's entries."""
 
-    def __init__(self, dtypes: dict[int, str], masks: Container[int]) -> None:
+    def __init__(self, dtypes: dict[int, str], masks: Container[int] = ()) -> None:
         self._dtypes = dtypes
         self._masks = masks
-        self.failed: set[int] = set()
+        self.failed: dict[int, bool] = {}
+        """The entries that are not finite, and whether each holds NaN."""
 
     def __call__(self, index: int, data: memoryview) -> None:
-        watched = index in self._dtypes and index not in self.failed
+        watched = index in self._dtypes and not self.failed.get(index)
         if watched and not is_finite(data, self._dtypes[index], allow_negative_infinity=index in self._masks):
-            self.failed.add(index)
+            self.failed[index] = has_nan(data, self._dtypes[index])

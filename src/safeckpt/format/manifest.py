@@ -53,7 +53,7 @@ class Manifest:
     time: str
     metrics: dict[str, float]
     non_finite: list[str]
-    """Some of the parameters that are NaN or infinite. Empty if none is."""
+    """Some of the tensors that have diverged, so that no resume takes this checkpoint unasked."""
     entries: dict[str, dict[str, str]]
     """For each entry, its file by rank. A rank that is not listed has the same state as rank 0."""
     files: dict[str, File]
@@ -61,6 +61,14 @@ class Manifest:
     """The ranks whose state is here, where each node has a copy of its own. The first stands for rank 0."""
     places: dict[str, str] = field(default_factory=dict)
     """For each entry whose file is only a skeleton, the file that lists its shards."""
+    suspect: list[str] = field(default_factory=list)
+    """Some of the other tensors that used to be finite and are not, perhaps on purpose. Only retention heeds them."""
+    serial: int = 0
+    """Counts the saves to a folder of the user's naming, whose number and whose host's clock say nothing of order."""
+
+    @property
+    def is_healthy(self) -> bool:
+        return not self.non_finite and not self.suspect
 
     @property
     def folders(self) -> list[str]:
@@ -107,6 +115,7 @@ def _own_checksum(stored: dict[str, Any]) -> str:
 
 def dump_manifest(manifest: Manifest) -> bytes:
     stored = {"version": VERSION, **asdict(manifest)}
+    stored = {key: value for key, value in stored.items() if value or key not in ("suspect", "serial")}
     # As text: JSON has no NaN, and tools that rewrite it turn 1.0 into 1.
     stored["metrics"] = {name: repr(value) for name, value in manifest.metrics.items()}
     return json.dumps(stored | {"checksum": _own_checksum(stored)}, indent=2).encode() + b"\n"
@@ -143,6 +152,8 @@ def _checked(stored: dict[str, Any]) -> Manifest:
         },
         stored["site"] and [_typed(rank, int) for rank in stored["site"]],
         _typed(stored.get("places", {}), dict),
+        [_typed(name, str) for name in stored.get("suspect", ())],
+        _typed(stored.get("serial", 0), int),
     )
     for name in manifest.files:
         check_file_name(name)

@@ -104,6 +104,16 @@ class Layout(ABC):
         return iter(())
 
     @property
+    def is_resumable(self) -> bool:
+        """As far as shows without a look at the state."""
+        return self.is_finished
+
+    @property
+    def is_frameworks(self) -> bool:
+        """Whether a Trainer or Accelerate wrote it, with safeckpt or without."""
+        return self.is_finished
+
+    @property
     def manifest(self) -> Manifest | None:
         """Raises if there is one, and it is damaged."""
         return None

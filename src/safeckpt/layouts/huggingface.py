@@ -14,6 +14,7 @@ from safeckpt.layouts.base import Depth, Layout, Listing, Purpose, Scope, View
 from safeckpt.layouts.files import weight_checks
 from safeckpt.layouts.files.checks import file_problems, unchecked
 from safeckpt.layouts.files.opener import Opener, Wanted, opened
+from safeckpt.layouts.other_tools import other_tool_in
 from safeckpt.storage import fs
 from safeckpt.tensorio.read.checkpoint import Checkpoint
 
@@ -68,11 +69,15 @@ class WeightsFolder(Layout):
             yield from self._problems_of_files([self._weights()], read_values)
             return
         if not self._holds_training_state:
-            yield missing_manifest(self.path).problem
+            yield other_tool_in(self.path, self.listing.names) or missing_manifest(self.path).problem
         if self.usual_weights is not None:
             wants_finite = read_values and scope.purpose is Purpose.RESUME
             read = partial(weight_checks.nan_problems, entry="model") if wants_finite else None
             yield from file_problems(self.usual_weights, read_values=read_values, read=read)
+
+    @property
+    def is_resumable(self) -> bool:
+        return self.is_finished or self._holds_training_state
 
     @cached_property
     def _holds_training_state(self) -> bool:

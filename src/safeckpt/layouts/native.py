@@ -25,6 +25,7 @@ from safeckpt.layouts.base import Depth, Layout, Purpose, Scope, View
 from safeckpt.layouts.files import weight_checks
 from safeckpt.layouts.files.opener import Opener, Wanted, opened
 from safeckpt.layouts.huggingface import WeightsFolder
+from safeckpt.layouts.trainer import TRAINER_STATE
 from safeckpt.runtime import progress
 from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
@@ -48,6 +49,12 @@ class NativeCheckpoint(Layout):
     def manifest(self) -> Manifest | None:
         return read_manifest(self.folder) if self.has_manifest else None
 
+    @property
+    def is_frameworks(self) -> bool:
+        return self.manifest is not None and (
+            TRAINER_STATE in self.manifest.files or "accelerator" in self.manifest.entries
+        )
+
     @cached_property
     def files(self) -> dict[str, str]:
         entries = self.manifest.entries if self.manifest else {}
@@ -68,7 +75,7 @@ class NativeCheckpoint(Layout):
         yield from (error.problem for error in wrong_sizes(self.folder, manifest.sizes(manifest.needed)))
         yield from scope.if_renamed(self.folder, manifest.step)
         if manifest.non_finite and scope.purpose is Purpose.RESUME:
-            reason = f"it has NaN or infinite parameters, such as {some_of(manifest.non_finite, 3)}."
+            reason = f"it has {diverged(manifest)}."
             yield Problem("nan-weights", self.folder, reason)
         if scope.depth is Depth.SIDE_FILES:
             yield from self._damage_in(manifest, manifest.side_files)
@@ -94,6 +101,10 @@ class NativeCheckpoint(Layout):
             yield Problem("changed-config", edit.path, f"{edit.reason} No resume needs it.", is_warning=True)
         with opened(self.path, lambda opener: self.open(opener, None, View())) as checkpoint:
             yield from weight_checks.warnings_of_state(checkpoint, self.path)
+
+
+def diverged(manifest: Manifest) -> str:
+    return f"NaN or infinite parameters, buffers or optimizer state, such as {some_of(manifest.non_finite, 3)}"
 
 
 def read_manifest(folder: str) -> Manifest:

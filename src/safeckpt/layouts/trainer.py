@@ -48,6 +48,13 @@ def trainer_state(folder: str) -> dict[str, Any]:
     return state
 
 
+def best_step(folder: str) -> int | None:
+    """That of the checkpoint which a Trainer called its best when it wrote this one."""
+    state = trainer_state(folder) if fs.is_file(fs.join(folder, TRAINER_STATE)) else {}
+    named = re.search(r"checkpoint-(\d+)$", str(state.get("best_model_checkpoint")))
+    return int(named[1]) if named else step if type(step := state.get("best_global_step")) is int else None
+
+
 def trainer_metrics(state: dict[str, Any]) -> dict[str, float]:
     """The last value of each loss and score that a Trainer has logged."""
     history = state.get("log_history")

@@ -2,16 +2,18 @@
 
 import errno
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from safeckpt.errors import CorruptCheckpointError, Problem
+from safeckpt.errors import CorruptCheckpointError, Problem, raise_if_out_of_resources
 from safeckpt.layouts.base import Depth, Purpose, Scope
 from safeckpt.layouts.check import check
 from safeckpt.layouts.detect import detect
 from safeckpt.layouts.files.checks import unchecked
+from safeckpt.layouts.other_tools import OTHER_TOOL
 from safeckpt.layouts.torch_save.secrets import holds_secret
 from safeckpt.layouts.trainer import ARGUMENTS
-from safeckpt.runs.discovery import runs_in
+from safeckpt.runs.discovery import refuse_unordered, runs_in, without_emptied
+from safeckpt.runs.listing import room_of
 from safeckpt.runs.selection import select
 from safeckpt.storage import fs
 
@@ -39,14 +41,21 @@ class RunReport:
     """Newest first, and then those that have no number."""
     warnings: list[Problem]
     counts_steps: bool
+    is_lone: bool = False
+    """Whether the folder is itself the one checkpoint."""
+    quarantined: dict[str, int] = field(default_factory=dict)
 
     @property
     def resume(self) -> CheckpointReport | None:
-        """Names that have no number say nothing of their order, so only a lone one serves."""
-        found = self.checkpoints
-        ordered = [(n, each.path) for n, each in enumerate(found) if each.number is not None or len(found) == 1]
-        chosen = select("", ordered.copy, lambda n, _: next(iter(found[n].problems), None)).chosen
-        return found[chosen[0]] if chosen else None
+        """Names with no number say nothing of their order. A resume does not go past a file that it cannot read."""
+        found = {each.path: each for each in self.checkpoints if each.number is not None or self.is_lone}
+        ordered = [(each.number or 0, path) for path, each in found.items()]
+
+        def probe(_: int, path: str) -> Problem | None:
+            return next((problem for problem in found[path].problems if problem.code != "unreadable"), None)
+
+        chosen = select("", ordered.copy, probe).chosen
+        return found[chosen[1]] if chosen and not found[chosen[1]].problems else None
 
     @property
     def lost(self) -> list[CheckpointReport]:
@@ -65,8 +74,10 @@ def check_run(root: str, *, thorough: bool) -> RunReport:
     names, (run, *rivals) = sorted(fs.listdir(root)), runs_in(root)
     numbered = [] if rivals else run.checkpoints()
     if not numbered and detect(root).is_training:
-        return RunReport([_report(root, None, thorough)], [], counts_steps=False)
-    reports = [_report(path, step, thorough) for step, path in numbered]
+        return RunReport([_report(root, None, thorough)], [], counts_steps=False, is_lone=True)
+    reports = [_report(path, step, thorough) for step, path in without_emptied(numbered)]
+    foreign = [problem for each in reports for problem in each.problems[:1] if problem.code == OTHER_TOOL]
+    reports = [each for each in reports if each.path not in {problem.path for problem in foreign}]
     for step, path in run.unfinished().items():
         problem = Problem("unfinished", path, "this save was cut off, or is still under way.")
         reports.append(CheckpointReport(path, step, [problem], []))
@@ -75,9 +86,11 @@ def check_run(root: str, *, thorough: bool) -> RunReport:
     others = [fs.join(root, name) for name in names if not name.startswith(".")]
     reports += [_report(path, None, thorough) for path in others if path not in checked and detect(path).is_training]
     if not reports:
+        refuse_unordered(root)
         raise FileNotFoundError(errno.ENOENT, "There is no training checkpoint here. For other files, use verify", root)
     # A live run may have removed some meanwhile.
-    return RunReport([each for each in reports if fs.exists(each.path)], list(_leaks(root)), run.counts_steps)
+    left = [each for each in reports if fs.exists(each.path)]
+    return RunReport(left, [*foreign, *_leaks(root)], run.counts_steps, quarantined=room_of(run.quarantined()))
 
 
 def _report(path: str, step: int | None, thorough: bool) -> CheckpointReport:
@@ -85,6 +98,7 @@ def _report(path: str, step: int | None, thorough: bool) -> CheckpointReport:
     try:
         found = [*check(detect(path), scope), *_leaks(path)]
     except OSError as error:  # the other checkpoints may still be read
+        raise_if_out_of_resources(error, path)
         found = [Problem("unreadable", error.filename or path, f"{error.strerror}.")]
     return CheckpointReport(path, step, [p for p in found if not p.is_warning], [p for p in found if p.is_warning])
 

@@ -1,10 +1,15 @@
 """One checkpoint under a name of the user's choosing."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 
+from safeckpt.errors import CheckpointError
 from safeckpt.runs.base import SaveDir
+from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
-from safeckpt.storage.common.names import WORK_DIR, work_dir_beside
+from safeckpt.storage.common.names import RUN_LOCK, WORK_DIR, work_dir_beside
+from safeckpt.storage.lock import is_abandoned
 
 
 class NamedDir(SaveDir):
@@ -24,3 +29,22 @@ class NamedDir(SaveDir):
 
     def paths(self) -> list[str]:
         return [self.root]
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        if fs.is_local(self.root):
+            self._recover_neighbours()
+        with super().locked():
+            yield
+
+    def _recover_neighbours(self) -> None:
+        """The name that a killed save had, such as `step_500`, may never be saved to again."""
+        parent, start = fs.parent(self.root), work_dir_beside("")
+        for name in fs.names_in(parent) if os.access(parent, os.R_OK) else ():
+            try:
+                is_work_dir = name.startswith(start) and fs.is_folder(fs.join(parent, name))
+                if is_work_dir and is_abandoned(fs.join(parent, name, RUN_LOCK)):
+                    with SaveDir.locked(NamedDir(fs.join(parent, name.removeprefix(start)), work_beside=True)):
+                        pass
+            except (OSError, CheckpointError) as error:  # it is another user's, or in use again
+                logger.info("Could not remove what a killed save left in %s: %s", fs.join(parent, name), error)

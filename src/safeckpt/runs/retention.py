@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +27,7 @@ class Retention:
     keep_best: int | None = None
     metric: str | None = None
     mode: str = "min"
-    pinned: int | None = None
+    best: int | None = None
     """A step that a framework calls its best. It is kept, as one of the `keep_last`."""
 
     def __post_init__(self) -> None:
@@ -43,18 +43,21 @@ class Retention:
     def keeps_all(self) -> bool:
         return self.keep_last is None and self.keep_every is None and self.keep_best is None
 
-    def kept(self, checkpoints: Collection[Manifest]) -> set[int]:
-        """The steps to keep. The newest is always among them, and so is the newest with finite parameters."""
+    def kept(self, checkpoints: Collection[Manifest], pinned: Container[int] = ()) -> set[int]:
+        """The steps to keep: always the newest, the newest that a resume takes, and the last healthy one."""
         steps = sorted(checkpoint.step for checkpoint in checkpoints)
         if self.keeps_all:
             return set(steps)
         finite = [checkpoint for checkpoint in checkpoints if not checkpoint.non_finite]
-        ranked_by_age = sorted(steps, key=lambda step: step == self.pinned)
         kept = {
             *steps[-1:],
-            *ranked_by_age[-(self.keep_last or 1) :],
             *sorted(checkpoint.step for checkpoint in finite)[-1:],
+            *sorted(checkpoint.step for checkpoint in finite if checkpoint.is_healthy)[-1:],
+            *(step for step in steps if step in pinned or step == self.best),
         }
+        if self.keep_last is not None:
+            counted = (step for step in steps if step not in pinned)
+            kept.update(sorted(counted, key=lambda step: step == self.best)[-self.keep_last :])
         if self.keep_every is not None:
             kept.update(step for step in steps if step % self.keep_every == 0)
         if self.metric is not None:

@@ -1,19 +1,31 @@
 """A run's folder: listing and pruning the numbered checkpoints in it."""
 
+import dataclasses
 import re
+from collections.abc import Container, Mapping
+from typing import NamedTuple
 
-from safeckpt.commit.folders import hidden_in, holds_only_user_files
+from safeckpt.commit.folders import hidden_in, holds_only_user_files, is_pinned
 from safeckpt.commit.in_place import is_leftover
 from safeckpt.errors import CheckpointError
 from safeckpt.format.manifest import Manifest
 from safeckpt.layouts.base import Depth, Purpose, Scope
 from safeckpt.layouts.check import check
 from safeckpt.layouts.detect import detect
+from safeckpt.layouts.other_tools import other_tool_in
 from safeckpt.runs.base import SaveDir
 from safeckpt.runs.retention import Retention
 from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
-from safeckpt.storage.common.names import WORK_DIR
+from safeckpt.storage.common.names import QUARANTINE, WORK_DIR
+
+_Metrics = Mapping[str, dict[str, float]]
+
+
+class _Judged(NamedTuple):
+    manifest: Manifest
+    is_whole: bool
+    is_pinned: bool
 
 
 class RunDir(SaveDir):
@@ -27,8 +39,12 @@ class RunDir(SaveDir):
         self.root = root
         self.prefix = prefix
         self.work_dir = root if framework_folder is None else fs.join(framework_folder, WORK_DIR)
-        self._of_framework = framework_folder is not None
-        self._kept_for_good: dict[int, Manifest] = {}
+        self.is_frameworks = framework_folder is not None
+        self._kept_for_good: dict[int, _Judged] = {}
+
+    def like_this(self, root: str) -> "RunDir":
+        """One in another place, with the same names and rules."""
+        return RunDir(root, self.prefix, framework_folder=root if self.is_frameworks else None)
 
     @property
     def counts_steps(self) -> bool:
@@ -53,24 +69,43 @@ class RunDir(SaveDir):
         return [each for each, is_one in zip(found, are_leftovers, strict=True) if is_one == leftovers]
 
     def checkpoints(self, above: int = -1) -> list[tuple[int, str]]:
-        """The step and the folder of each, valid or not, newest first."""
         found = self._folders(leftovers=False, above=above)
-        swapped = {step: path for stage, step, path in hidden_in(self.root) if stage == "replaced" and step > above}
+        swapped = {step: path for step, path in self._swapped() if step > above}
         found += [(step, path) for step, path in swapped.items() if (step, self.path(step)) not in found]
         return sorted(found, key=lambda each: -each[0])
 
+    def _swapped(self) -> list[tuple[int, str]]:
+        """Those that have a hidden name while a new save of their step takes theirs."""
+        return [
+            (step, path) for stage, step, path in hidden_in(self.root) if stage == "replaced" and not is_leftover(path)
+        ]
+
+    def has_checkpoints(self) -> bool:
+        return not all(is_leftover(path) for _, path in self._numbered()) or bool(self._swapped())
+
+    def _work_dirs(self) -> list[str]:
+        """Those of any writer."""
+        beside = [fs.join(fs.parent(fs.real(self.root)), WORK_DIR)] * (self.prefix == "checkpoint_")
+        return [self.root, fs.join(self.root, WORK_DIR), *beside]
+
+    def quarantined(self) -> list[str]:
+        folders = (fs.join(folder, QUARANTINE) for folder in self._work_dirs())
+        return [fs.join(folder, name) for folder in folders for name in sorted(fs.names_in(folder))]
+
     def unfinished(self) -> dict[int, str]:
         """The saves that are under way, or that a kill has cut off."""
-        work_dirs = [self.root, fs.join(self.root, WORK_DIR)]
-        work_dirs += [fs.join(fs.parent(self.root), WORK_DIR)] * (self.prefix == "checkpoint_")
-        hidden = (each for folder in filter(fs.is_folder, work_dirs) for each in hidden_in(folder))
+        hidden = (each for folder in self._work_dirs() for each in hidden_in(folder))
         marked = {step: path for step, path in self._folders(leftovers=True) if fs.exists(path)}
         return marked | {step: path for stage, step, path in hidden if stage == "new"}
 
     def quarantine_later(self, step: int, rollback_step: int | None) -> None:
         self._kept_for_good.pop(step, None)
         found = self.checkpoints(above=step if rollback_step is None else rollback_step)
-        later = [(other, path) for other, path in found if not (other == step and holds_only_user_files(path))]
+        later = [
+            (other, path)
+            for other, path in found
+            if not (holds_only_user_files(path) and (other == step or other_tool_in(path, fs.names_in(path))))
+        ]
         if later and (rollback_step is None or step < rollback_step):
             raise CheckpointError(
                 f"Cannot save step {step}: {later[0][1]} has a higher step. Call resume() before training, or "
@@ -81,34 +116,51 @@ class RunDir(SaveDir):
             logger.warning("The run went on from step %d, so %s was quarantined in %s.", rollback_step, path, place)
 
     def prune(self, retention: Retention) -> None:
-        if retention.keeps_all:
-            return
-        found = {step: path for step, path in self._numbered() if path == self.path(step)}
-        steps = {path: step for step, path in found.items() if step not in self._kept_for_good}
-        judged = list(filter(None, fs.for_each(lambda path: self._judge(path, steps[path]), list(steps))))
-        judged += [(manifest, True) for step, manifest in self._kept_for_good.items() if step in found]
-        ours, whole = [manifest for manifest, _ in judged], [manifest for manifest, is_whole in judged if is_whole]
-        if self.committer.writes_in_place and retention.keep_every:  # or each save would ask the store about them all
-            self._kept_for_good = {each.step: each for each in whole if not each.step % retention.keep_every}
-        # One that has lost a file must not stand in for a whole one.
-        kept = retention.kept(ours) | retention.kept(whole)
-        doomed = [manifest for manifest in ours if manifest.step not in kept]
+        doomed = self.not_kept_by(retention)
         for manifest in doomed:
             logger.info("Removing %s.", self.path(manifest.step))
-        self.committer.remove(doomed, keep_user_files=not self._of_framework)
+        self.committer.remove(doomed, keep_user_files=not self.is_frameworks)
 
-    def _judge(self, path: str, step: int) -> tuple[Manifest, bool] | None:
-        """What retention is to know of it, and whether it is whole. None for what retention must leave alone."""
+    def not_kept_by(
+        self, retention: Retention, damaged: Container[str] = (), metrics: _Metrics | None = None
+    ) -> list[Manifest]:
+        """Oldest first. `damaged` are the folders that a look at every byte has found to be.
+
+        `metrics`, by folder, take the place of the manifests'.
+        """
+        if retention.keeps_all:
+            return []
+        found = {path: step for step, path in self._numbered() if path == self.path(step)}
+        # Or each save would ask a store about all that are kept for good. A pin on a recent one frees a place.
+        known = self._kept_for_good.keys() - set(list(found.values())[: (retention.keep_last or 0) + 1])
+        asked = [path for path, step in found.items() if step not in known]
+        judged = list(filter(None, fs.for_each(lambda path: self._judge(path, found[path]), asked)))
+        judged += [self._kept_for_good[step] for step in known.intersection(found.values())]
+        for n, each in enumerate(judged if metrics else ()):
+            scores = (metrics or {}).get(self.path(each.manifest.step), {})
+            judged[n] = each._replace(manifest=dataclasses.replace(each.manifest, metrics=scores))
+        whole = [each for each in judged if each.is_whole and self.path(each.manifest.step) not in damaged]
+        if not fs.is_local(self.root) and retention.keep_every:
+            self._kept_for_good = {e.manifest.step: e for e in whole if not e.manifest.step % retention.keep_every}
+        pinned = {each.manifest.step for each in judged if each.is_pinned}
+        # One that has lost a file must not stand in for a whole one.
+        kept = set().union(*(retention.kept([each.manifest for each in some], pinned) for some in (judged, whole)))
+        return sorted((each.manifest for each in judged if each.manifest.step not in kept), key=lambda m: m.step)
+
+    def _judge(self, path: str, step: int) -> _Judged | None:
+        """None for what retention must leave alone."""
         try:
             if fs.is_link(path):
                 return None
             layout = detect(path)
             if (manifest := layout.manifest) is None:
-                is_frameworks = self._of_framework and layout.is_finished
-                return (Manifest(step, 0, "", {}, [], {}, {}), True) if is_frameworks else None
+                if not (self.is_frameworks and layout.is_finished):
+                    return None
+                manifest = Manifest(step, 0, "", {}, [], {}, {})
+                return _Judged(manifest, True, is_pinned(path))
             is_whole = next(check(layout, Scope(Depth.SIZES, Purpose.LOAD)), None) is None
-            return (manifest, is_whole) if manifest.step == step else None
-        except CheckpointError:  # its manifest is damaged, or of a newer version
+            return _Judged(manifest, is_whole, is_pinned(path)) if manifest.step == step else None
+        except (CheckpointError, FileNotFoundError):  # its manifest is damaged or of a newer version, or it has gone
             return None
         except PermissionError as error:  # as when a bucket's rule has archived it
             logger.info("%s is kept, since it cannot be read: %s", path, error)

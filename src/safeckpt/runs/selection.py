@@ -8,6 +8,7 @@ from safeckpt.errors import CheckpointError, CorruptCheckpointError, Problem
 from safeckpt.format.manifest import MANIFEST
 from safeckpt.layouts.base import ALL, Depth, Purpose, Scope
 from safeckpt.layouts.check import first_problem
+from safeckpt.layouts.other_tools import OTHER_TOOL
 from safeckpt.runtime.log import logger
 from safeckpt.runtime.progress import shown
 from safeckpt.storage import fs
@@ -24,13 +25,15 @@ class Selection:
     chosen: tuple[int, str] | None
     """Its step and its path."""
     skipped: dict[tuple[int, str], Problem]
+    of_other_tools: list[Problem]
+    """Newer ones that may well be whole. They are not ours to quarantine."""
 
     def or_raise(self, *notes: str, by_hand: str = "its path") -> tuple[int, str] | None:
         """None only if there is no checkpoint at all: a run must not start from scratch beside damaged ones."""
         if self.chosen is not None or not self.skipped:
             return self.chosen
         any_nan = any(problem.code == "nan-weights" for problem in self.skipped.values())
-        pick = f", or take one with NaN parameters by {by_hand}" * any_nan
+        pick = f", or take one with NaN values by {by_hand}" * any_nan
         lines = [
             f"none of its {len(self.skipped)} checkpoints is usable.",
             *[problem.message for problem in self.skipped.values()][:_MOST_LISTED],
@@ -40,6 +43,8 @@ class Selection:
         raise CorruptCheckpointError("\n  ".join(lines), path=self.root)
 
     def report_skipped(self, quarantine: Callable[[int, str], str] | None = None) -> None:
+        for problem in self.of_other_tools if self.chosen is not None else ():
+            logger.warning("%s It is passed over for an older checkpoint. %s", problem.message, problem.advice)
         if self.chosen is not None and self.skipped:
             reasons = " ".join(
                 problem.message + (f" It was quarantined in {quarantine(*each)}." if quarantine else "")
@@ -55,14 +60,18 @@ def select(
     """The first of the `candidates`, newest first, in which `probe` finds no problem."""
     for _ in range(_ATTEMPTS):
         skipped: dict[tuple[int, str], Problem] = {}
+        others: list[Problem] = []
         for step, path in candidates():
             if (problem := probe(step, path)) is None:
-                return Selection(root, (step, path), skipped)
+                return Selection(root, (step, path), skipped, others)
             if problem.code == _REPLACED:
                 break
-            skipped[step, path] = problem
+            if problem.code == OTHER_TOOL:
+                others.append(problem)
+            else:
+                skipped[step, path] = problem
         else:
-            return Selection(root, None, skipped)
+            return Selection(root, None, skipped, others)
     raise CheckpointError("its checkpoints are removed faster than they can be read. Keep more.", path=root)
 
 

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from safeckpt.runtime.workers import Workers
-from safeckpt.storage.common.interface import Info, Source, Storage
+from safeckpt.storage.common.interface import Fence, Info, Source, Storage, unfenced
 from safeckpt.storage.common.retrying import retrying
 from safeckpt.storage.local.storage import LocalStorage
 from safeckpt.storage.remote.secrets import parts_of
@@ -38,6 +38,7 @@ def _on_its_storage(method: Callable[Concatenate[Storage[Any], str, P], T]) -> C
 join = _on_its_storage(Storage[Any].join)
 parent = _on_its_storage(Storage[Any].parent)
 absolute = _on_its_storage(Storage[Any].absolute)
+modified_at = _on_its_storage(Storage[Any].modified_at)
 is_link = _on_its_storage(Storage[Any].is_link)
 names_in = _on_its_storage(Storage[Any].names_in)
 open_file = _on_its_storage(Storage[Any].open_file)
@@ -45,6 +46,8 @@ atomic_file = _on_its_storage(Storage[Any].atomic_file)
 new_file = _on_its_storage(Storage[Any].new_file)
 write_new = _on_its_storage(Storage[Any].write_new)
 remove = _on_its_storage(Storage[Any].remove)
+peek = _on_its_storage(Storage[Any].peek)
+swap = _on_its_storage(Storage[Any].swap)
 make_folder = _on_its_storage(Storage[Any].make_folder)
 sync_folder = _on_its_storage(Storage[Any].sync_folder)
 sync_written = _on_its_storage(Storage[Any].sync_written)
@@ -133,10 +136,12 @@ def chunks_of(source: Source) -> Generator[bytearray, None, None]:
             yield ahead.popleft().result()
 
 
-def copy(source: str, target: str, *, atomically: bool = False) -> None:
+def copy(source: str, target: str, fence: Fence = unfenced, *, atomically: bool = False) -> None:
     """Never through a link. Unless `atomically`, `target` is as for `new_file`, and any file there goes first."""
-    if storage_of(source) is storage_of(target) and storage_of(source).copy(source, target):
-        return
+    if storage_of(source) is storage_of(target):
+        fence()
+        if storage_of(source).copy(source, target):
+            return
 
     def attempt() -> None:
         with open_file(source) as whole, contextlib.ExitStack() as stack:
@@ -144,10 +149,9 @@ def copy(source: str, target: str, *, atomically: bool = False) -> None:
             if atomically:
                 make_folder(parent(target), durable=True)
             elif is_file(target):
-                remove(target)
-            opened = (
-                atomic_file(target, size, durable=True, follow_link=False) if atomically else new_file(target, size)
-            )
+                remove(target, fence)
+            create = partial(atomic_file, durable=True, follow_link=False) if atomically else new_file
+            opened = create(target, size, fence)
             sink = stack.enter_context(opened)
             for chunk in stack.enter_context(contextlib.closing(chunks_of(whole))):
                 sink.write(memoryview(chunk), offset)
@@ -156,8 +160,8 @@ def copy(source: str, target: str, *, atomically: bool = False) -> None:
     retrying(attempt)
 
 
-def remove_files(folder: str, names: Iterable[str]) -> None:
+def remove_files(folder: str, names: Iterable[str], fence: Fence = unfenced, *, may_return: bool = False) -> None:
     """And the empty folders there, `folder` too."""
     files = list(names)
-    for_each(remove, [join(folder, name) for name in files])
+    for_each(lambda path: remove(path, fence, may_return=may_return), [join(folder, name) for name in files])
     storage_of(folder).remove_empty_folders(folder, files)

@@ -1,189 +1,174 @@
-"""One writer at a time in a folder: by `flock` where the file system has it, and by a lease where it is a store."""
+"""One writer at a time in a folder.
+
+A lock is a small file that names its holder, who writes it again every few seconds. So others can tell a live holder
+from a dead one in a store, and on a mount whose `flock` does not reach other hosts. Where `flock` works, it answers
+sooner, and also protects a holder that has stalled.
+"""
 
 import contextlib
+import errno
 import io
-import json
 import os
-import secrets
-import socket
 import threading
 import time
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable, Iterator
 
-from safeckpt.errors import CheckpointError
+from safeckpt.errors import CheckpointError, CorruptCheckpointError, LockLostError
 from safeckpt.runtime.forks import not_inherited
 from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.common import syscalls
+from safeckpt.storage.common.interface import LOCK_BYTES, Fence, Seen
+from safeckpt.storage.local.files import is_bucket_mount
+from safeckpt.storage.lock_holder import (
+    has_ended,
+    held_here,
+    holder_in,
+    new_holder,
+    process_in,
+    record_of,
+    this_process,
+)
 
 BEAT_SECONDS = 10.0
-# A lease that has not changed while we watched for this long is a dead holder's. No two clocks are compared for that.
+# A lock that has not changed while we watched for this long is a dead holder's. No two clocks are compared for that.
 EXPIRY_SECONDS = 45.0
-# Further apart than this, no two hosts' clocks are.
-_SURELY_OVER_SECONDS = 900.0
 # A run that was just killed keeps its flock until the kernel has taken back its memory.
 _PATIENCE_SECONDS = 3.0
 _POLL_SECONDS = 0.02
 
-_leases_held: set[str] = set()
+
+class _NoFlockError(Exception):
+    pass
 
 
-def acquire(path: str, *, as_lease: bool, wait: bool) -> "Lock":
-    """Unless it is to `wait`, this raises once another holder is seen to be alive."""
-    return (_Lease if as_lease else _FileLock)(path, wait)
+def acquire(
+    path: str, *, wait: bool, as_lease: bool = False, used_since: Callable[[int], bool] | None = None
+) -> "Lock":
+    """Unless it is to `wait`, this raises once another holder is seen to be alive.
+
+    With `used_since`, a lock file that someone has removed from a disk is made anew, unless that says that another
+    writer has been there since a time, in the file system's nanoseconds.
+    """
+    # A mount of a bucket shows no file that is still open.
+    if not as_lease and fs.is_local(path) and not is_bucket_mount(fs.parent(path)):
+        with contextlib.suppress(_NoFlockError):
+            return _FileLock(path, wait, used_since)
+    return _Lease(path, wait)
 
 
 def holder_of(path: str) -> str:
     """What the writer that last took the lock says of itself. Empty if there is none."""
-    return _holder_in(_read(path))
+    return holder_in(fs.peek(path))
+
+
+def is_abandoned(path: str) -> bool:
+    """Whether a holder has died with the lock, as far as that shows at once."""
+    return (seen := fs.peek(path)) is not None and has_ended(Seen(seen.content, _identity(os.stat(path))))
+
+
+def check_held_by(path: str, holder: str) -> None:
+    """The fence of a rank that writes under another rank's lock."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while (found := holder_of(path)) != holder:
+        if found or time.monotonic() > deadline:  # a renewal is not atomic everywhere
+            raise _lost(path)
+        time.sleep(10 * _POLL_SECONDS)
+
+
+@contextlib.contextmanager
+def blaming_a_lost_lock(fence: Fence) -> Iterator[None]:
+    """A successor removes what a stalled writer had begun, whose writes then fail in ways that hide the cause."""
+    try:
+        yield
+    except (OSError, CorruptCheckpointError):
+        with contextlib.suppress(OSError):  # the first failure is the one to report
+            fence()
+        raise
+
+
+def _lost(path: str) -> LockLostError:
+    other = process_in(fs.peek(path)) or "it has since ended, or the folder or its lock file was deleted"
+    return LockLostError(f"another run has taken it over ({other}). Start again, and resume.", path=fs.parent(path))
 
 
 class Lock(ABC):
-    is_exclusive = True
-    """False where the file system has no locks, so that other writers are neither waited for nor noticed."""
-
     def __init__(self, path: str, wait: bool) -> None:
-        self._path, self._wait, self._pid = path, wait, os.getpid()
-        self.holder = f"{_this_process()}\n{secrets.token_hex(8)}"
+        self.path, self.holder = path, new_holder()
+        self._wait, self._pid, self._is_lost = wait, os.getpid(), False
+        self._closed, self._renewing = threading.Event(), threading.RLock()
+        held_here.add(self.holder)
+        try:
+            self._take()
+        except BaseException:
+            held_here.discard(self.holder)
+            raise
+        self._renewed = time.monotonic()
+        self._beating = threading.Thread(target=self._beat, name="safeckpt-lock", daemon=True)
+        with contextlib.suppress(RuntimeError):  # at exit, when it is not needed for long
+            self._beating.start()
+
+    @abstractmethod
+    def _try_to_take(self, dead: Seen | None) -> Seen | None:
+        """Take the lock if it is free, or is still as `dead`. Otherwise, return what is in the way."""
+
+    @abstractmethod
+    def _is_held(self, *, renew: bool) -> bool: ...
+
+    @abstractmethod
+    def _release(self) -> None: ...
+
+    def _take(self) -> None:
+        watched, dead, since, mentioned = None, None, time.monotonic(), False
+        while (seen := self._try_to_take(dead)) is not None:
+            if has_ended(seen, is_unlocked=isinstance(self, _FileLock)):
+                dead = seen
+                continue
+            if holder_in(seen) in held_here or (watched and seen != watched and holder_in(seen) == holder_in(watched)):
+                self._on_busy(process_in(seen))
+            if seen != watched:
+                watched, since = seen, time.monotonic()
+            if (waited := time.monotonic() - since) > EXPIRY_SECONDS:
+                dead = seen
+                continue
+            if waited > 1 and not mentioned:
+                mentioned = True
+                logger.warning("%s: waiting up to %d seconds to see if its holder is alive.", self.path, EXPIRY_SECONDS)
+            time.sleep(min(0.05 + waited / 10, BEAT_SECONDS / 10))
 
     def _on_busy(self, other: str) -> None:
         if self._wait:
             return
-        if other == _this_process():
+        if other == this_process():
             reason = "another run in this process is using it. Close that first, or use `with`."
         else:
             reason = (
                 f"another run is using it ({other or 'just starting'}), and two would delete each other's checkpoints. "
                 "Stop that run, or choose another folder. The ranks of one job must call init_process_group first."
             )
-        raise CheckpointError(reason, path=fs.parent(self._path))
+        raise CheckpointError(reason, path=fs.parent(self.path))
 
     def check(self) -> None:
-        """Before anything is published or deleted. A holder that was frozen for long may have been taken for dead."""
-        if not self._is_held():
-            other = holder_of(self._path).partition("\n")[0] or "it has since ended, or the lock file was deleted"
-            reason = f"another run has taken it over ({other}). Start again, and resume."
-            raise CheckpointError(reason, path=fs.parent(self._path))
+        """The fence. A holder that has stalled may have been taken for dead, or be about to be."""
+        if not self._confirm(renew=time.monotonic() - self._renewed > 2 * BEAT_SECONDS):
+            raise _lost(self.path)
 
-    def _is_held(self) -> bool:
-        return holder_of(self._path) == self.holder
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-
-class _FileLock(Lock):
-    """The lock is on a file, since a lock on the folder itself would not reach other hosts over NFS."""
-
-    def __init__(self, path: str, wait: bool) -> None:
-        super().__init__(path, wait)
-        self._file: io.FileIO | None = None
-        if wait:  # nobody is told who it is, and on a full disk the holder must first get to free some room
-            self.holder = ""
-        self.is_exclusive, started = False, time.monotonic()
-        while not self._try_to_take():
-            other = holder_of(self._path).partition("\n")[0]
-            if time.monotonic() - started > _PATIENCE_SECONDS / (10 if other == _this_process() else 1):
-                self._on_busy(other)
-            time.sleep(_POLL_SECONDS)
-
-    def _try_to_take(self) -> bool:
-        # A mount of a bucket opens no file for writing a second time, and may only refuse when that is closed.
-        with syscalls.unless_refused(), contextlib.ExitStack() as unless_taken:
-            file = unless_taken.enter_context(not_inherited(io.FileIO(self._path, "a"), by_any_child=True))
-            if (is_locked := syscalls.lock_by_name(file.fileno(), self._path)) is False:
-                return False
-            file.truncate(0)
-            if self.holder:
-                file.write(self.holder.encode())
-            os.close(os.dup(file.fileno()))  # network file systems send a file on when it is closed
-            if is_locked:
-                self.is_exclusive, self._file = True, file
-                unless_taken.pop_all()
-        return True
-
-    def _is_held(self) -> bool:
-        if (file := self._file) is None:
-            return True
-        # Clusters purge scratch files that have not changed for weeks.
-        if not fs.exists(self._path) and self._try_to_take() and self._file not in (None, file):
-            file.close()
-            return True
-        return syscalls.lock_by_name(file.fileno(), self._path) is not False and super()._is_held()
-
-    def close(self) -> None:
-        if self._pid != os.getpid():
-            return
-        if (file := self._file) is None:  # another writer may have it open, or have removed it
-            with contextlib.suppress(FileNotFoundError, PermissionError):
-                os.unlink(self._path)
-            return
-        with file:
-            if syscalls.lock_by_name(file.fileno(), self._path) and holder_of(self._path) == self.holder:
-                try:
-                    os.unlink(self._path)
-                except PermissionError:  # a mount of a bucket removes no file that is open
-                    file.close()
-                    os.unlink(self._path)
-
-
-class _Lease(Lock):
-    """A small file that its holder writes again and again."""
-
-    def __init__(self, path: str, wait: bool) -> None:
-        super().__init__(path, wait)
-        self._closed, self._renewing = threading.Event(), threading.Lock()
-        _leases_held.add(self.holder)
-        try:
-            self._take()
-        except BaseException:
-            _leases_held.discard(self.holder)
-            raise
-        self._beating = threading.Thread(target=self._beat, name="safeckpt-lease", daemon=True)
-        with contextlib.suppress(RuntimeError):  # at exit, when it is not needed for long
-            self._beating.start()
-
-    def _write(self, *, overwrite: bool) -> None:
-        facts = json.dumps({"time": time.time(), "space": _process_space(), "pid": self._pid})
-        fs.storage_of(self._path).put(self._path, f"{self.holder}\n{facts}\n".encode(), overwrite=overwrite)
-
-    def _take(self) -> None:
-        seen, since, mentioned = None, time.monotonic(), False
-        while True:
-            self._write(overwrite=False)
-            if (holder := _holder_in(content := _read(self._path))) == self.holder:
-                return
-            if content is None:
-                continue
-            if holder in _leases_held or (seen and content != seen and holder == _holder_in(seen)):
-                self._on_busy(holder.partition("\n")[0])
-            if content != seen:
-                seen, since = content, time.monotonic()
-            waited = time.monotonic() - since
-            if (waited > EXPIRY_SECONDS or _has_expired(content)) and _read(self._path) == content:
-                fs.remove(self._path)
-                continue
-            if waited > 1 and not mentioned:
-                mentioned = True
-                logger.warning(
-                    "%s: waiting up to %d seconds to see if its holder is alive.", self._path, EXPIRY_SECONDS
-                )
-            time.sleep(min(0.05 + waited / 10, BEAT_SECONDS / 10))
+    def _confirm(self, *, renew: bool) -> bool:
+        """A lock that was lost once stays lost."""
+        started = time.monotonic()
+        if self._is_lost or not self._is_held(renew=renew):
+            self._is_lost = True
+        elif renew:
+            self._renewed = started
+        return not self._is_lost
 
     def _beat(self) -> None:
-        while not self._closed.wait(BEAT_SECONDS):
+        while not self._closed.wait(BEAT_SECONDS) and not self._is_lost:
             try:
-                with self._renewing:
-                    if holder_of(self._path) != self.holder:
-                        return
-                    self._write(overwrite=True)
-            except OSError as error:  # `check` comes before anything that it could harm
+                self._confirm(renew=True)
+            except (OSError, CheckpointError) as error:  # `check` comes before anything that it could harm
                 logger.warning("Could not renew the lock: %s", error)
-
-    def _is_held(self) -> bool:
-        with self._renewing:
-            return super()._is_held()
 
     def close(self) -> None:
         if self._pid != os.getpid() or self._closed.is_set():
@@ -191,48 +176,124 @@ class _Lease(Lock):
         self._closed.set()
         if self._beating.is_alive() and self._beating is not threading.current_thread():
             self._beating.join()
-        _leases_held.discard(self.holder)
+        self._is_lost = True
         try:
-            if holder_of(self._path) == self.holder:
-                fs.remove(self._path)
+            self._release()
+        finally:
+            held_here.discard(self.holder)
+
+
+def _identity(status: os.stat_result) -> str:
+    return f"{status.st_dev} {status.st_ino}"
+
+
+class _FileLock(Lock):
+    """It stays open, and a successor makes a new file, so no late renewal can overwrite the successor's.
+
+    The lock is on a file, since one on the folder itself would not reach other hosts over NFS.
+    """
+
+    def __init__(self, path: str, wait: bool, used_since: Callable[[int], bool] | None) -> None:
+        self._used_since, self._folder = used_since, os.stat(fs.parent(path))
+        super().__init__(path, wait)
+
+    def _try_to_take(self, dead: Seen | None) -> Seen | None:
+        started = time.monotonic()
+        while True:
+            with contextlib.ExitStack() as unless_taken:
+                file = unless_taken.enter_context(self._open())
+                if is_locked := syscalls.lock_by_name(file.fileno(), self.path):
+                    if not (seen := _read(file)).content:
+                        self._write(file)
+                        self._file, self._last_held = file, os.fstat(file.fileno()).st_mtime_ns
+                        unless_taken.pop_all()
+                        return None
+                    if seen != dead:
+                        return seen
+                    os.unlink(self.path)
+                    continue
+            if is_locked is None:
+                if not os.path.getsize(self.path):
+                    os.unlink(self.path)
+                raise _NoFlockError
+            other = process_in(fs.peek(self.path))
+            if time.monotonic() - started > _PATIENCE_SECONDS / (10 if other == this_process() else 1):
+                self._on_busy(other)
+            time.sleep(_POLL_SECONDS)
+
+    def _open(self) -> io.FileIO:
+        file = io.FileIO(self.path, "r+", opener=lambda path, flags: os.open(path, flags | os.O_CREAT, 0o666))
+        return not_inherited(file, by_any_child=True)
+
+    def _write(self, file: io.FileIO) -> None:
+        # On a full disk, the holder must first get to free some room.
+        with syscalls.unless_refused(syscalls.FULL):
+            file.seek(0)
+            file.write(record_of(self.holder, _identity(os.fstat(file.fileno()))))
+            file.truncate()
+            os.close(os.dup(file.fileno()))  # network file systems send a file on when it is closed
+
+    def _is_ours(self) -> bool:
+        try:
+            is_named = syscalls.lock_by_name(self._file.fileno(), self.path) is not False
+        except OSError as error:  # another host has removed the file
+            if error.errno != errno.ESTALE:
+                raise
+            return False
+        return is_named and holder_of(self.path) in (self.holder, "")
+
+    def _is_held(self, *, renew: bool) -> bool:
+        with self._renewing:
+            if not self._is_ours() and not self._take_again():
+                return False
+            if renew or not os.fstat(self._file.fileno()).st_size:
+                self._write(self._file)
+            with syscalls.unless_refused():
+                os.utime(self._file.fileno())
+            self._last_held = os.fstat(self._file.fileno()).st_mtime_ns
+            return True
+
+    def _take_again(self) -> bool:
+        """People tidy folders by hand, and clusters purge them."""
+        folder, old = fs.parent(self.path), self._file
+        is_same_folder = os.path.isdir(folder) and os.path.samestat(os.stat(folder), self._folder)
+        if self._used_since is None or not is_same_folder or fs.exists(self.path) or self._used_since(self._last_held):
+            return False
+        if self._try_to_take(None) is not None:
+            return False
+        old.close()
+        return True
+
+    def _release(self) -> None:
+        with self._file:
+            if self._is_ours():
+                os.unlink(self.path)
+
+
+def _read(file: io.FileIO) -> Seen:
+    return Seen(file.read(LOCK_BYTES) or b"", _identity(os.fstat(file.fileno())))
+
+
+class _Lease(Lock):
+    def _try_to_take(self, dead: Seen | None) -> Seen | None:
+        seen = fs.peek(self.path)
+        while seen is None or seen == dead:
+            fs.swap(self.path, seen, record_of(self.holder))
+            seen = fs.peek(self.path)
+        return None if holder_in(seen) == self.holder else seen
+
+    def _is_held(self, *, renew: bool) -> bool:
+        if not renew and holder_of(self.path) == self.holder:
+            return True
+        with self._renewing:  # which is not atomic everywhere
+            if holder_in(seen := fs.peek(self.path)) == self.holder and renew:
+                fs.swap(self.path, seen, record_of(self.holder))
+                seen = fs.peek(self.path)
+            return holder_in(seen) == self.holder
+
+    def _release(self) -> None:
+        try:
+            if holder_in(seen := fs.peek(self.path)) == self.holder:
+                fs.swap(self.path, seen, None)
         except OSError as error:  # it runs out by itself
             logger.warning("Could not give up the lock: %s", error)
-
-
-def _read(path: str) -> bytes | None:
-    try:
-        return fs.read(path, 1000)
-    except FileNotFoundError:
-        return None
-
-
-def _holder_in(content: bytes | None) -> str:
-    return "\n".join((content or b"").decode(errors="replace").split("\n")[:2])
-
-
-def _this_process() -> str:
-    return f"process {os.getpid()} on {socket.gethostname()}"
-
-
-def _process_space() -> str:
-    """The same only for processes that can see each other."""
-    try:
-        with open("/proc/sys/kernel/random/boot_id", encoding="ascii") as boot:
-            return f"{boot.read().strip()} {os.readlink('/proc/self/ns/pid')}"
-    except OSError:
-        return ""
-
-
-def _has_expired(content: bytes) -> bool:
-    """As far as it shows without waiting."""
-    try:
-        facts: Any = json.loads(content.split(b"\n")[2])
-        if time.time() - facts["time"] > _SURELY_OVER_SECONDS:
-            return True
-        if facts["space"] and facts["space"] == _process_space():
-            if facts["pid"] == os.getpid():
-                return _holder_in(content) not in _leases_held
-            return not os.path.exists(f"/proc/{facts['pid']}")
-    except (ValueError, LookupError, TypeError):  # cut short, or a lock of another kind
-        pass
-    return False

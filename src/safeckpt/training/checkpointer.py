@@ -7,19 +7,23 @@ from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
+from safeckpt.commit.folders import holds_only_user_files
 from safeckpt.core.parallel import zero
 from safeckpt.core.parallel.modules import engines_in
 from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.devices import rank_and_count
 from safeckpt.dataloader.worker_signals import STOP_SIGNALS
 from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT
+from safeckpt.runs.discovery import warn_of_strays
 from safeckpt.runs.retention import Retention, whole_number
 from safeckpt.runs.run_dir import RunDir
 from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.locations import PathOrFile, StorageOptions, folder_path
 from safeckpt.training import frozen_base
+from safeckpt.training.committed import OnCommit
 from safeckpt.training.dry_run import DryRun, refuse_layouts
+from safeckpt.training.mirror import Mirror, mirror_at
 from safeckpt.training.request import MODEL, SaveRequest, check_state, refuse_stand_ins
 from safeckpt.training.run import Run, RunOptions
 from safeckpt.training.schedule import Schedule
@@ -46,7 +50,12 @@ class Checkpointer:
         signals: The signals on which to save and exit.
         timeout: How long a rank waits for the others, in seconds or as a `timedelta`.
         progress: As for `save`.
-        storage_options: As for `save`.
+        storage_options: As for `save`, for `root` and `mirror`.
+        on_commit: Called on rank 0 once a checkpoint is durable, with a record that has its `step`, `path`, `nbytes`,
+            `bytes_written`, `stall_seconds` and `write_seconds`. It is part of the save: it runs in the background
+            if that does, the next save waits for it, and its failure is raised as a save's is.
+        mirror: A URL or a second folder, to which each checkpoint is copied in the background. `resume` fetches
+            from it whatever is newer than `root` has.
     """
 
     def __init__(
@@ -65,6 +74,8 @@ class Checkpointer:
         timeout: float | timedelta = DEFAULT_TIMEOUT,
         progress: bool | None = None,
         storage_options: StorageOptions = None,
+        on_commit: OnCommit | None = None,
+        mirror: PathOrFile | None = None,
     ) -> None:
         check_state(state)
         refuse_stand_ins(state)
@@ -72,7 +83,7 @@ class Checkpointer:
         self._state = state
         self._retention = Retention(keep_last, keep_every, keep_best, metric, mode)
         self._schedule = Schedule(every, keep_every)
-        self._options = RunOptions(background, timeout, progress)
+        self._options = RunOptions(background, timeout, progress, mirror_at(mirror, storage_options), on_commit)
         self._signals = tuple(map(signal.Signals, signals))
         self._run: Run | None = None
         self._saved: int | None = None
@@ -105,7 +116,10 @@ class Checkpointer:
             MismatchError: The checkpoint does not fit the state.
         """
         chosen = None if step is None else whole_number("step", step, 0)
-        self._saved = self._open().resume(self._folder, self._state, chosen)
+        run = self._open()
+        self._saved = found = run.resume(self._folder, self._state, chosen)
+        if found is not None and chosen is None:
+            run.with_mirror(lambda mirror: mirror.catch_up(self._folder, found, self._retention))
         self._resumed, self._seen = True, None
         self._schedule.go_to(self._saved or 0)
         return self._saved or 0
@@ -122,7 +136,12 @@ class Checkpointer:
         self._step("save", whole_number("step", step, 0), metrics)
 
     def wait(self) -> None:
-        """Wait until the last save is committed, and raise its failure if it is not."""
+        """Wait until the last save is committed, and on rank 0 until it is mirrored. Raise its failure if it is not."""
+        self._wait_for_save()
+        if self._options.mirror is not None:
+            self._options.mirror.wait()
+
+    def _wait_for_save(self) -> None:
         if self._run is not None:
             try:
                 self._run.wait()
@@ -135,10 +154,12 @@ class Checkpointer:
         if self._run is None:
             return
         try:
-            self.wait()
+            self._wait_for_save()
             stop = self._watch.received
             if rank_and_count()[1] == self._run.ranks.count:  # unless the user has destroyed the process group
                 stop = next(filter(None, self._run.ranks.exchange("the end of the run", stop)), None)
+                self._run.with_mirror(Mirror.wait)
+            self.wait()
         finally:
             self._release()
         if stop := stop or self._watch.received:
@@ -150,9 +171,10 @@ class Checkpointer:
             with ExitStack() as unless_open:
                 unless_open.callback((run := Run(self._options)).close)
                 run.ranks.run_on_all("the start of the run", lambda: refuse_layouts(self._state))
-                run.note_masks(self._state)
+                run.divergence.note_start(self._state)
                 run.dry_run = DryRun(self._state)
                 run.open(self._folder)
+                run.with_mirror(lambda mirror: mirror.open(self._folder))
                 unless_open.pop_all()
             self._run = run
             self._watch = SignalWatch(self._signals)
@@ -185,6 +207,7 @@ class Checkpointer:
         if due:
             self._save(run, step, metrics, now=bool(stop))
         if stop:
+            run.with_mirror(Mirror.wait)  # a launcher ends all ranks once one has exited
             if run.ranks.rank == 0:
                 logger.warning("Stopping on %s. %s is saved.", signal.Signals(stop).name, self._folder.path(step))
             self._release()
@@ -193,18 +216,24 @@ class Checkpointer:
 
     def _preflight(self, run: Run, call: str) -> None:
         run.preflight(SaveRequest(self._state), call)
-        if not self._resumed and run.ranks.rank == 0 and (found := self._folder.checkpoints()):
+        if self._resumed:
+            return
+        run.with_mirror(lambda mirror: mirror.refuse_unfetched(self._folder))
+        if run.ranks.rank:
+            return
+        if found := next((path for _, path in self._folder.checkpoints() if not holds_only_user_files(path)), None):
             logger.warning(
-                "resume() was not called, and %s exists. This run's saves may replace it or prune it.",
-                found[0][1],
+                "resume() was not called, and %s exists. This run's saves may replace it or prune it.", found
             )
+        else:
+            warn_of_strays(self._folder.root)
 
     def _has_score(self, metrics: Any) -> bool:
         return isinstance(metrics, Mapping) and metrics.get(self._retention.metric) is not None
 
     def _wait_before(self, stop: int) -> None:
         try:
-            self.wait()
+            self._wait_for_save()
         except Exception as error:
             if not stop:
                 raise

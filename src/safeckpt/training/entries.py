@@ -36,8 +36,10 @@ WORTH_SHARING = 32 << 20
 class TensorFile:
     name: str
     flat: Flat
-    parameters: dict[int, str]
-    """The entries that must be finite, with their paths in the state."""
+    paths: list[str]
+    """Of each entry, in the state."""
+    parameters: set[int]
+    """The entries that must be finite."""
     masks: set[int]
     """Those of them that may hold -inf."""
     role: str = TENSORS
@@ -155,8 +157,8 @@ class Entries:
         watched = flat.entries_in(self._parameters)
         if key == MODEL and not watched:  # weights with no module to tell parameters from buffers
             watched = {index for index, entry in enumerate(flat.entries) if entry.device != HOST}
-        paths = {index: joined(prefix, flat.entries[index].name) for index in watched}
-        return TensorFile(name, flat, paths, flat.entries_in(memories_of(self._request.masks)))
+        paths = [joined(prefix, entry.name) for entry in flat.entries]
+        return TensorFile(name, flat, paths, watched, flat.entries_in(memories_of(self._request.masks)))
 
 
 def _is_sharded(model: object) -> bool:

@@ -75,8 +75,8 @@ class Load:
 
     def _plan_it(self) -> None:
         layout = detect(self.path)
-        self._manifest = layout.manifest
-        checkpoint = self._open_third_party(layout) if self._manifest is None else self._open_ours(self._manifest)
+        self.manifest = layout.manifest
+        checkpoint = self._open_third_party(layout) if self.manifest is None else self._open_ours(self.manifest)
         self._plan = plan = Plan(with_true_order(checkpoint), Placement(None), self._files, strict=self.strict)
         plan.prefers_masters, plan.is_resume = self.to_train, True
         saved, model = checkpoint.structure.by_label(checkpoint.root), self.state.get(MODEL)
@@ -100,7 +100,7 @@ class Load:
         )
 
     def _is_wanted(self, entry: str) -> bool:
-        may_hold_masters = self.to_train and self._manifest is not None and entry in self._manifest.places
+        may_hold_masters = self.to_train and self.manifest is not None and entry in self.manifest.places
         return self.verify_all or may_hold_masters or entry in (*self.state, *self._implied, *self.beside, *OWN_ENTRIES)
 
     def _open_ours(self, manifest: Manifest) -> Checkpoint:
@@ -154,9 +154,15 @@ class Load:
             self._warnings.append(f"{change}, so random numbers and batches will differ from the first run's.{shared}")
 
     def _read(self) -> None:
-        if self.verify_all and self._manifest is not None and self.ranks.rank == 0:
-            for name in self._manifest.side_files:
-                check_file(self._plan.checkpoint.name, self._manifest, name)
+        if self.verify_all and self.manifest is not None and self.ranks.rank == 0:
+            of_absent_ranks = {
+                name
+                for files in self.manifest.entries.values()
+                for rank, name in files.items()
+                if int(rank) >= self.ranks.count
+            }
+            for name in (*self.manifest.side_files, *sorted(of_absent_ranks)):
+                check_file(self._plan.checkpoint.name, self.manifest, name)
         self._plan.read(check_the_rest=self.verify_all)
 
     def _finish(self) -> None:
@@ -173,7 +179,7 @@ class Load:
     def ready_for_training(self) -> None:
         """What only a run that goes on needs, short of the random state. DDP's own group takes part."""
         state_index = self._state_index()
-        if self._manifest is not None and self._manifest.ranks == self.ranks.count:
+        if self.manifest is not None and self.manifest.ranks == self.ranks.count:
             restore_buckets(state_index.modules, self.ranks.exchange(CALL, self._own.get(BUCKETS))[0] or {})
         for parameter in state_index.parameters:  # any that are left belong to the run that was given up
             parameter.grad = None

@@ -5,17 +5,19 @@ import os
 import threading
 from contextlib import ExitStack
 
+from safeckpt.commit.folders import is_pinned
 from safeckpt.commit.protocol import Staged, commit
 from safeckpt.core.internals import processes
-from safeckpt.errors import CheckpointError, CorruptCheckpointError, Problem
-from safeckpt.format.manifest import missing_manifest
+from safeckpt.errors import CheckpointError, CorruptCheckpointError, LockLostError, Problem
+from safeckpt.format.manifest import Manifest, missing_manifest
 from safeckpt.layouts.base import Depth, Purpose, Scope
 from safeckpt.layouts.check import first_problem, require_valid
 from safeckpt.layouts.detect import detect
-from safeckpt.layouts.native import check_file
-from safeckpt.layouts.trainer import TRAINER_STATE, trainer_state
+from safeckpt.layouts.native import check_file, own_manifest
+from safeckpt.layouts.trainer import best_step
 from safeckpt.runs.base import SaveDir
 from safeckpt.runs.named_dir import NamedDir
+from safeckpt.runs.pins import pin
 from safeckpt.runs.retention import Retention
 from safeckpt.runs.run_dir import RunDir
 from safeckpt.runs.selection import probe_files, select
@@ -23,6 +25,7 @@ from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.common import syscalls
 from safeckpt.storage.locations import PathOrFile, StorageOptions, folder_path
+from safeckpt.storage.lock import blaming_a_lost_lock
 from safeckpt.tensorio.write import background
 
 USE_A_MIRROR = "A checkpoint in the adapter's mirror= is fetched into the local one."
@@ -36,7 +39,7 @@ def _copy(source: str, target: SaveDir, step: int, *, check: bool) -> None:
     try:
         for name in manifest.files:
             if name in manifest.needed or fs.is_file(fs.join(source, name)):
-                fs.copy(fs.join(source, name), fs.join(staged, name))
+                fs.copy(fs.join(source, name), fs.join(staged, name), target.committer.fence)
         for name in manifest.needed if check else ():
             check_file(staged, manifest, name)
         commit(target.committer, Staged.of(staged, manifest))
@@ -44,7 +47,7 @@ def _copy(source: str, target: SaveDir, step: int, *, check: bool) -> None:
         path = fs.join(source, fs.relative(error.path or staged, staged))
         raise error.problem._replace(path=str(path)).error() from None
     finally:
-        target.committer.recover()
+        target.clean_up()
 
 
 def _lacking(best: int | None, step: int, local: SaveDir, remote: SaveDir) -> list[int]:
@@ -52,6 +55,13 @@ def _lacking(best: int | None, step: int, local: SaveDir, remote: SaveDir) -> li
     if best is None or best >= step or remote.manifest_of(best) is not None:
         return []
     return [best] if local.manifest_of(best) is not None and not probe_files(best, local.path(best)) else []
+
+
+def _is_outdated(here: Manifest, there: Manifest) -> bool:
+    """Of two that have one count, ours never reached the mirror, and the other came after it. 0.1.0 did not count."""
+    return here != there and (
+        here.serial <= there.serial if there.serial else not here.serial and here.time < there.time
+    )
 
 
 def mirror_at(root: PathOrFile | None, storage_options: StorageOptions) -> "Mirror | None":
@@ -69,6 +79,8 @@ class Mirror:
         self._failure: Exception | None = None
         self._rollback_step: int | None = None
         self._named: dict[str, str] = {}
+        self._serials: dict[str, int] = {}
+        self._pinned: set[str] = set()
         self.fetched: str | None = None
         """The newest checkpoint, if it has been fetched and no run has begun since."""
         processes.before_thread_pools_end(self._at_exit)
@@ -77,7 +89,7 @@ class Mirror:
         if fs.real(self.root) in (fs.real(local.root), fs.real(fs.parent(local.root))):
             raise CheckpointError(f"the mirror must be another place than {local.root}.", path=self.root)
         if isinstance(local, RunDir):
-            return RunDir(self.root, local.prefix, framework_folder=self.root)
+            return local.like_this(self.root)
         name = os.path.basename(local.root)
         if (other := self._named.setdefault(name, local.root)) != local.root:
             raise CheckpointError(f"{other} and {local.root} would both be {name!r} in the mirror. Name them apart.")
@@ -93,6 +105,21 @@ class Mirror:
                 f"{there} exists, and this run has loaded nothing. Call load_state to go on from the mirror, or give a "
                 "new run another."
             )
+        if local.root not in self._serials:
+            self._serials[local.root] = manifest.serial if (manifest := own_manifest(there)) else 0
+
+    def serial_of(self, local: SaveDir) -> int:
+        """How many saves its copy had counted when this run first came to replace it."""
+        return self._serials.get(local.root, 0)
+
+    def refuse_unfetched(self, local: RunDir) -> None:
+        """For a run that has not resumed, whose saves would push out what another node has left."""
+        here = dict(local.checkpoints())
+        if there := [path for step, path in self._counterpart(local).checkpoints()[:1] if step not in here]:
+            raise CheckpointError(
+                f"{there[0]} exists, and resume() was not called. Call it before training, or give a new run another "
+                "mirror."
+            )
 
     def open(self, local: SaveDir) -> SaveDir:
         """So that a mirror which is in use, or cannot be written, shows before any training is at stake."""
@@ -104,11 +131,21 @@ class Mirror:
     def catch_up(self, local: SaveDir, step: int, retention: Retention) -> None:
         """When a run goes on from `step`, whose copy may have failed or been cut off."""
         if self.open(local).manifest_of(step) is None and local.manifest_of(step) is not None:
-            self.send(local, step, retention, step)
+            self.send(local, step, retention)
 
-    def send(self, local: SaveDir, step: int, retention: Retention, rollback_step: int | None) -> None:
+    def roll_back(self, local: SaveDir, step: int) -> None:
+        """Before the first save of a run that goes on from `step`, or a restart would fetch what it has given up."""
+        self._rollback_step = step
+        try:
+            self.open(local).quarantine_later(step, step)
+        except (OSError, CheckpointError) as error:  # the next copy tries again
+            logger.warning("Could not quarantine the mirror's checkpoints after step %d: %s", step, error)
+
+    def send(self, local: SaveDir, step: int, retention: Retention) -> None:
         """A failure does not stop training. It is logged, and raised by `wait` unless a later copy succeeds."""
-        self._rollback_step = self._rollback_step if rollback_step is None else rollback_step
+        if isinstance(self._failure, LockLostError):  # the job has been started again elsewhere
+            failure, self._failure = self._failure, None
+            raise failure
 
         def copy() -> None:
             try:
@@ -129,15 +166,24 @@ class Mirror:
             remote = self.open(local) if isinstance(local, RunDir) else self._counterpart(local)
             if remote.is_named:
                 held.enter_context(remote.locked())
+            held.enter_context(blaming_a_lost_lock(remote.lock.check))
             remote.quarantine_later(step, step if self._rollback_step is None else min(step, self._rollback_step))
             self._rollback_step = None
-            for each in (*_lacking(retention.pinned, step, local, remote), step):
+            for each in (*_lacking(retention.best, step, local, remote), step):
                 # Or a damaged one could take the place of the mirror's last valid one.
                 require_valid(local.path(each), Scope(Depth.BYTES, Purpose.LOAD))
                 _copy(local.path(each), remote, each, check=False)
+            self._copy_pins(local, remote)
             remote.prune(retention)
             remote.committer.recover()
         logger.info("Copied %s to %s.", local.path(step), remote.path(step))
+
+    def _copy_pins(self, local: SaveDir, remote: SaveDir) -> None:
+        """They stay there until they are unpinned there, since a fresh node knows nothing of them."""
+        for step, path in local.checkpoints():
+            if path not in self._pinned and is_pinned(path) and remote.manifest_of(step) is not None:
+                pin(remote.path(step))
+                self._pinned.add(path)
 
     def wait_for_copy(self) -> None:
         if self._copying is not None and self._copying.is_alive():
@@ -165,7 +211,6 @@ class Mirror:
     def fetch_newest(self, local: RunDir) -> None:
         """Unless the local folder has as new a one. A Trainer's best comes too."""
         remote = self._counterpart(local)
-        assert isinstance(remote, RunDir)
         here, there = dict(reversed(local.checkpoints())), dict(reversed(remote.checkpoints()))
 
         def probe(step: int, _: str) -> Problem | None:
@@ -180,10 +225,21 @@ class Mirror:
         both = sorted((here | there).items(), reverse=True) if there else []
         if (chosen := select(self.root, both.copy, probe).or_raise()) is None:
             return
-        has_state = fs.is_file(fs.join(path := local.path(chosen[0]), TRAINER_STATE))
-        best = trainer_state(path).get("best_global_step") if has_state else None
-        if best in there and best not in (*here, chosen[0]) and (problem := self._fetch(there[best], local, best)):
+        best = best_step(local.path(chosen[0]))
+        if (
+            best is not None
+            and best in there
+            and best not in (*here, chosen[0])
+            and (problem := self._fetch(there[best], local, best))
+        ):
             logger.warning("The best checkpoint cannot be fetched. %s", problem.message)
+
+    def fetch(self, local: RunDir, step: int) -> None:
+        """For a step that the user has named, unless it is whole here."""
+        source, scope = self._counterpart(local).path(step), Scope(Depth.BYTES, Purpose.LOAD, step)
+        is_needed = detect(source).has_manifest and first_problem(local.path(step), scope)
+        if is_needed and (problem := self._fetch(source, local, step, Purpose.LOAD)):
+            raise problem.error()
 
     def fetch_named(self, path: str) -> None:
         """Unless the one here is whole and as new, or is another tool's."""
@@ -191,13 +247,15 @@ class Mirror:
         here, there = local.manifest_of(0), source.manifest_of(0)
         if there is None or ((layout := detect(path)).is_finished and not layout.has_manifest):
             return
-        is_outdated = here is None or here.time < there.time or probe_files(None, path)
+        is_outdated = here is None or _is_outdated(here, there) or probe_files(None, path)
         if is_outdated and (problem := self._fetch(source.root, local, None)):
             raise problem.error()
 
-    def _fetch(self, source: str, local: SaveDir, step: int | None) -> Problem | None:
+    def _fetch(
+        self, source: str, local: SaveDir, step: int | None, purpose: Purpose = Purpose.RESUME
+    ) -> Problem | None:
         """Why it is of no use, if it is not."""
-        if problem := first_problem(source, Scope(Depth.SIZES, Purpose.RESUME, step)):
+        if problem := first_problem(source, Scope(Depth.SIZES, purpose, step)):
             return problem
         logger.warning("Fetching %s.", source)
         with local.locked():

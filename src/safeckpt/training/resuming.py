@@ -12,8 +12,10 @@ from safeckpt.layouts.check import first_problem, require_valid
 from safeckpt.layouts.detect import detect
 from safeckpt.layouts.framework import refuse_sharded_pickles
 from safeckpt.restore.postcheck import PARTLY_WRITTEN
+from safeckpt.runs.discovery import run_in, warn_of_strays
 from safeckpt.runs.run_dir import RunDir
-from safeckpt.runs.selection import probe_files, select
+from safeckpt.runs.selection import Selection, probe_files, select
+from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.tensorio import in_flight
 from safeckpt.training.loading import CALL, Load, first_of
@@ -21,32 +23,33 @@ from safeckpt.training.loading import CALL, Load, first_of
 _CHOICE = "the choice of a checkpoint"
 
 
-def _names_in(run_dir: RunDir) -> list[tuple[int, str]]:
-    return [(step, fs.relative(path, run_dir.root)) for step, path in run_dir.checkpoints()]
+def _names_in(root: str) -> list[tuple[int, str]]:
+    """Ranks may reach the root by different paths, so they exchange relative ones."""
+    return [(step, fs.relative(path, root)) for step, path in run_in(root).checkpoints()]
 
 
-def select_newest(run_dir: RunDir, groups: RankGroups, progress: bool | None) -> tuple[int, Layout] | None:
+def select_newest(root: str, groups: RankGroups, progress: bool | None) -> tuple[int, Layout] | None:
     """The newest checkpoint that is valid on every node, with its step. Nothing is loaded or changed."""
     ranks, own = groups.ranks, list[str]()
     # Where all see one folder, each reads its share of the files.
     share = ALL if groups.each_node else slice(ranks.rank, None, ranks.count)
 
     def candidates() -> list[tuple[int, str]]:
-        in_flight.wait_for(run_dir.root)
-        seen = ranks.run_on_all(_CHOICE, partial(_names_in, run_dir))
-        own[:] = [run_dir.within(name) for _, name in seen[ranks.rank]]
+        seen = ranks.run_on_all(_CHOICE, partial(_names_in, root))
+        own[:] = [fs.join(root, name) for _, name in seen[ranks.rank]]
         found = {name: step for names in seen for step, name in names}
-        return [(found[name], run_dir.within(name)) for name in sorted(found, key=lambda name: -found[name])]
+        return [(found[name], fs.join(root, name)) for name in sorted(found, key=lambda name: -found[name])]
 
     def probe(step: int, path: str) -> Problem | None:
         if path not in own:
             return Problem("missing-file", path, f"rank {ranks.rank} does not see it. Copy it to that rank's node.")
         return probe_files(step, path, progress, share) if groups.checks_files or not groups.each_node else None
 
-    selection = select(run_dir.root, candidates, lambda *at: first_of(ranks.run_on_all(_CHOICE, lambda: probe(*at))))
+    selection = select(root, candidates, lambda *at: first_of(ranks.run_on_all(_CHOICE, lambda: probe(*at))))
+    chosen = selection.or_raise()
     if ranks.rank == 0:
-        selection.report_skipped()
-    return (chosen[0], loadable(chosen[1])) if (chosen := selection.or_raise()) else None
+        selection.report_skipped() if chosen else warn_of_strays(root)
+    return (chosen[0], loadable(chosen[1])) if chosen else None
 
 
 def validate(path: str, groups: RankGroups) -> Layout:
@@ -79,7 +82,8 @@ class Resume:
 
     def __init__(self, run_dir: RunDir, state: Mapping[str, Any], ranks: Ranks, progress: bool | None) -> None:
         self._run_dir, self._state, self._ranks, self._progress, self._touched = run_dir, state, ranks, progress, False
-        names = ranks.run_on_first(CALL, partial(_names_in, run_dir))
+        names = ranks.run_on_first(CALL, partial(_names_in, run_dir.root))
+        self.loaded: Load | None = None
         self._found: list[tuple[int, str]] = [(step, run_dir.within(name)) for step, name in names]
 
     def newest(self) -> int | None:
@@ -87,8 +91,18 @@ class Resume:
         selection = select(self._run_dir.root, self._found.copy, partial(self._attempt, Purpose.RESUME))
         # If none is valid they stay where they are, so that the next launch does not take the folder for a new run's.
         chosen = selection.or_raise(*[PARTLY_WRITTEN] * self._touched, by_hand="resume(step=...)")
-        self._ranks.run_on_first(CALL, lambda: selection.report_skipped(self._run_dir.committer.quarantine))
+        self._ranks.run_on_first(CALL, partial(self._report, selection))
         return chosen[0] if chosen else None
+
+    def _report(self, selection: Selection) -> None:
+        if selection.chosen is None:
+            warn_of_strays(selection.root)
+            return
+        found = run_in(selection.root)
+        # Folders with other names cannot outrank what this run saves, so they stay.
+        selection.report_skipped(self._run_dir.committer.quarantine if found.prefix == self._run_dir.prefix else None)
+        if not found.counts_steps:
+            logger.warning("%s: its number counts epochs or saves, and is what resume() returns.", selection.chosen[1])
 
     def exactly(self, step: int) -> int:
         if step not in (paths := dict(reversed(self._found))):
@@ -116,6 +130,7 @@ class Resume:
             raise error.with_note(f"{note} {PARTLY_WRITTEN}") from error
         self._touched |= load.touched
         if problem is None:
+            self.loaded = load
             load.ready_for_training()
             load.restore_random_state()  # last, since a load hook may draw from it
         return problem

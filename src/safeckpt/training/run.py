@@ -4,6 +4,7 @@ import dataclasses
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
 from contextlib import ExitStack, contextmanager
@@ -11,21 +12,23 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
-from safeckpt.core.state_index import StateIndex
-from safeckpt.distributed.rank_groups import RankGroups, all_or_none, checked_timeout
+from safeckpt.core.rng import GlobalRandomState
+from safeckpt.distributed.rank_groups import RankGroups, all_or_none, checked_timeout, on_each
 from safeckpt.distributed.ranks import Ranks
+from safeckpt.errors import CheckpointError
 from safeckpt.layouts.base import Layout
 from safeckpt.runs.base import SaveDir
 from safeckpt.runs.retention import Retention
 from safeckpt.runs.run_dir import RunDir
 from safeckpt.runtime.log import logger
-from safeckpt.runtime.progress import shown
+from safeckpt.runtime.progress import counted_by, shown
 from safeckpt.storage import fs
 from safeckpt.storage.common.interface import naming
+from safeckpt.storage.lock import blaming_a_lost_lock
 from safeckpt.tensorio.write import background
 from safeckpt.training import resuming
+from safeckpt.training.committed import Committed, OnCommit, checked_hook
+from safeckpt.training.divergence import Divergence
 from safeckpt.training.dry_run import DryRun
 from safeckpt.training.loading import Load
 from safeckpt.training.locking import START, lock_on_each_node
@@ -39,10 +42,15 @@ class RunOptions:
     """As the user gave them. A mirror outlives the runs that use it."""
 
     def __init__(
-        self, background: bool, timeout: float | timedelta, progress: bool | None, mirror: Mirror | None = None
+        self,
+        background: bool,
+        timeout: float | timedelta,
+        progress: bool | None,
+        mirror: Mirror | None = None,
+        on_commit: OnCommit | None = None,
     ) -> None:
         self.background, self.progress, self.mirror = background, progress, mirror
-        self.timeout = checked_timeout(timeout)
+        self.timeout, self.on_commit = checked_timeout(timeout), checked_hook(on_commit)
 
 
 class Run:
@@ -56,7 +64,10 @@ class Run:
         self.dry_run: DryRun | None = None
         """Made before training starts, for `preflight`."""
         self.has_restored = self.has_opened = False
-        self._masks: list[Tensor] | None = None
+        self.has_committed = False
+        """Whether the last save got that far, whatever failed afterwards. Only on rank 0."""
+        self.divergence = Divergence()
+        self._thread_in_hook: int | None = None
         self._saving: background.Saving | None = None
         self._held, self._unlocking, self._pid = ExitStack(), threading.Lock(), os.getpid()
 
@@ -87,41 +98,41 @@ class Run:
 
     # Resuming
 
-    def with_mirror(self, action: Callable[[Mirror], None], *, on_each_node: bool = False) -> None:
+    def with_mirror(self, action: Callable[[Mirror], object], *, on_each_node: bool = False) -> None:
         """Run `action` on rank 0, if there is a mirror. Its failure is raised on all ranks."""
         if (mirror := self.options.mirror) is not None:
             is_turn = self.groups.checks_files if on_each_node else self.ranks.rank == 0
-            self.ranks.run_on_all("the call to the mirror", lambda: action(mirror) if is_turn else None)
+            on_each(self.ranks, "the call to the mirror", lambda: action(mirror) if is_turn else None)
 
     def fetch_newest(self, run_dir: RunDir) -> None:
         self.with_mirror(lambda mirror: mirror.fetch_newest(run_dir), on_each_node=True)
 
-    def select_newest(self, run_dir: RunDir) -> tuple[int, Layout] | None:
-        return resuming.select_newest(run_dir, self.groups, self.options.progress)
+    def select_newest(self, root: str) -> tuple[int, Layout] | None:
+        return resuming.select_newest(root, self.groups, self.options.progress)
 
     def validate(self, path: str) -> Layout:
         return resuming.validate(path, self.groups)
 
     def restore(self, path: str, state: Mapping[str, Any], **options: Any) -> Load:
         """The `options` are those of `Load`. The caller says when the result's random state is due."""
+        self.divergence.note_buffers(state)
         load = Load(path, state, self.ranks, **options).run(self.options.progress)
+        self.divergence.note_restore(fs.absolute(path), load.manifest)
         self.has_restored, self.dry_run = True, None
         return load
 
     def resume(self, run_dir: RunDir, state: Mapping[str, Any], step: int | None) -> int | None:
         """`select_newest` and `restore` in one read, for the folder that is open."""
         self.wait()
+        self.with_mirror(lambda mirror: mirror.fetch_newest(run_dir) if step is None else mirror.fetch(run_dir, step))
         resume = resuming.Resume(run_dir, state, self.ranks, self.options.progress)
         found = resume.newest() if step is None else resume.exactly(step)
+        if resume.loaded is not None:
+            self.divergence.note_restore(resume.loaded.path, resume.loaded.manifest)
         self.rollback_step, self.dry_run = step, DryRun(state) if found is None else None
         return found
 
     # Saving
-
-    def note_masks(self, state: Mapping[str, Any]) -> None:
-        """A parameter that holds -inf at the first call is a mask, and no sign of divergence later."""
-        if self._masks is None:
-            self._masks = StateIndex(state).masks()
 
     def preflight(self, request: SaveRequest, call: str) -> None:
         """Say after the first step what would otherwise come out at the first save, or at the first resume."""
@@ -132,30 +143,40 @@ class Run:
         """Lock `folder` for saving, until `unlock` or `close`."""
         background.wait_until_idle()  # a run that was dropped unclosed keeps its folder until then
         with ExitStack() as held:
-            self.ranks.node_ranks = self.groups.writers.node_ranks = lock_on_each_node(folder, self.groups, held)
+            node_ranks, self._fence = lock_on_each_node(folder, self.groups, held)
+            self.ranks.node_ranks = self.groups.writers.node_ranks = node_ranks
             self._ranks_on_host = self.ranks.exchange(START, socket.gethostname()).count(socket.gethostname())
             self._held, self._folder, self.has_opened = held.pop_all(), folder, True
 
     @contextmanager
-    def saving(self, step: int) -> Iterator[str]:
-        """The folder that will become the checkpoint. The block may put files in it, and must end with `commit`."""
-        folder, mirror = self._folder, self.options.mirror
+    def saving(self, step: int, since: float | None = None) -> Iterator[str]:
+        """The folder that will become the checkpoint. The block may put files in it, and must end with `commit`.
+
+        Training has been waiting `since` then, on the monotonic clock.
+        """
+        folder, mirror, since = self._folder, self.options.mirror, since or time.monotonic()
 
         def begin() -> str:
             if mirror is not None:  # it reads a checkpoint that this save may replace or prune
                 mirror.wait_for_copy()
-            folder.quarantine_later(step, self.rollback_step)
-            with naming(folder.path(step), saving=True):
+            with blaming_a_lost_lock(self._fence), naming(folder.path(step), saving=True):
+                self._fence()
+                folder.quarantine_later(step, self.rollback_step)
+                if mirror is not None and self.rollback_step is not None and self.ranks.rank == 0:
+                    mirror.roll_back(folder, min(step, self.rollback_step))
                 return fs.relative(folder.committer.begin(step), folder.root)
 
+        self._refuse_within_hook()
         with background.turn() as self._snapshots:
             self.wait()
+            self._since, self.has_committed = since, False
             self._step, self._staged = step, folder.within(self.ranks.run_on_first(f"the save of step {step}", begin))
-            self._rolled_back_to, self.rollback_step = self.rollback_step, None
+            self.rollback_step = None
             try:
                 yield self._staged
             except BaseException:
                 if self.ranks.leads and self._saving is None:
+                    background.wait_until_idle()  # Ctrl-C may have come just after it had started
                     folder.clean_up()
                 raise
 
@@ -168,18 +189,56 @@ class Run:
         now: bool = False,
     ) -> None:
         """In the background if the options say so, unless it must be done `now`."""
-        folder, step, mirror = self._folder, self._step, None if self.ranks.rank else self.options.mirror
+        folder, step, mirror, since = self._folder, self._step, self.options.mirror, self._since
         call, path = f"the save of step {step}", folder.path(step)
-        plan = plan_save(dataclasses.replace(request, masks=self._masks or ()), self.ranks, call)
-        then = partial(mirror.send, folder, step, retention, self._rolled_back_to) if mirror else None
-        job = partial(WriteJob, folder, retention, self.groups.writers, step, self._staged, metrics or {}, then)
+        plan = plan_save(dataclasses.replace(request, masks=self.divergence.masks or ()), self.ranks, call)
+        serial = mirror.serial_of(folder) if mirror else 0
+        job = partial(
+            WriteJob,
+            folder,
+            self._fence,
+            retention,
+            self.groups.writers,
+            step,
+            self._staged,
+            metrics or {},
+            self.divergence,
+            serial,
+        )
+        then = partial(self._after_commit, folder, retention)
         if self.options.background and not now and (copied := self._snapshot(plan, call)):
-            self._saving = background.start(path, job(copied))
+            stall = time.monotonic() - since
+            self._saving = background.start(path, job(lambda: stall, then, copied))
             return
         with shown("Saving", path, self.options.progress):
-            job(plan)()
+            job(lambda: time.monotonic() - since, then, plan)()
+
+    def _after_commit(self, folder: SaveDir, retention: Retention, committed: Committed) -> None:
+        """Part of the save, so that no later one prunes the checkpoint meanwhile, and all ranks hear of a failure."""
+        self.has_committed = True
+        logger.info("%s", committed)
+        background.note_written()
+        if (mirror := self.options.mirror) is not None:
+            mirror.send(folder, committed.step, retention)
+        if (hook := self.options.on_commit) is not None:
+            with ExitStack() as afterwards:
+                if not background.is_own_thread():  # a resumed run will not have made the hook's draws
+                    afterwards.callback((random := GlobalRandomState()).load_state_dict, random.state_dict())
+                afterwards.enter_context(counted_by(None))
+                afterwards.callback(setattr, self, "_thread_in_hook", None)
+                self._thread_in_hook = threading.get_ident()
+                hook(committed)
+
+    def _refuse_within_hook(self) -> None:
+        if self._thread_in_hook == threading.get_ident():
+            raise CheckpointError(
+                "on_commit is part of a save, so it cannot begin another save of the run, or wait for one. Its "
+                "checkpoint is committed already."
+            )
 
     def _snapshot(self, plan: SavePlan, call: str) -> SavePlan | None:
+        if self._snapshots is None:
+            return None
         # Where ranks write parts of their own, each of those on this host is about to take as much.
         sharers = self._ranks_on_host if plan.places or not self.ranks.leads else 1
         take = partial(self._snapshots.take, [file.flat for file in plan.files], self._folder.root, sharers=sharers)
@@ -195,6 +254,7 @@ class Run:
 
     def wait(self) -> None:
         """Wait for the save in flight, and raise its failure, which is the same on every rank."""
+        self._refuse_within_hook()
         if self._saving is not None:
             futures.wait([self._saving])
             saving, self._saving = self._saving, None

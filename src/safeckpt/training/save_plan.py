@@ -37,6 +37,9 @@ class SavePlan:
     editable: Collection[str] = ()
     places: dict[str, tuple[str, ShardMap]] = field(default_factory=dict)
     """For each entry that is in shards, the file that is to list them, and the list."""
+    modules: Collection[str] = ()
+    optimizers: Collection[str] = ()
+    """The paths of these in the state."""
 
 
 def check_savable(request: SaveRequest, dry_run: DryRun | None, ranks: Ranks, call: str) -> None:
@@ -92,6 +95,8 @@ def plan_save(request: SaveRequest, ranks: Ranks, call: str) -> SavePlan:
             if ranks.rank in shard_map.files:
                 whole = entries.state_file(key, shard_map.files[ranks.rank])
                 plan.files.append(_shards_file(whole, sharded[key], shard_map, ranks.rank))
+    plan.modules = [path for path, _ in entries.state_index.modules]
+    plan.optimizers = [path for path, _ in entries.state_index.optimizers]
     plan.configs = entries.configs if ranks.leads else {}
     return plan
 
@@ -125,10 +130,10 @@ def _gathered_adapters(entries: Entries, ranks: Ranks, call: str) -> list[Tensor
 
 def _shards_file(whole: TensorFile, own_shards: LocalShards, shard_map: ShardMap, rank: int) -> TensorFile:
     flat, origins = own_shards.own_shards(shard_map, rank)
-    parameters = {n: whole.parameters[origin] for n, origin in enumerate(origins) if origin in whole.parameters}
-    return TensorFile(
-        whole.name, flat, parameters, {n for n, origin in enumerate(origins) if origin in whole.masks}, PIECES
+    parameters, masks = (
+        {n for n, origin in enumerate(origins) if origin in chosen} for chosen in (whole.parameters, whole.masks)
     )
+    return TensorFile(whole.name, flat, [whole.paths[origin] for origin in origins], parameters, masks, PIECES)
 
 
 def _file_stems(keys: Iterable[str]) -> dict[str, str]:

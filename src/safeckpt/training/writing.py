@@ -1,7 +1,9 @@
 """Writing a checkpoint's files on every rank, and committing them on rank 0."""
 
 import os
-from collections.abc import Callable, Container, Iterator, Mapping
+import time
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from functools import partial
@@ -10,20 +12,24 @@ from typing import Any
 from safeckpt.commit.protocol import Staged, commit
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.errors import some_of
+from safeckpt.format.entries import HOST
 from safeckpt.format.finite import FiniteWatch
 from safeckpt.format.header import Draft
 from safeckpt.format.manifest import ATTACHED, CONFIG, MANIFEST, PLACES, File, Manifest, checksum_of
 from safeckpt.format.shard_map import dump_shard_map
-from safeckpt.layouts.native import checksum_of_file
+from safeckpt.layouts.native import checksum_of_file, diverged
 from safeckpt.runs.base import SaveDir
 from safeckpt.runs.retention import Retention
 from safeckpt.runtime import progress
 from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
-from safeckpt.storage.common.interface import naming
+from safeckpt.storage.common.interface import Fence, naming
 from safeckpt.storage.common.names import TEMPORARY_FILE, UNFINISHED
 from safeckpt.storage.common.retrying import retrying
+from safeckpt.storage.lock import blaming_a_lost_lock
 from safeckpt.tensorio.write.flat_file import draft_of, write_values
+from safeckpt.training.committed import Committed
+from safeckpt.training.divergence import Divergence, Verdict
 from safeckpt.training.entries import TensorFile
 from safeckpt.training.save_plan import SavePlan
 
@@ -35,32 +41,41 @@ class WriteJob:
     """One save, from its plan on. It touches no live state unless the plan holds some."""
 
     folder: SaveDir
+    fence: Fence
     retention: Retention
     ranks: Ranks
     step: int
     staged: str
     metrics: Mapping[str, float]
-    then: Callable[[], None] | None
-    """For the first rank of each node, once all is done."""
+    divergence: Divergence
+    serial: int
+    """For a named folder, the count of saves to its copy in the mirror."""
+    stall_seconds: Callable[[], float]
+    then: Callable[[Committed], None]
+    """For rank 0, once all is done."""
     plan: SavePlan
 
     def __call__(self) -> None:
-        call = f"the writing of step {self.step}"
+        call, path, started = f"the writing of step {self.step}", self.folder.path(self.step), time.monotonic()
         try:
             reports = self.ranks.run_on_all(call, self._write)
-            self.ranks.run_on_first(call, lambda: self._commit(reports))
+            nbytes = self.ranks.run_on_first(call, lambda: self._commit(reports))
         except BaseException:
             # A rank that is out of reach may still be writing, to a folder that must keep its mark.
             if self.ranks.leads and (not self.folder.committer.writes_in_place or self.ranks.is_connected):
                 self.folder.clean_up()
             raise
+        if not any(report["non_finite"] or report["suspect"] for report in reports):
+            self.divergence.note_healthy(path)
+        seconds = self.stall_seconds(), time.monotonic() - started
+        committed = Committed(self.step, path, nbytes, nbytes, *seconds) if nbytes else None
         # Where each node has a copy, none removes the one before until all have this one.
-        self.ranks.run_on_first(call, self._finish)
+        self.ranks.run_on_first(call, partial(self._finish, committed))
 
-    def _finish(self) -> None:
-        self.folder.clean_up(self.retention)
-        if self.then is not None:
-            self.then()
+    def _finish(self, committed: Committed | None) -> None:
+        self.folder.after_commit(self.retention)
+        if committed is not None and self.ranks.rank == 0:
+            self.then(committed)
 
     def _path(self, name: str = "") -> str:
         return fs.join(self.staged, name)
@@ -68,15 +83,20 @@ class WriteJob:
     def _write(self) -> dict[str, Any]:
         """Returns what the manifest must say of this rank's files."""
         files: dict[str, tuple[int, str, str]] = {}
-        non_finite: list[str] = []
+        parameters: list[str] = []
+        others: dict[str, bool] = {}
         progress.expect(sum(entry.nbytes for file in self.plan.files for entry in file.flat.entries))
         for file in self.plan.files:
-            draft = draft_of(file.flat, {}, file.marks)
-            watch = FiniteWatch({index: file.flat.entries[index].dtype for index in file.parameters}, file.masks)
+            dtypes = {index: entry.dtype for index, entry in enumerate(file.flat.entries) if entry.device != HOST}
+            draft, watch = draft_of(file.flat, {}, file.marks), FiniteWatch(dtypes, file.masks)
             with self._naming(file.name):
                 retrying(partial(self._write_tensors, file, draft, watch))
             files[file.name] = draft.file_size, draft.digest, file.role
-            non_finite += dict.fromkeys(file.parameters[index] for index in sorted(watch.failed))
+            for index, has_nan in sorted(watch.failed.items()):
+                if index in file.parameters:
+                    parameters.append(file.paths[index])
+                else:
+                    others[file.paths[index]] = has_nan or others.get(file.paths[index], False)
         for name, content in self.plan.configs.items():
             if not fs.exists(self._path(name)):  # a user's own stands
                 self._write_bytes(name, content)
@@ -84,18 +104,26 @@ class WriteJob:
         for name, places in self.plan.places.values() if self.ranks.leads else ():
             self._write_bytes(name, content := dump_shard_map(places))
             files[name] = len(content), checksum_of(content), PLACES
-        return {"files": files, "non_finite": non_finite[:_MOST_NON_FINITE]}
+        verdict = Verdict(parameters, [])
+        if not parameters:
+            verdict = self.divergence.judge(others, self.plan, self.folder, self.step, self.ranks.rank)
+        return {"files": files, "non_finite": _first_few(verdict.diverged), "suspect": _first_few(verdict.suspect)}
 
     def _write_tensors(self, file: TensorFile, draft: Draft, watch: FiniteWatch) -> None:
-        with fs.new_file(self._path(file.name), draft.file_size) as sink:
+        with fs.new_file(self._path(file.name), draft.file_size, self.fence) as sink:
             write_values(sink, draft, file.flat.values, watch)
 
-    def _naming(self, name: str = "") -> Any:
-        return naming(fs.join(self.folder.path(self.step), name).rstrip(os.sep), saving=True)
+    @contextmanager
+    def _naming(self, name: str = "") -> Iterator[None]:
+        with (
+            blaming_a_lost_lock(self.fence),
+            naming(fs.join(self.folder.path(self.step), name).rstrip(os.sep), saving=True),
+        ):
+            yield
 
     def _write_bytes(self, name: str, content: bytes) -> None:
         with self._naming(name):
-            fs.write_new(self._path(name), content)
+            fs.write_new(self._path(name), content, self.fence)
 
     def _attached(self, written: Container[str]) -> Iterator[tuple[str, File]]:
         """What frameworks and hooks have put in the folder, made as durable as the rest."""
@@ -110,7 +138,8 @@ class WriteJob:
                     fs.sync_written(path)
                     yield name, File(fs.size_of(path) or 0, checksum_of_file(path), role)
 
-    def _commit(self, reports: list[dict[str, Any]]) -> None:
+    def _commit(self, reports: list[dict[str, Any]]) -> int | None:
+        """Returns the size of the checkpoint. None if it is not to replace the one that is there."""
         path, here, earlier = self.folder.path(self.step), self.ranks.node_ranks, self.folder.manifest_of(self.step)
         files = {name: File(*facts) for rank in here for name, facts in reports[rank]["files"].items()}
         manifest = Manifest(
@@ -118,18 +147,31 @@ class WriteJob:
             ranks=self.ranks.count,
             time=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             metrics={**(earlier.metrics if earlier else {}), **self.metrics},
-            non_finite=list({name: None for report in reports for name in report["non_finite"]})[:_MOST_NON_FINITE],
+            non_finite=_first_few(name for report in reports for name in report["non_finite"]),
             entries=self.plan.entries,
             files=files | dict(self._attached(files)),
             site=here if len(here) < self.ranks.count else None,
             places={entry: name for entry, (name, _) in self.plan.places.items()},
+            suspect=_first_few(name for report in reports for name in report["suspect"]),
+            serial=max(self.serial, earlier.serial if earlier else 0) + 1 if self.folder.is_named else 0,
         )
-        examples = some_of(manifest.non_finite, 3)
         if manifest.non_finite and earlier and not earlier.non_finite:
-            logger.warning("%s is not replaced: parameters such as %s are now NaN or infinite.", path, examples)
-            return
+            logger.warning("%s is not replaced: the state now has %s.", path, diverged(manifest))
+            return None
         with self._naming():
-            commit(self.folder.committer, Staged.of(self.staged, manifest))
-        logger.info("Saved %s.", path)
+            commit(self.folder.committer, staged := Staged.of(self.staged, manifest))
         if manifest.non_finite:
-            logger.warning("%s has NaN or infinite parameters, such as %s. A resume will skip it.", path, examples)
+            logger.warning("%s has %s. A resume will skip it.", path, diverged(manifest))
+        elif unmentioned := [name for name in manifest.suspect if name not in self.divergence.mentioned]:
+            self.divergence.mentioned.update(unmentioned)
+            logger.warning(
+                "%s: %s turned NaN or infinite. That may be meant, so a resume will take this checkpoint, and "
+                "retention also keeps the last one from before.",
+                path,
+                some_of(unmentioned, 3),
+            )
+        return sum(file.size for file in manifest.files.values()) + len(staged.manifest or b"")
+
+
+def _first_few(paths: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(paths))[:_MOST_NON_FINITE]

@@ -110,7 +110,9 @@ def test_the_last_finite_checkpoint_stays(tmp_path):
 
 
 @pytest.mark.parametrize("kind", MODELS)
-@pytest.mark.parametrize(("limit", "background", "kept"), [(2, False, [8, 18]), (3, True, [8, 16, 18]), (1, True, [8])])
+@pytest.mark.parametrize(
+    ("limit", "background", "kept"), [(2, False, [8, 18]), (3, True, [8, 16, 18]), (1, True, [8, 18])]
+)
 def test_the_best_model_is_kept_and_loaded(tmp_path, monkeypatch, kind, limit, background, kept):
     commit, at = WriteJob.__call__, {}
     monkeypatch.setattr(WriteJob, "__call__", lambda self: (time.sleep(0.1 * background), commit(self)))
@@ -119,6 +121,7 @@ def test_the_best_model_is_kept_and_loaded(tmp_path, monkeypatch, kind, limit, b
     made = trainer(tmp_path, MODELS[kind], save_total_limit=limit, **settings | BEST)
     made.train()
     assert made.state.best_model_checkpoint == str(tmp_path / "checkpoint-8") and steps_in(tmp_path) == kept
+    assert made.args.save_total_limit == limit
     assert_same(weights(made), at[8])
     assert json.loads((tmp_path / "checkpoint-8/trainer_state.json").read_text())["best_model_checkpoint"].endswith(
         "-8"

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import threading
 import uuid
 from pathlib import Path
 
@@ -116,3 +117,34 @@ def test_urls_that_cannot_serve(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "gcsfs", None)
     with pytest.raises(ImportError, match=r"gs://bucket/state.*pip install 'safeckpt\[gcs\]'"):
         safeckpt.save(1, "gs://bucket/state")
+
+
+class SlowCopies(MemoryFileSystem):
+    """A move returns while the server is still copying, and the target is empty meanwhile."""
+
+    protocol = "slowcopies"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.replace("slowcopies://", "/"))
+
+    def mv(self, source, target):
+        content = self.cat_file(source)
+        self.pipe_file(target, b"")
+        self.rm_file(source)
+        threading.Timer(0.2, self.pipe_file, (target, content)).start()
+
+
+def test_a_move_that_ends_after_it_has_returned_is_awaited():
+    fsspec.register_implementation("slowcopies", SlowCopies, clobber=True)
+    for value in (1, 2):
+        safeckpt.save(value, url := "slowcopies://awaited/file")
+        assert safeckpt.load(url) == value
+
+
+def test_azure_gets_no_move(monkeypatch):
+    """Its client removes the source of a copy that is still pending, and its uploads are atomic anyway."""
+    monkeypatch.setattr(fsspec.core, "url_to_fs", lambda url: (MemoryFileSystem(), url.replace("az://", "/")))
+    monkeypatch.setattr(MemoryFileSystem, "mv", pytest.fail)
+    save_steps(root := f"az://{uuid.uuid4().hex}/run", [1, 2], keep_last=1)
+    assert resumed(root) == (2, 2)

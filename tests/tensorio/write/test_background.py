@@ -128,3 +128,35 @@ def test_the_process_waits_for_saves_at_its_exit_and_forks_do_not(tmp_path):
     assert {name: safeckpt.load(tmp_path / name).sum() for name in os.listdir(tmp_path)} == dict.fromkeys(
         ["at exit", "parent", "child", "last"], 3
     )
+
+
+def test_ctrl_c_at_any_line_of_the_start_leaves_nothing_to_wait_for_in_vain(tmp_path):
+    code = """
+        import itertools, sys, safeckpt
+        from tests.support.runs import resumed, small_state
+
+        def interrupting(number, lines):
+            def trace(frame, event, _):
+                callers = (frame, frame.f_back, frame.f_back and frame.f_back.f_back)
+                names = [each.f_code.co_name for each in callers if each]
+                is_starting = frame.f_code.co_filename.endswith(("background.py", "in_flight.py", "training/run.py"))
+                if not is_starting or not {"start", "commit"} & set(names):
+                    return None
+                if event in ("line", "return") and next(lines) == number:
+                    raise KeyboardInterrupt
+                return trace
+            return trace
+
+        steps = set()
+        for number in itertools.count():
+            try:
+                with safeckpt.Checkpointer(root := f"{sys.argv[1]}/{number}", small_state(1)) as ckpt:
+                    sys.settrace(interrupting(number, itertools.count()))
+                    ckpt.save(1)
+                    sys.settrace(None)
+                break
+            except KeyboardInterrupt:
+                steps.add(resumed(root)[0])
+        assert steps == {0, 1} and number > 30
+    """
+    run(python(code, tmp_path))

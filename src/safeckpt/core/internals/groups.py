@@ -12,11 +12,6 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
-def is_registered_group(group: Any) -> bool:
-    """False once the group, or the default group, has been destroyed."""
-    return group in torch.distributed.distributed_c10d._world.pg_map
-
-
 def ddp_can_be_primed(ddp: Any) -> bool:
     """False where a pass of ours would be miscounted: by a static graph or a hook with a state, for example."""
     hooks_have_state = any(state is not None and state is not ddp.process_group for _, state in ddp._comm_hooks)

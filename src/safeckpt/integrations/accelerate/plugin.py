@@ -23,6 +23,7 @@ from safeckpt.integrations.accelerate import registries
 from safeckpt.integrations.accelerate.states import States
 from safeckpt.pretrained.adapters import has_adapters
 from safeckpt.storage.locations import StorageOptions
+from safeckpt.training.committed import OnCommit
 from safeckpt.training.mirror import mirror_at
 from safeckpt.training.run import RunOptions
 
@@ -37,6 +38,7 @@ class SafeCheckpointPlugin:
         mirror: A URL or a second folder, to which each checkpoint is copied in the background. If it has a newer
             one than this machine, that is fetched when the plugin is attached, or a folder of your naming is loaded.
         storage_options: For the mirror, as for `safeckpt.save`.
+        on_commit: Called on the main process once a checkpoint is durable, as for `safeckpt.Checkpointer`.
     """
 
     def __init__(
@@ -47,8 +49,9 @@ class SafeCheckpointPlugin:
         progress: bool | None = None,
         mirror: str | None = None,
         storage_options: StorageOptions = None,
+        on_commit: OnCommit | None = None,
     ) -> None:
-        self._options = RunOptions(background, timeout, progress, mirror_at(mirror, storage_options))
+        self._options = RunOptions(background, timeout, progress, mirror_at(mirror, storage_options), on_commit)
         self._attached: list[_Attached] = []
 
     def attach(self, accelerator: Accelerator) -> "SafeCheckpointPlugin":

@@ -2,13 +2,14 @@
 
 import os
 import re
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from safeckpt.core.parallel.modules import is_sharded
 from safeckpt.distributed.buckets import wrapper_of
-from safeckpt.errors import MismatchError, some_of
+from safeckpt.errors import CheckpointError, MismatchError, some_of
 from safeckpt.format.manifest import SECOND_PLACE
 from safeckpt.integrations.accelerate import registries
 from safeckpt.integrations.accelerate.hooks import after_hooks
@@ -79,6 +80,7 @@ class States:
         return RunDir(root, "checkpoint_", framework_folder=beside)
 
     def save(self, output_dir: Any) -> Path:
+        since = time.monotonic()
         self.wait()
         settings = self._accelerator.project_configuration
         folder: SaveDir
@@ -94,8 +96,13 @@ class States:
             step = int(number[0]) if (number := re.search(r"\d+$", folder.root)) else 0
         is_collective = isinstance(folder, RunDir) or self._needs_all()
         if groups := self._run.groups if is_collective else self._participation.to_save(_local(path)):
-            with self._run.with_groups(groups):
-                self._save(folder, step, Retention(None if limit is None else max(1, limit)))
+            self._run.has_committed = False
+            try:
+                with self._run.with_groups(groups):
+                    self._save(folder, step, Retention(None if limit is None else max(1, limit)), since)
+            except Exception:
+                settings.iteration += self._run.has_committed  # as when only `on_commit` has failed
+                raise
         settings.iteration += 1
         return Path(path)
 
@@ -103,7 +110,7 @@ class States:
         accelerator = self._accelerator
         return registries.has_engine(accelerator) or any(map(is_sharded, registries.models(accelerator)))
 
-    def _save(self, folder: SaveDir, step: int, retention: Retention) -> None:
+    def _save(self, folder: SaveDir, step: int, retention: Retention, since: float) -> None:
         """The folder is locked only for as long as the save takes, since the next may go to another."""
         accelerator, models = self._accelerator, registries.numbered(MODEL, registries.models(self._accelerator))
         run = self._run
@@ -112,13 +119,13 @@ class States:
             run.with_mirror(lambda mirror: mirror.check_named(folder, has_loaded=run.has_restored))
         elif run.rollback_step is None:
             run.ranks.run_on_first("save_state()", lambda: _refuse_taken(folder, step))
-        run.note_masks(models)
+        run.divergence.note_start(models)
         run.open(folder)
         if accelerator.step % accelerator.gradient_accumulation_steps and not self._mentioned_gradients:
             self._mentioned_gradients = True
             logger.warning("Accumulated gradients are not saved. Call save_state only if accelerator.sync_gradients.")
         try:
-            with run.saving(step) as staged:
+            with run.saving(step, since) as staged:
                 weights = after_hooks(accelerator, run.ranks, models, staged)
                 state = weights | registries.all_but_models_and_loaders(accelerator) | self.loaders.by_entry()
                 state[_OWN] = {"step": accelerator.step}
@@ -195,8 +202,15 @@ class States:
             checkpoint = run.validate(name)
         elif not settings.automatic_checkpoint_naming:
             raise ValueError("No input_dir provided and automatic checkpoint naming is disabled.")
-        elif found := run.select_newest(self._automatic_folder()):
-            run.rollback_step, checkpoint = found
+        elif found := run.select_newest(self._automatic_folder().root):
+            step, checkpoint = found
+            if (name := os.path.basename(checkpoint.path)).startswith("checkpoint-"):
+                raise CheckpointError(
+                    f"it holds {name}, which would outrank every checkpoint_N that this run saves. Move it elsewhere, "
+                    "and pass its path to load_state to go on from it.",
+                    path=self._automatic_folder().root,
+                )
+            run.rollback_step = step
         else:
             raise FileNotFoundError(
                 f"{self._automatic_folder().root} holds no checkpoint. To load only if there is one, ask "

@@ -10,6 +10,7 @@ from safeckpt.errors import CheckpointError
 from safeckpt.integrations.needs import callers
 from safeckpt.integrations.transformers import layer
 from safeckpt.storage.locations import StorageOptions
+from safeckpt.training.committed import OnCommit
 from safeckpt.training.mirror import mirror_at
 from safeckpt.training.run import RunOptions
 
@@ -24,6 +25,7 @@ class SafeCheckpointCallback(TrainerCallback):
         mirror: A URL or a second folder, to which each checkpoint is copied in the background. If it has a newer
             one than this machine, that is fetched when the Trainer is built.
         storage_options: For the mirror, as for `safeckpt.save`.
+        on_commit: Called on the main process once a checkpoint is durable, as for `safeckpt.Checkpointer`.
     """
 
     def __init__(
@@ -34,8 +36,9 @@ class SafeCheckpointCallback(TrainerCallback):
         progress: bool | None = None,
         mirror: str | None = None,
         storage_options: StorageOptions = None,
+        on_commit: OnCommit | None = None,
     ) -> None:
-        self._options = RunOptions(background, timeout, progress, mirror_at(mirror, storage_options))
+        self._options = RunOptions(background, timeout, progress, mirror_at(mirror, storage_options), on_commit)
 
     def attach(self, trainer: Trainer) -> "SafeCheckpointCallback":
         """For a Trainer that is built already. Only that one is changed."""

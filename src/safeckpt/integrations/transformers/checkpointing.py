@@ -16,6 +16,7 @@ from safeckpt.integrations.transformers.stopping import StopRequests
 from safeckpt.layouts.base import Depth, Purpose, Scope
 from safeckpt.layouts.check import first_problem
 from safeckpt.layouts.detect import detect
+from safeckpt.layouts.trainer import trainer_metrics
 from safeckpt.runs.retention import Retention
 from safeckpt.runs.run_dir import RunDir
 from safeckpt.runtime.log import logger
@@ -49,6 +50,7 @@ class Checkpointing:
         self._began_at: int | None = None
         self._saved: int | None = None
         self._saved_position: Any = None
+        self._has_lifted_limit = False
 
     @contextlib.contextmanager
     def _with_run(self) -> Iterator[Run]:
@@ -72,7 +74,6 @@ class Checkpointing:
     @contextlib.contextmanager
     def training(self, root: Callable[[], str], end_epoch_again: Callable[[int], None]) -> Iterator[None]:
         self._root, self._end_epoch_again = root, end_epoch_again
-        limit = self.trainer.args.save_total_limit
         self._stops = stops = StopRequests(self.trainer)
         try:
             with self._with_run(), self.diagnosing.training():
@@ -80,8 +81,7 @@ class Checkpointing:
         finally:
             stops.close()
             self.position.end()
-            if self.has_stopped:
-                self.trainer.args.save_total_limit = limit
+            self.end_training()
             vars(self).clear()  # what is in here refers back to it, and to the Trainer
 
     def checkpoint_to_resume(self, wanted: Any) -> str | None:
@@ -99,7 +99,7 @@ class Checkpointing:
         with self._with_run() as run:
             if wanted is not True:
                 checkpoint = run.validate(on_disk(wanted, USE_A_MIRROR))
-            elif found := run.select_newest(_folder_at(self.trainer.args.output_dir)):
+            elif found := run.select_newest(_folder_at(self.trainer.args.output_dir).root):
                 checkpoint = found[1]
             else:
                 raise ValueError(
@@ -127,7 +127,7 @@ class Checkpointing:
         if sharding.has_engine(trainer) and not trainer.args.save_only_model:
             refuse_layouts({"optimizer": trainer.optimizer}, {MODEL: trainer.model_wrapped})
         run.dry_run = None if self._began_at else DryRun(self._entries())
-        run.note_masks({MODEL: trainer.model})
+        run.divergence.note_start({MODEL: trainer.model})
         frozen_base.note(trainer.model)
         loader = trainer.callback_handler.train_dataloader
         self.position.begin(loader, self._saved_position, resumed=self.position.load is not None)
@@ -200,24 +200,28 @@ class Checkpointing:
                     self._staging = None
                 weights_folder, editable = run.ranks.run_on_first(call, staging.finish)
                 request = SaveRequest(entries, {MODEL: trainer.model_wrapped}, weights_folder, editable)
-                run.commit(request, self._retention())
+                run.commit(request, self._retention(), trainer_metrics(vars(state)))
         self._saved = step
         return path
 
     def _retention(self) -> Retention:
         limit, best = self.trainer.args.save_total_limit, self.trainer.state.best_model_checkpoint
         number = os.path.basename(best or "").removeprefix("checkpoint-")
-        return Retention(limit if limit and limit > 0 else None, pinned=int(number) if number.isdigit() else None)
+        return Retention(limit if limit and limit > 0 else None, best=int(number) if number.isdigit() else None)
 
     def wait(self) -> None:
         if self._run is not None:
             self._run.wait()
 
-    def wait_for_readers(self) -> None:
-        """Before the Trainer removes checkpoints by itself."""
+    def before_clearing_up(self) -> None:
+        """With a limit of one, the Trainer would now remove all but its best checkpoint, the newest and pinned too."""
         self.wait()
-        if self._options.mirror is not None:
-            self._options.mirror.wait_for_copy()
+        if self._stops is not None and self.trainer.args.save_total_limit == 1:
+            self.trainer.args.save_total_limit, self._has_lifted_limit = None, True
+
+    def end_training(self) -> None:
+        if self._has_lifted_limit:
+            self.trainer.args.save_total_limit, self._has_lifted_limit = 1, False
 
     def around_decisions(self, log_evaluate_and_save: Callable[[], None], save: Callable[[], None]) -> None:
         """At the end of each step and epoch."""
@@ -258,7 +262,6 @@ class Checkpointing:
             trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
         logger.warning("Stopping on SIGTERM. Step %d is saved.", step)
         self.has_stopped = trainer.control.should_training_stop = True
-        trainer.args.save_total_limit = None  # or the Trainer may remove this checkpoint, to keep only the best
 
     def load_model(self, path: str, model: Any, *, to_train: bool = False) -> None:
         if not (checkpoint := loadable(path)).files:  # what save_model wrote

@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from datetime import timedelta
 from typing import Any
 
@@ -19,7 +18,7 @@ from safeckpt.layouts.huggingface import holds_weights
 from safeckpt.pretrained import adapters
 from safeckpt.pretrained.export import exports_of
 from safeckpt.storage import fs
-from safeckpt.storage.common.names import SCRATCH
+from safeckpt.storage.local.temporary import scratch_folder
 from safeckpt.training.request import MODEL
 
 ARGUMENTS = "training_args.json"
@@ -50,7 +49,7 @@ def save_model(trainer: Any, folder: str, state: dict[str, Any] | None, timeout:
     if not trainer.args.should_save:
         return
     fs.make_folder(folder, durable=True)
-    with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=folder) as scratch:
+    with scratch_folder(folder) as scratch:
         if has_own_format(trainer):
             model: Any = unwrap(trainer.model)
             model.save_pretrained(scratch, state_dict=None if state is None else dict(state), max_shard_size="1000GB")

@@ -160,7 +160,7 @@ class Layer(_Stock):  # type: ignore[misc]
 
     def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if "train_runtime" in logs:  # the last word before the Trainer clears up its checkpoints
-            self._safeckpt.wait_for_readers()
+            self._safeckpt.before_clearing_up()
         super().log(logs, *args, **kwargs)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: Any, model: Any = None) -> None:
@@ -204,6 +204,7 @@ def _hearing(handler: Any, checkpointing: Checkpointing) -> Iterator[None]:
         "on_train_begin": checkpointing.begin_training,
         "on_epoch_begin": checkpointing.begin_epoch,
         "on_epoch_end": checkpointing.end_epoch,
+        "on_train_end": checkpointing.end_training,
     }
 
     def relay(event: str, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Iterator
 from typing import IO
 
-from safeckpt.errors import CorruptCheckpointError, UnsafePickleError, damaged, some_of
+from safeckpt.errors import CorruptCheckpointError, UnsafePickleError, damaged, raise_if_out_of_resources, some_of
 from safeckpt.runtime import progress
 from safeckpt.runtime.workers import Workers
 from safeckpt.storage.common.interface import Source
@@ -26,6 +26,7 @@ def blaming_the_file(name: str, what: str) -> Iterator[None]:
     except Exception as error:  # damage fails in as many ways as the zip and pickle readers have
         if isinstance(error, OSError) and error.filename is not None:
             raise
+        raise_if_out_of_resources(error, name)
         raise damaged(name, f"{what} ({error}).") from error
 
 

@@ -2,19 +2,27 @@
 
 import errno
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from safeckpt.errors import CorruptCheckpointError
 from safeckpt.storage.common.retrying import retrying
 
 P = TypeVar("P", bound=str)
 
+Fence: TypeAlias = Callable[[], None]
+"""Raises unless the caller may still change the folder. Storage calls it as late before a change as it can."""
+
 # Direct I/O needs offsets, lengths and addresses in whole device blocks; this covers every common device.
 PAGE = 4096
 # Locks may not reach across hosts, so another host's file counts as abandoned only once it is this old.
 ABANDONED_AFTER_SECONDS = 3600
+LOCK_BYTES = 1000
+
+
+def unfenced() -> None:
+    """For a change that needs no lock."""
 
 
 class Source(ABC):
@@ -93,6 +101,13 @@ class Info(NamedTuple):
     version: str = ""
 
 
+class Seen(NamedTuple):
+    """A lock file, as it was at one moment."""
+
+    content: bytes
+    version: str = ""
+
+
 class Storage(ABC, Generic[P]):
     """Callers go through `storage.fs`. The defaults suit a store, which has no links and no folders of its own."""
 
@@ -117,6 +132,10 @@ class Storage(ABC, Generic[P]):
         """For a caller to whom a folder is as good as nothing, which may spare a request."""
         return self.info(path)
 
+    @abstractmethod
+    def modified_at(self, path: P, /) -> float | None:
+        """Of a file, in seconds since 1970. None where the storage does not say."""
+
     def is_link(self, path: P, /) -> bool:
         return False
 
@@ -128,41 +147,67 @@ class Storage(ABC, Generic[P]):
     def open_file(self, path: P, /) -> AbstractContextManager[Source]: ...
 
     @abstractmethod
-    def atomic_file(self, path: P, size: int, /, **options: bool) -> AbstractContextManager[Sink]:
+    def atomic_file(
+        self, path: P, size: int, /, fence: Fence = unfenced, **options: bool
+    ) -> AbstractContextManager[Sink]:
         """A sink whose contents replace `path` when the block ends, and vanish if it raises.
 
         The `options` are those of `local.atomic.atomic_file`.
         """
 
     @abstractmethod
-    def new_file(self, path: P, size: int, /) -> AbstractContextManager[Sink]:
+    def new_file(self, path: P, size: int, /, fence: Fence = unfenced) -> AbstractContextManager[Sink]:
         """A file in a checkpoint that is not committed yet. Its folder is made, and no name is synced."""
 
-    def write_new(self, path: P, content: bytes, /) -> None:
+    def write_new(self, path: P, content: bytes, /, fence: Fence = unfenced) -> None:
         def attempt() -> None:
-            with self.new_file(path, len(content)) as sink:
+            with self.new_file(path, len(content), fence) as sink:
                 sink.write(memoryview(content), 0)
 
         retrying(attempt)
 
+    def peek(self, path: P, /) -> Seen | None:
+        """Read a lock file, if it is there."""
+
+        def attempt() -> Seen:
+            with self.open_file(path) as source:
+                return Seen(bytes(source.read(0, source.extent(LOCK_BYTES))))
+
+        try:
+            return retrying(attempt)
+        except FileNotFoundError:
+            return None
+
+    def swap(self, path: P, old: Seen | None, new: bytes | None, /) -> None:
+        """Write a lock file, or remove it, if it is still `old`. Only another look tells whether it was.
+
+        That is one step only in a store with conditional writes.
+        """
+        if self.peek(path) != old:
+            return
+        if new is None:
+            self.remove(path)
+        else:
+            self._put(path, new, overwrite=old is not None)
+
     @abstractmethod
-    def put(self, path: P, content: bytes, /, *, overwrite: bool) -> None:
-        """For a lease. Without `overwrite`, a file that is there stays, and of two callers one should win."""
+    def _put(self, path: P, content: bytes, /, *, overwrite: bool) -> None:
+        """Without `overwrite`, a file that is there stays, and of two callers one should win."""
 
     def copy(self, source: P, target: P, /) -> bool:
         """Without moving the bytes through this host. False where that cannot be done."""
         return False
 
     @abstractmethod
-    def remove(self, path: P, /) -> None:
-        """A file, if it is there."""
+    def remove(self, path: P, /, fence: Fence = unfenced, *, may_return: bool = False) -> None:
+        """A file, if it is there. `may_return` says that the next writer may put the same bytes under its name."""
 
     @abstractmethod
     def remove_empty_folders(self, path: P, removed: Iterable[str], /) -> None:
         """After the files `removed` have gone from it. `path` itself counts."""
 
-    def drop_unfinished(self, folder: P, /) -> None:
-        """Free the room that killed writers' uploads take, and that no listing shows."""
+    def drop_unfinished(self, folder: P, /, fence: Fence = unfenced, only: Callable[[str], bool] | None = None) -> None:
+        """Abort the uploads of earlier writers, dead or stalled, which no listing shows. `only` picks them by name."""
 
     def make_folder(self, path: P, /, *, durable: bool) -> None: ...
 
@@ -174,6 +219,11 @@ class Storage(ABC, Generic[P]):
     def can_rename(self, folder: P, /) -> bool:
         """Whether the folders in it can be renamed in one step."""
         return False
+
+
+def replaced(path: str) -> OSError:
+    """A passing failure, after which a reader starts over."""
+    return OSError(errno.ESTALE, "It was replaced or removed while it was being read", str(path))
 
 
 _ADVICE = {

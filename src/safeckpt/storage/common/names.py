@@ -18,10 +18,12 @@ UNFINISHED = ".safeckpt-unfinished"
 """Where nothing can be renamed, this file is in a checkpoint's folder while that is written or removed."""
 PENDING = ".safeckpt-pending-"
 """Before a file's name: a note that says which whole file is being copied over it."""
-SCRATCH = "_safeckpt-"
-"""The start of a folder in which another library writes files for us to copy."""
+PIN = ".safeckpt-pinned"
+"""In a checkpoint that no retention may remove."""
 
 TEMPORARY_FILE = re.compile(r"\.safeckpt-(?P<host>[0-9a-f]{8})-[0-9a-f]{16}\.tmp")
+SCRATCH_FOLDER = re.compile(r"_safeckpt-(?:(?P<owner>[0-9a-f]{8}-[0-9a-f]{16})|[a-z0-9_]{8})")
+"""Where another library writes files for us to copy. It is in use while the temporary file of its name is."""
 HIDDEN_FOLDER = re.compile(r"\.safeckpt-(?P<stage>new|replaced|old)-(?P<step>[0-9]+)-[0-9a-f]{16}")
 """A checkpoint that is being written, is being swapped for a new one of its step, or is being removed."""
 
@@ -32,6 +34,10 @@ def this_host() -> str:
 
 def temporary_file() -> str:
     return f".safeckpt-{this_host()}-{secrets.token_hex(8)}.tmp"
+
+
+def scratch_folder(temporary: str) -> str:
+    return "_" + temporary.removeprefix(".").removesuffix(".tmp")
 
 
 def hidden_folder(stage: str, step: int) -> str:

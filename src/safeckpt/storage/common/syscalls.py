@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from safeckpt.storage.common.interface import PAGE
+from safeckpt.storage.common.retrying import retrying
 
 fcntl: Any = None
 if sys.platform != "win32":
@@ -33,6 +34,7 @@ UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOT
 REFUSED = UNSUPPORTED | {errno.EPERM, errno.ESPIPE}
 # gcsfuse answers EMFILE for a folder. A file that is a mount point is busy.
 NO_RENAME = REFUSED | {errno.EXDEV, errno.EMFILE, errno.EBUSY}
+FULL = frozenset({errno.ENOSPC, errno.EDQUOT})
 
 
 @contextlib.contextmanager
@@ -150,6 +152,17 @@ def keep_from_children(memory: memoryview) -> None:
     """Give forked children zeros in place of a private mapping. Sharing it would make our next write copy it."""
     if _libc is not None:
         _libc.madvise(address_of(memory), len(memory), _MADV_WIPEONFORK)  # advice: failure is harmless
+
+
+def rename(source: str, target: str, *, replace: bool = False) -> None:
+    """Windows, and a share of its, refuse for as long as a virus scanner or an indexer has a file open."""
+    retrying(lambda: (os.replace if replace else os.rename)(source, target), frozenset({errno.EACCES}))
+
+
+def open_file_limit() -> int:
+    if sys.platform == "win32":
+        return 8192
+    return limit if (limit := os.sysconf("SC_OPEN_MAX")) > 0 else sys.maxsize
 
 
 def exchange(first: str, second: str) -> bool:

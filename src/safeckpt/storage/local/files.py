@@ -8,7 +8,7 @@ import threading
 
 from safeckpt.runtime.forks import not_inherited
 from safeckpt.storage.common import names, syscalls
-from safeckpt.storage.common.interface import PAGE, Sink, Source, naming
+from safeckpt.storage.common.interface import PAGE, Sink, Source, naming, replaced
 from safeckpt.storage.common.retrying import TRANSIENT, retrying
 
 # Below this, the page cache is at least as fast as direct I/O.
@@ -77,8 +77,7 @@ class LocalSource(_Descriptors, Source):
     def _read_anew(self, out: memoryview, offset: int) -> bool:
         """NFS may forget a handle while the file stays. False if the name is another file's by now."""
         with io.FileIO(self.name) as file:
-            now = os.fstat(file.fileno())
-            if any(getattr(now, fact) != getattr(self._status, fact) for fact in ("st_ino", "st_size", "st_mtime_ns")):
+            if not _is_unchanged(file, self._status):
                 return False
             os.dup2(file.fileno(), self.fd, inheritable=False)
         while out:
@@ -129,6 +128,29 @@ class LocalSource(_Descriptors, Source):
             self.read_into(out[done:size], offset + done)
 
 
+class ReopeningSource(Source):
+    """Holds no descriptor between reads, for a checkpoint of more files than a process may have open."""
+
+    concurrent = True
+
+    def __init__(self, path: str, file: io.FileIO) -> None:
+        self.name, self._path, self._status = path, os.path.abspath(file.name), os.fstat(file.fileno())
+
+    def extent(self, wanted: int) -> int:
+        return min(wanted, self._status.st_size)
+
+    def read_into(self, out: memoryview, offset: int) -> None:
+        with contextlib.suppress(FileNotFoundError), io.FileIO(self._path) as file:
+            if _is_unchanged(file, self._status):
+                return LocalSource(self.name, file).read_into(out, offset)
+        raise replaced(self.name)
+
+
+def _is_unchanged(file: io.FileIO, before: os.stat_result) -> bool:
+    now = os.fstat(file.fileno())
+    return all(getattr(now, fact) == getattr(before, fact) for fact in ("st_ino", "st_size", "st_mtime_ns"))
+
+
 class LocalSink(_Descriptors, Sink):
     def __init__(self, name: str, file: io.FileIO) -> None:
         super().__init__(file)
@@ -176,6 +198,13 @@ class LocalSink(_Descriptors, Sink):
             except OSError as error:
                 self._give_up_direct(error)
         self.write(data[done:], offset + done)
+
+
+def is_bucket_mount(folder: str) -> bool:
+    """This also answers on a full disk, which a bucket never is."""
+    with syscalls.unless_refused(syscalls.FULL):
+        return not takes_any_order(folder)
+    return False
 
 
 def takes_any_order(folder: str) -> bool:

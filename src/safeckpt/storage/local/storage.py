@@ -9,13 +9,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from safeckpt.storage.common import syscalls
-from safeckpt.storage.common.interface import Info, Sink, Source, Storage
+from safeckpt.storage.common.interface import Fence, Info, Sink, Source, Storage, unfenced
 from safeckpt.storage.common.retrying import retrying
 from safeckpt.storage.common.streams import SpooledSource
 from safeckpt.storage.local import atomic, copy_replace
-from safeckpt.storage.local.files import LocalSource, takes_any_order
+from safeckpt.storage.local.files import LocalSource, ReopeningSource, is_bucket_mount
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+# A file that is being read takes up to three descriptors, and the program needs some too.
+_DESCRIPTORS_PER_OPEN_FILE = 8
+_open: set[io.FileIO] = set()
 
 
 class LocalStorage(Storage[str]):
@@ -39,6 +42,9 @@ class LocalStorage(Storage[str]):
             raise
         return Info(status.st_size, stat.S_ISDIR(status.st_mode), f"{status.st_ino} {status.st_mtime_ns}")
 
+    def modified_at(self, path: str) -> float | None:
+        return os.stat(path).st_mtime
+
     def is_link(self, path: str) -> bool:
         return os.path.islink(path)
 
@@ -54,25 +60,37 @@ class LocalStorage(Storage[str]):
     def open_file(self, path: str) -> Iterator[Source]:
         with retrying(lambda: io.FileIO(copy_replace.to_read(path))) as file:
             is_regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+            if is_regular and len(_open) * _DESCRIPTORS_PER_OPEN_FILE >= syscalls.open_file_limit():
+                closed = ReopeningSource(path, file)
+                file.close()
+                yield closed
+                return
             with contextlib.closing(LocalSource(path, file) if is_regular else SpooledSource(file, path)) as source:
-                yield source
+                _open.add(file)
+                try:
+                    yield source
+                finally:
+                    _open.discard(file)
 
-    def atomic_file(self, path: str, size: int, /, **options: bool) -> contextlib.AbstractContextManager[Sink]:
-        return atomic.atomic_file(path, size, **options)
+    def atomic_file(
+        self, path: str, size: int, /, fence: Fence = unfenced, **options: bool
+    ) -> contextlib.AbstractContextManager[Sink]:
+        return atomic.atomic_file(path, size, fence, **options)
 
-    def new_file(self, path: str, size: int) -> contextlib.AbstractContextManager[Sink]:
+    def new_file(self, path: str, size: int, /, fence: Fence = unfenced) -> contextlib.AbstractContextManager[Sink]:
+        fence()
         os.makedirs(os.path.dirname(path), exist_ok=True)
         return atomic.new_file(path, size)
 
-    def put(self, path: str, content: bytes, *, overwrite: bool) -> None:
-        if overwrite:
-            with copy_replace.opened_anew(path) as file:
-                file.write(content)
-        else:
-            with contextlib.suppress(FileExistsError):
-                self.write_new(path, content)
+    def _put(self, path: str, content: bytes, *, overwrite: bool) -> None:
+        with (
+            contextlib.suppress(FileExistsError),
+            copy_replace.opened_anew(path) if overwrite else io.FileIO(path, "x") as file,
+        ):
+            file.write(content)
 
-    def remove(self, path: str) -> None:
+    def remove(self, path: str, /, fence: Fence = unfenced, *, may_return: bool = False) -> None:
+        fence()
         copy_replace.forget(path)
         if os.path.lexists(path):
             with contextlib.suppress(FileNotFoundError):
@@ -80,8 +98,8 @@ class LocalStorage(Storage[str]):
 
     def remove_empty_folders(self, path: str, removed: Iterable[str]) -> None:
         for inner, _, held in os.walk(path, topdown=False):
-            if not held and not os.listdir(inner):
-                with contextlib.suppress(PermissionError, FileNotFoundError):  # a bucket's go with their last file
+            with contextlib.suppress(PermissionError, FileNotFoundError):  # a bucket's go with their last file
+                if not held and not os.listdir(inner):
                     os.rmdir(inner)
 
     def make_folder(self, path: str, *, durable: bool) -> None:
@@ -102,5 +120,5 @@ class LocalStorage(Storage[str]):
             syscalls.sync_file(file.fileno())
 
     def can_rename(self, path: str) -> bool:
-        # A mount that takes writes only in order is a bucket, whose rename is a copy if it has one.
-        return atomic.renames_folders(path) and takes_any_order(path)
+        # A bucket's rename is a copy, if it has one.
+        return atomic.renames_folders(path) and not is_bucket_mount(path)

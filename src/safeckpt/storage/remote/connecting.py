@@ -7,10 +7,11 @@ from urllib.parse import unquote
 
 from safeckpt.storage.remote.jitter import spare_global_generator
 from safeckpt.storage.remote.secrets import Parts, Secrets
-from safeckpt.storage.remote.store import IN_FLIGHT, GoogleStore, Store
+from safeckpt.storage.remote.store import IN_FLIGHT, BlobStore, GoogleStore, Store
 from safeckpt.storage.remote.url import Url
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http"}
+_STORES = dict.fromkeys(("gs", "gcs"), GoogleStore) | dict.fromkeys(("az", "abfs", "abfss"), BlobStore)
 
 
 def connect(url: Parts, storage_options: Mapping[str, Any]) -> Url:
@@ -56,7 +57,7 @@ def _with_store(url: Parts, options: dict[str, Any], secrets: Secrets) -> Url:
 
         return Url(url.public, S3Store(fsspec.filesystem("s3", **_for_s3(url, options)), secrets), url.rest)
     filesystem, key = fsspec.core.url_to_fs(f"{url.scheme}://{url.user}{url.rest}{url.query}", **options)
-    return Url(url.public, (GoogleStore if extra == "gcs" else Store)(filesystem, secrets), key)
+    return Url(url.public, _STORES.get(url.scheme, Store)(filesystem, secrets), key)
 
 
 def _options_for(scheme: str, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,27 +2,32 @@
 
 s3fs's files upload one part at a time, in order, and commit when they are closed, so its client is called directly.
 That retries requests by itself, though not the reading of a response's body.
+
+A writer may stall between a check of its lock and the request that follows, and send that hours later. So a fenced
+change first gets something to be conditional on, then checks the lock, and then acts. For a write that is a multipart
+upload, which the next holder of the lock aborts. For a removal it is the object's ETag.
 """
 
 import contextlib
 import errno
+import secrets
 import time
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fsspec.asyn import sync
 
 from safeckpt.runtime.workers import Workers
-from safeckpt.storage.common.interface import Info, Sink
+from safeckpt.storage.common.interface import LOCK_BYTES, Fence, Info, Seen, Sink, replaced, unfenced
 from safeckpt.storage.remote.parts import PartsSink, part_size
-from safeckpt.storage.remote.store import DENIED, IN_FLIGHT, Store, replaced
+from safeckpt.storage.remote.store import DENIED, IN_FLIGHT, Store
 from safeckpt.storage.remote.url import Url
 
 _PIECE = 1 << 20
 # Enough of a file's start to hold its header's checksum.
 _TELLING_BYTES = 64
 _TAKEN = ("PreconditionFailed", "ConditionalRequestConflict", "412")
+_NO_CONDITIONS = ("NotImplemented", "ParamValidationError")  # from the store, or from an old client
 _BUSY = ("429", "500", "502", "503", "504", "SlowDown", "InternalError", "ServiceUnavailable")
 _DENIED_CODES = ("InvalidToken", "TokenRefreshRequired")
 
@@ -33,7 +38,7 @@ class _BodyLostError(Exception):
 
 def _code_of(error: BaseException) -> str:
     response = getattr(error.__cause__ or error, "response", None)
-    return str(response.get("Error", {}).get("Code", "")) if isinstance(response, dict) else ""
+    return str(response.get("Error", {}).get("Code", "")) if isinstance(response, dict) else type(error).__name__
 
 
 class S3Store(Store):
@@ -74,7 +79,7 @@ class S3Store(Store):
         def ask() -> Any:
             try:
                 return self._fs.call_s3(method, **where, **arguments)
-            except OSError as error:
+            except Exception as error:
                 if _code_of(error) in unless:
                     return None
                 raise
@@ -141,18 +146,50 @@ class S3Store(Store):
         if out and not self._call(url, lambda: sync(self._fs.loop, fetch)):
             raise replaced(url)
 
-    def _put_if_absent(self, url: Url, content: bytes) -> None:
-        put = partial(self._request, url, "put_object", Body=content)
-        is_refused = self.info(url) is None and not put(IfNoneMatch="*", unless=(*_TAKEN, "NotImplemented"))
-        if is_refused and self.file_info(url) is None:  # a store may know no conditions
-            put()
+    def peek(self, url: Url) -> Seen | None:
+        bucket, key, _ = self._fs.split_path(url.key)
+
+        async def fetch() -> Seen | None:
+            try:
+                response = await self._fs._call_s3("get_object", Bucket=bucket, Key=key)
+            except OSError as error:
+                if _code_of(error) in ("404", "NoSuchKey"):
+                    return None
+                raise
+            try:
+                return Seen((await response["Body"].read())[:LOCK_BYTES], response.get("ETag", ""))
+            except Exception as error:
+                raise _BodyLostError(type(error).__name__) from None
+            finally:
+                response["Body"].close()
+
+        seen: Seen | None = self._call(url, lambda: sync(self._fs.loop, fetch))
+        return seen
+
+    def swap(self, url: Url, old: Seen | None, new: bytes | None) -> None:
+        version = old.version if old else None
+        if new is None:
+            self._if_unchanged(url, version, "delete_object")
+        else:
+            self._if_unchanged(url, version, "put_object", Body=new)
+
+    def _if_unchanged(self, url: Url, version: str | None, method: str, fence: Fence = unfenced, **rest: Any) -> None:
+        """Make the request if the object has this ETag, or for None if there is no object."""
+        condition = {"IfNoneMatch": "*"} if version is None else {"IfMatch": version}
+        fence()
+        if self._request(url, method, unless=(*_TAKEN, *_NO_CONDITIONS, "NoSuchKey", "404"), **condition, **rest):
+            return
+        if ((now := self.file_info(url)) and now.version) == version:  # a store may know no conditions
+            fence()
+            self._request(url, method, unless=("NoSuchKey",), **rest)
 
     @contextlib.contextmanager
-    def upload(self, url: Url, size: int, *, only_new: bool = False) -> Iterator[Sink]:
-        if size <= part_size(url, size):
+    def upload(self, url: Url, size: int, fence: Fence = unfenced, *, only_new: bool = False) -> Iterator[Sink]:
+        if size <= (part_size(url, size) if fence is unfenced else 0):
             content = [b""]
             yield (sink := PartsSink(url, size, content.insert, Workers(0)))
             sink.finish()
+            fence()
             self._publish(url, size, content[0], only_new, "put_object", Body=content[0])
             return
         upload = self._request(url, "create_multipart_upload")["UploadId"]
@@ -170,6 +207,7 @@ class S3Store(Store):
             with Workers(IN_FLIGHT) as workers:
                 yield (sink := PartsSink(url, size, send, workers))
                 sink.finish()
+            fence()
             listed = {"Parts": [parts[number] for number in sorted(parts)]}
             self._publish(
                 url, size, start, only_new, "complete_multipart_upload", UploadId=upload, MultipartUpload=listed
@@ -181,7 +219,7 @@ class S3Store(Store):
 
     def _publish(self, url: Url, size: int, start: bytes | bytearray, only_new: bool, method: str, **rest: Any) -> None:
         refusals = ("NoSuchUpload", *_TAKEN)
-        if only_new and self._request(url, method, IfNoneMatch="*", unless=(*refusals, "NotImplemented"), **rest):
+        if only_new and self._request(url, method, IfNoneMatch="*", unless=(*refusals, *_NO_CONDITIONS), **rest):
             return
         is_open = not only_new or self.file_info(url) is None  # a store may know no conditions
         if is_open and self._request(url, method, unless=refusals, **rest):
@@ -199,14 +237,23 @@ class S3Store(Store):
     def _abort(self, url: Url, upload: str) -> None:
         self._request(url, "abort_multipart_upload", UploadId=upload, unless=("NoSuchUpload",))
 
-    def remove(self, url: Url) -> None:
-        self._request(url, "delete_object", unless=("NoSuchKey",))
+    def remove(self, url: Url, /, fence: Fence = unfenced, *, may_return: bool = False) -> None:
+        if fence is unfenced:
+            self._request(url, "delete_object", unless=("NoSuchKey",))
+            return
+        if may_return:  # with the same ETag, so first it gets bytes that no other writer would put there
+            with self.upload(url, len(unique := secrets.token_bytes()), fence) as sink:
+                sink.write(memoryview(unique), 0)
+        if (found := self.file_info(url)) is not None:
+            self._if_unchanged(url, found.version, "delete_object", fence)
 
     def copy(self, source: Url, target: Url) -> bool:
         self._call(target, lambda: self._fs.cp_file(source.key, target.key))  # in parts, if it is large
         return True
 
-    def drop_uploads(self, url: Url, *, idle_for: float) -> None:
+    def drop_uploads(
+        self, url: Url, *, idle_for: float, fence: Fence = unfenced, only: Callable[[str], bool] | None = None
+    ) -> None:
         bucket, key, _ = self._fs.split_path(url.key)
         arguments, found = dict[str, Any](Prefix=self._prefix(url) if url.endswith("/") else key), []
         while True:
@@ -217,7 +264,10 @@ class S3Store(Store):
             arguments |= {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
         for upload in (each for each in found if url.endswith("/") or each["Key"] == key):
             place = Url(url, self, f"{bucket}/{upload['Key']}")
+            if only is not None and not only(upload["Key"].removeprefix(arguments["Prefix"])):
+                continue
             if not idle_for or self._idle_since_last_part(place, upload["UploadId"]) >= idle_for:
+                fence()
                 self._abort(place, upload["UploadId"])
 
     def _idle_since_last_part(self, url: Url, upload: str) -> float:

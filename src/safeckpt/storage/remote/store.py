@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from safeckpt.errors import CorruptCheckpointError
 from safeckpt.runtime.log import logger
 from safeckpt.storage.common import interface, names
-from safeckpt.storage.common.interface import Info, Sink, Source, Storage
+from safeckpt.storage.common.interface import Fence, Info, Sink, Source, Storage, replaced, unfenced
 from safeckpt.storage.common.retrying import retrying
 from safeckpt.storage.remote.parts import SMALLEST_PART
 from safeckpt.storage.remote.secrets import Secrets
@@ -31,10 +31,8 @@ DENIED = (
 
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _STAMPS = ("generation", "ETag", "etag", "mtime", "last_modified", "modify", "created")
-
-
-def replaced(url: Url) -> OSError:
-    return OSError(errno.ESTALE, "It was replaced or removed while it was being read", str(url))
+# How long a store may take over a move that its client has reported as done.
+_MOVE_SECONDS = 600.0
 
 
 class Store(Storage[Url]):
@@ -137,16 +135,16 @@ class Store(Storage[Url]):
         out[:] = data
 
     @contextlib.contextmanager
-    def atomic_file(self, url: Url, size: int, /, **options: bool) -> Iterator[Sink]:
-        with self.upload(url, size) as sink:
+    def atomic_file(self, url: Url, size: int, /, fence: Fence = unfenced, **options: bool) -> Iterator[Sink]:
+        with self.upload(url, size, fence) as sink:
             yield sink
         if size > SMALLEST_PART:
-            self._try_to_drop_uploads(url, interface.ABANDONED_AFTER_SECONDS)
+            self._try_to_drop_uploads(url, idle_for=interface.ABANDONED_AFTER_SECONDS)
 
-    def new_file(self, url: Url, size: int) -> contextlib.AbstractContextManager[Sink]:
-        return self.upload(url, size, only_new=True)
+    def new_file(self, url: Url, size: int, /, fence: Fence = unfenced) -> contextlib.AbstractContextManager[Sink]:
+        return self.upload(url, size, fence, only_new=True)
 
-    def put(self, url: Url, content: bytes, *, overwrite: bool) -> None:
+    def _put(self, url: Url, content: bytes, *, overwrite: bool) -> None:
         if overwrite:
             with self.upload(url, len(content)) as sink:
                 sink.write(memoryview(content), 0)
@@ -166,7 +164,7 @@ class Store(Storage[Url]):
             self._fs.makedirs(url.parent.key, exist_ok=True)
 
     @contextlib.contextmanager
-    def upload(self, url: Url, size: int, *, only_new: bool = False) -> Iterator[Sink]:
+    def upload(self, url: Url, size: int, fence: Fence = unfenced, *, only_new: bool = False) -> Iterator[Sink]:
         """The object appears when the block ends, and not at all if it raises.
 
         `only_new` keeps a writer that was taken for dead from replacing its successor's file, where the store can.
@@ -176,20 +174,36 @@ class Store(Storage[Url]):
         try:
             with self._stream(url, temporary.key) as sink:
                 yield sink
-            self._once(url, lambda: self._fs.mv(temporary.key, url.key))
+            self._move(temporary, url, size, fence)
         except BaseException:
             with contextlib.suppress(OSError):  # the first failure is the one to report
                 self.remove(temporary)
             raise
 
+    def _move(self, source: Url, target: Url, size: int, fence: Fence) -> None:
+        """A move may be a copy on the server, which goes on after the client has returned."""
+        old, started = self.info(target), time.monotonic()
+        fence()
+        self._once(target, lambda: self._fs.mv(source.key, target.key))
+        while not self._has_arrived(source, target, size, old):
+            if (waited := time.monotonic() - started) > _MOVE_SECONDS:
+                raise OSError(errno.EIO, "The store has not finished moving it into place. Save again", str(target))
+            time.sleep(min(0.05 + waited / 10, 2))
+
+    def _has_arrived(self, source: Url, target: Url, size: int, old: Info | None) -> bool:
+        if (now := self.info(target)) is None or self.info(source) is not None:
+            return False
+        return now.size == size or (now.size > 0 and now != old)  # another writer may have replaced it since
+
     @contextlib.contextmanager
-    def _stream(self, url: Url, key: str) -> Iterator[Sink]:
+    def _stream(self, url: Url, key: str, fence: Fence = unfenced) -> Iterator[Sink]:
         from fsspec.spec import AbstractBufferedFile
 
         self._call(url, lambda: self._make_parent(url))
         file = self._call(url, lambda: self._fs.open(key, "wb", block_size=32 << 20))
         try:
             yield _Stream(url, lambda data: self._once(url, lambda: file.write(data)))
+            fence()
             self._once(url, file.close)
         except BaseException:
             is_upload = isinstance(file, AbstractBufferedFile)
@@ -199,7 +213,8 @@ class Store(Storage[Url]):
                 file.closed = True
             raise
 
-    def remove(self, url: Url) -> None:
+    def remove(self, url: Url, /, fence: Fence = unfenced, *, may_return: bool = False) -> None:
+        fence()
         with contextlib.suppress(FileNotFoundError):
             self._call(url, lambda: self._fs.rm_file(url.key))
 
@@ -210,46 +225,55 @@ class Store(Storage[Url]):
                 with contextlib.suppress(FileNotFoundError):
                     self._call(folder, partial(self._fs.rmdir, folder.key))
 
-    def drop_unfinished(self, folder: Url) -> None:
-        self._try_to_drop_uploads(Url(f"{folder.rstrip('/')}/", self, folder.key), 0)
+    def drop_unfinished(
+        self, folder: Url, /, fence: Fence = unfenced, only: Callable[[str], bool] | None = None
+    ) -> None:
+        self._try_to_drop_uploads(Url(f"{folder.rstrip('/')}/", self, folder.key), idle_for=0, fence=fence, only=only)
 
-    def _try_to_drop_uploads(self, url: Url, idle_for: float) -> None:
+    def _try_to_drop_uploads(self, url: Url, **which: Any) -> None:
         try:
-            self.drop_uploads(url, idle_for=idle_for)
+            self.drop_uploads(url, **which)
         except OSError as error:  # no reason not to save
             logger.info("Could not look for unfinished uploads: %s", error)
 
-    def drop_uploads(self, url: Url, *, idle_for: float) -> None:
+    def drop_uploads(
+        self, url: Url, *, idle_for: float, fence: Fence = unfenced, only: Callable[[str], bool] | None = None
+    ) -> None:
         """Free what killed writers have left of the object, or of those in the folder if `url` ends in a slash."""
         folder = url if url.endswith("/") else url.parent
-        for name in self.names_in(folder):
+        for name in self.names_in(folder) if only is None else ():  # a temporary name does not say whose it is
             if names.TEMPORARY_FILE.fullmatch(name) and self._idle_seconds(folder.child(name)) >= idle_for:
-                self.remove(folder.child(name))
+                self.remove(folder.child(name), fence)
 
     def _idle_seconds(self, url: Url) -> float:
-        def ask() -> float:
+        return 0 if (modified := self.modified_at(url)) is None else time.time() - modified
+
+    def modified_at(self, url: Url) -> float | None:
+        def ask() -> float | None:
             try:
-                return time.time() - float(self._fs.modified(url.key).timestamp())
+                return float(self._fs.modified(url.key).timestamp())
             except (NotImplementedError, FileNotFoundError):
-                return 0
+                return None
 
         return self._call(url, ask)
 
 
-class GoogleStore(Store):
-    """An upload shows there only once it is finished."""
+class BlobStore(Store):
+    """An upload shows only once it is finished, as in Azure, whose client does not wait for a copy or a move."""
 
     _client_retries = True
 
-    def upload(self, url: Url, size: int, *, only_new: bool = False) -> Any:
-        return self._stream(url, url.key)
+    def upload(self, url: Url, size: int, fence: Fence = unfenced, *, only_new: bool = False) -> Any:
+        return self._stream(url, url.key, fence)
 
+    def drop_uploads(self, url: Url, **which: Any) -> None:
+        """The store forgets them by itself."""
+
+
+class GoogleStore(BlobStore):
     def copy(self, source: Url, target: Url) -> bool:
         self._call(target, lambda: self._fs.cp_file(source.key, target.key))
         return True
-
-    def drop_uploads(self, url: Url, *, idle_for: float) -> None:
-        """The store forgets them by itself."""
 
 
 class _Stream(Sink):

@@ -15,9 +15,9 @@ from typing import IO, Any, NoReturn
 import aiohttp
 from fsspec.asyn import sync
 
-from safeckpt.storage.common.interface import Info
+from safeckpt.storage.common.interface import Fence, Info, replaced, unfenced
 from safeckpt.storage.remote.secrets import Parts, Secrets
-from safeckpt.storage.remote.store import Store, replaced
+from safeckpt.storage.remote.store import Store
 from safeckpt.storage.remote.url import Url
 
 _PIECE = 1 << 20
@@ -128,7 +128,7 @@ class WebStore(Store):
             raise OSError(errno.ENOTSUP, "It has no readable weights under a standard name. Name the file", str(url))
         return found
 
-    def upload(self, url: Url, size: int, *, only_new: bool = False) -> NoReturn:
+    def upload(self, url: Url, size: int, fence: Fence = unfenced, *, only_new: bool = False) -> NoReturn:
         raise OSError(errno.EROFS, "A web address can only be read. Save to a store's own URL, such as s3://", str(url))
 
     def _put_if_absent(self, url: Url, content: bytes) -> NoReturn:

@@ -24,6 +24,10 @@ class Saving(concurrent.futures.Future[None]):
     def __init__(self, name: str) -> None:
         super().__init__()
         self.name = name
+        self.written = concurrent.futures.Future[None]()
+        """Done once there is nothing left for a reader to wait for, though a user's hook may still be running."""
+        self.is_committed = False
+        self.thread: threading.Thread | None = None
         self.set_running_or_notify_cancel()
 
     def result(self, timeout: float | None = None) -> None:
@@ -51,15 +55,35 @@ class _Lane:
 _lane = _Lane()
 
 
+def is_own_thread() -> bool:
+    """Whether the caller is a hook of the save in flight, which must not wait for that."""
+    return _lane.in_flight is not None and _lane.in_flight.thread is threading.current_thread()
+
+
+def note_written() -> None:
+    if (saving := _lane.in_flight) is not None and is_own_thread() and not saving.written.done():
+        saving.is_committed = True
+        saving.written.set_result(None)
+
+
+def wait_until_written() -> None:
+    if (saving := _lane.in_flight) is not None and not saving.written.done():
+        logger.info("Waiting for the save of %s to finish.", saving.name)
+        saving.written.result()
+
+
 def wait_until_idle() -> None:
-    while (saving := _lane.in_flight) is not None and not saving.done():
+    while (saving := _lane.in_flight) is not None and not saving.done() and not is_own_thread():
         logger.info("Waiting for the save of %s to finish.", saving.name)
         concurrent.futures.wait([saving])
 
 
 @contextlib.contextmanager
-def turn() -> Iterator[Snapshots]:
-    """Wait for the save in flight. The block may then take a snapshot, and `start` the next."""
+def turn() -> Iterator[Snapshots | None]:
+    """Wait for the save in flight. The block may then take a snapshot, and `start` the next, unless it gets None."""
+    if is_own_thread():
+        yield None
+        return
     with _lane.turn:
         wait_until_idle()
         yield _lane.snapshots
@@ -73,35 +97,61 @@ def release_memory() -> None:
 
 def start(name: str, job: Callable[[], None]) -> Saving:
     saving = Saving(name)
-    jobs = [job]  # popped, so that no frame in a failure's traceback keeps the snapshot alive
+    jobs = [job]  # whoever pops it ends the future, and no frame in a failure's traceback keeps the snapshot alive
+
+    def end(error: BaseException | None) -> None:
+        if not saving.written.done():
+            saving.written.set_result(None)
+        saving.set_result(None) if error is None else saving.set_exception(error)
 
     def run() -> None:
         try:
-            jobs.pop()()
+            own = [jobs.pop()]
+        except IndexError:
+            return
+        saving.thread = threading.current_thread()
+        try:
+            own.pop()()
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)
-            logger.error("The background save of %s failed: %s", name, error)
+            if saving.is_committed:
+                logger.error("%s is saved, and what follows its save failed: %r", name, error)
+            else:
+                logger.error("The background save of %s failed: %s", name, error)
             _lane.unseen[saving] = error
-            saving.set_exception(error)
+            end(error)
         else:
-            saving.set_result(None)
+            end(None)
+        finally:
+            saving.thread = None
 
     # Not a daemon, so that the interpreter waits for it. Once that wait is over, no thread is safe.
     thread = threading.Thread(target=run, name="safeckpt-background", daemon=False)
     exiting = not threading.main_thread().is_alive()
     if _lane.in_flight is None and multiprocessing.parent_process() is not None:
         processes.last_in_this_child(_exit_if_unseen)
-    _lane.in_flight = saving
-    in_flight.note(name, saving)
     try:
-        if not exiting:
-            thread.start()
-    except RuntimeError:  # at the system's limit of threads
-        exiting = True
+        _lane.in_flight = saving
+        in_flight.note(name, saving.written)
+        exiting = exiting or not _has_started(thread)
+        if exiting:
+            run()
+    except BaseException as interruption:  # such as Ctrl-C, after which the exit would wait for a save that never began
+        with contextlib.suppress(IndexError):
+            jobs.pop()
+            end(interruption)
+        raise
     if exiting:
-        run()
         saving.result()
     return saving
+
+
+def _has_started(thread: threading.Thread) -> bool:
+    try:
+        thread.start()
+    except RuntimeError:  # at the system's limit of threads
+        return False
+    return True
 
 
 def finished(name: str) -> Saving:
@@ -115,7 +165,8 @@ def _report_unseen() -> bool:
     wait_until_idle()
     unseen, _lane.unseen = _lane.unseen, {}
     for saving, error in unseen.items():
-        logger.error("%s was not saved, so this process ends with status 1.", saving.name, exc_info=error)
+        outcome = "is saved, and what follows its save failed" if saving.is_committed else "was not saved"
+        logger.error("%s %s, so this process ends with status 1.", saving.name, outcome, exc_info=error)
     return bool(unseen)
 
 

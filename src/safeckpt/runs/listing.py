@@ -1,0 +1,86 @@
+"""What a run holds, from manifests and file sizes alone."""
+
+import contextlib
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+
+from safeckpt.commit.folders import holds_only_user_files
+from safeckpt.errors import CorruptCheckpointError, some_of
+from safeckpt.format.limits import MAX_HEADER_BYTES
+from safeckpt.format.manifest import MANIFEST, parse_manifest
+from safeckpt.layouts.detect import detect
+from safeckpt.layouts.trainer import TRAINER_STATE, trainer_metrics, trainer_state
+from safeckpt.runs.run_dir import RunDir
+from safeckpt.runtime.log import logger
+from safeckpt.storage import fs
+from safeckpt.storage.common.names import INCOMING, PIN
+
+
+@dataclass(frozen=True)
+class CheckpointInfo:
+    """One checkpoint of a run. Nothing here says that its bytes are intact, which `verify` checks."""
+
+    step: int
+    path: str
+    metrics: dict[str, float] = field(default_factory=dict)
+    nbytes: int = 0
+    """Of the files that were committed with it."""
+    pinned: bool = False
+    time: datetime | None = None
+    """When it was saved."""
+    diverged: bool = False
+    """Whether a resume will skip it for NaN or infinite values."""
+
+
+def list_run(run: RunDir) -> list[CheckpointInfo]:
+    """Oldest first."""
+    steps = {path: step for step, path in reversed(run.checkpoints())}
+    found = dict(zip(steps, fs.for_each(lambda path: _info(steps[path], path), list(steps)), strict=True))
+    # A live run may have removed some meanwhile, and leaves the folder of one that others have put files in.
+    if odd := [
+        path for path, info in found.items() if info is None and fs.exists(path) and not holds_only_user_files(path)
+    ]:
+        names = some_of([fs.relative(path, run.root) for path in odd])
+        logger.warning("%s: left out as incomplete or damaged: %s. `safeckpt doctor` says why.", run.root, names)
+    return list(filter(None, found.values()))
+
+
+def _info(step: int, path: str) -> CheckpointInfo | None:
+    with contextlib.suppress(CorruptCheckpointError, FileNotFoundError):
+        names = fs.names_in(folder := path)
+        if MANIFEST not in names or INCOMING in names:  # which spares the usual one a dozen looks
+            if not (layout := detect(path)).has_manifest:
+                return _info_of_stock(step, path, PIN in names) if layout.is_resumable else None
+            folder = layout.folder
+        content = fs.read(name := fs.join(folder, MANIFEST), MAX_HEADER_BYTES)
+        if (manifest := parse_manifest(name, content)).step == step:
+            has_logs = not manifest.metrics and TRAINER_STATE in manifest.files
+            return CheckpointInfo(
+                step,
+                path,
+                trainer_metrics(trainer_state(folder)) if has_logs else manifest.metrics,
+                sum(file.size for file in manifest.files.values()) + len(content),
+                PIN in names,
+                datetime.fromisoformat(manifest.time),
+                bool(manifest.non_finite),
+            )
+    return None
+
+
+def _info_of_stock(step: int, path: str, pinned: bool) -> CheckpointInfo:
+    names = fs.files_in(path)
+    saved = fs.modified_at(fs.join(path, TRAINER_STATE if TRAINER_STATE in names else names[-1]))
+    return CheckpointInfo(
+        step,
+        path,
+        trainer_metrics(trainer_state(path)) if TRAINER_STATE in names else {},
+        room_of([path])[path],
+        pinned,
+        None if saved is None else datetime.fromtimestamp(saved, timezone.utc),
+    )
+
+
+def room_of(paths: list[str]) -> dict[str, int]:
+    """The bytes in each file or folder."""
+    files = {path: [path, *(fs.join(path, name) for name in fs.files_in(path))] for path in paths}
+    return {path: sum(filter(None, fs.for_each(fs.size_of, held))) for path, held in files.items()}
