@@ -5,12 +5,14 @@ import os
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 import safeckpt
+from safeckpt.distributed import ranks
 from tests.support.runs import small_state, train, training_state
 
 folder, mode = Path(sys.argv[1]), sys.argv[2]
@@ -33,11 +35,12 @@ def before_step(step, calls=itertools.count()):  # noqa: B008
 
 
 if mode == "die":
-    dist.barrier() if not is_restart else None
-    # The ranks meet first in safeckpt, as they do where the default group is NCCL's.
-    time.sleep(2 * (is_restart and rank == int(sys.argv[3])))
-    with safeckpt.Checkpointer(folder / "first", small_state()):
-        pass
+    del os.environ["TORCH_GLOO_LAZY_INIT"]  # which is for the default group alone
+    # Both on the way to each meeting, and between that and connecting.
+    pause, meet = partial(time.sleep, 1 * (is_restart and rank == int(sys.argv[3]))), ranks.meet
+    ranks.meet = lambda *arguments: (pause(), meet(*arguments), pause())[1]
+    with safeckpt.Checkpointer(folder / "first", small_state()):  # before the default group, as if that were NCCL's
+        ranks.meet = meet
     train(folder / "run", training_state(seed=int(is_restart)), every=1, background=False, each_step=before_step)
     train(folder / "unbroken", training_state(), every=1)
     dist.barrier()
