@@ -14,6 +14,7 @@ from torch import nn
 
 import safeckpt
 from safeckpt.distributed.ranks import Ranks
+from safeckpt.storage import lock
 from safeckpt.tensorio.write import snapshot
 from safeckpt.training import schedule
 from tests.support.cases import case, count, folder, logged, rank, run_cases
@@ -242,6 +243,14 @@ def statistics_that_diverge_on_one_rank_count(root):
         state["model"].module[1].running_var.fill_(math.inf if rank else 2)
         ckpt.save(2)
         assert ckpt.resume() == 1
+
+
+@case()
+def the_wait_for_a_dead_hosts_lock_may_outlast_the_timeout(root):
+    on(0, lambda: (root / ".safeckpt-run.lock").write_text("process 1 on elsewhere\n0123\n"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lock, "EXPIRY_SECONDS", 4)
+        assert resumed(root, timeout=3) == (0, -1)
 
 
 @case()

@@ -27,6 +27,10 @@ def write(root, name):
         ("last.ckpt", ["last.ckpt", "load_into"]),
         ("checkpoints/epoch=3-step=90.ckpt", ["epoch=3-step=90.ckpt"]),
         ("model_best.pth.tar", ["model_best.pth.tar"]),
+        ("lightning_logs/version_0/checkpoints/epoch=1.ckpt", ["epoch=1.ckpt"]),
+        ("ckpts/100/model.pt", ["100/model.pt"]),
+        ("checkpoint.tar", ["checkpoint.tar"]),
+        ("checkpoints/checkpoint_0/model.pt", ["checkpoint_0"]),
         ("step_100/model.pt", ["step_100"]),
         ("checkpoint-9/", ["checkpoint-9", "DCP", "dcp_to_torch"]),
         ("checkpoint-9/model/", ["checkpoint-9", "DCP"]),
@@ -65,6 +69,14 @@ def test_another_tools_folder_is_neither_damage_nor_in_the_way(tmp_path, caplog,
     save_steps(tmp_path, [5, 6], keep_last=1)
     assert resumed(tmp_path) == (6, 6) and steps_in(tmp_path) == [6, 9] and "passed over" in caplog.messages[-1]
     assert (told := cli("doctor", tmp_path)).status == 0 and "DCP" in told.out
+
+
+def test_a_trainer_quarantines_another_tools_folder_that_is_in_the_way(tmp_path, caplog):
+    from tests.support.trainers import trained
+
+    write(tmp_path, "checkpoint-4/")
+    trained(tmp_path, max_steps=8, save_total_limit=1)
+    assert (tmp_path / "_safeckpt/set-aside/checkpoint-4/.metadata").exists() and "DCP" in caplog.text
 
 
 def test_a_resume_goes_on_from_folders_that_a_script_has_named(tmp_path, caplog):

@@ -8,10 +8,12 @@ import pytest
 
 import safeckpt
 from safeckpt.cli.main import run
+from safeckpt.runs.doctor import check_run
 from safeckpt.runs.pruning import plan_pruning
 from safeckpt.runs.retention import Retention
 from safeckpt.runs.run_dir import RunDir
 from safeckpt.storage.locations import resolve
+from tests.integrations.conftest import fresh_accelerate  # noqa: F401
 from tests.support.files import flip
 from tests.support.runs import resumed, save_steps, set_value, small_state, steps_in
 
@@ -124,6 +126,45 @@ def test_prune_stops_if_the_run_has_rolled_back_meanwhile(place):
     with pytest.raises(safeckpt.CheckpointError, match="nothing more is removed"):
         pruning.apply()
     assert place.steps == [2]
+
+
+def test_prune_spares_what_a_live_run_has_rolled_back_to(place):
+    save_steps(place.root, [1, 2, 3], **place.given)
+    with safeckpt.Checkpointer(place.root, small_state(), background=False, **place.given) as ckpt:
+        ckpt.resume(step=1)
+        assert place("prune", "", "--keep-last", 1, "--yes").status == 0 and place.steps == [1, 3]
+        ckpt.save(2)
+        assert place("prune", "", "--keep-last", 1, "--yes").status == 0 and place.steps == [2]
+
+
+def test_prune_spares_what_a_link_leads_to(tmp_path, cli):
+    save_steps(tmp_path / "set-aside", [1, 2])
+    (tmp_path / "checkpoint-2").symlink_to("set-aside/checkpoint-2")
+    assert cli("prune", tmp_path, "--set-aside", "--yes").status == 0 and steps_in(tmp_path / "set-aside") == [2]
+
+
+def test_prune_keeps_a_users_files_in_folders_that_a_script_has_named(tmp_path, cli):
+    from tests.support.accelerators import Job
+
+    job = Job()
+    for step in (1, 2):
+        job.accelerator.save_state(tmp_path / f"step_{step}")
+    (tmp_path / "step_1/eval.json").touch()
+    assert cli("prune", tmp_path, "--keep-last", 1, "--yes").status == 0 and os.listdir(tmp_path / "step_1") == [
+        "eval.json"
+    ]
+
+
+def test_looking_at_a_live_run_that_keeps_only_one(tmp_path):
+    save_steps(tmp_path, [0])
+    writer = threading.Thread(target=save_steps, args=(tmp_path, range(1, 150)), kwargs={"keep_last": 1, "signals": ()})
+    writer.start()
+    try:
+        while writer.is_alive():
+            assert check_run(str(tmp_path), thorough=True).resume and safeckpt.checkpoints(tmp_path)
+            assert plan_pruning(str(tmp_path), Retention(1), quarantined=False).valid
+    finally:
+        writer.join()
 
 
 def test_prune_beside_a_live_run(place, caplog):

@@ -82,7 +82,9 @@ def test_it_may_use_the_library(tmp_path, background):
         weights = safeckpt.load(safeckpt.latest(tmp_path / "run"))["model"]
         safeckpt.save_async(weights, tmp_path / "a").result()
         with ThreadPoolExecutor() as pool:
-            pool.submit(lambda: safeckpt.save(safeckpt.load(saved.path)["model"], tmp_path / "b")).result()
+            pool.submit(
+                lambda: safeckpt.save_async(safeckpt.load(saved.path)["model"], tmp_path / "b").result()
+            ).result()
         for call in (ckpt.wait, lambda: ckpt.save(9)):
             with pytest.raises(safeckpt.CheckpointError, match="on_commit is part of a save"):
                 call()
@@ -102,6 +104,14 @@ def test_its_random_numbers_do_not_change_the_run(tmp_path):
         on_commit=lambda _: torch.rand(1) + random.random(),
     )
     assert_same(outcome(hooked), outcome(plain))
+
+
+def test_it_is_told_of_divergence(tmp_path):
+    told = []
+    for step, value in enumerate((1, float("nan"))):
+        with safeckpt.Checkpointer(tmp_path, small_state(value), on_commit=told.append) as ckpt:
+            ckpt.save(step)
+    assert [saved.diverged for saved in told] == [False, True]
 
 
 def test_what_cannot_be_called_is_refused(tmp_path):

@@ -131,3 +131,35 @@ def test_under_a_trainer(tmp_path):
     made = trainer(tmp_path, callbacks=[poison], save_total_limit=1, max_steps=12)
     made.train()
     assert steps_in(tmp_path) == [4, 12] and safeckpt.latest(tmp_path).endswith("-4")
+
+
+def test_observers_and_metrics_that_are_reset_are_resumed(tmp_path):
+    torchmetrics = pytest.importorskip("torchmetrics")
+    from torch.ao.quantization import MinMaxObserver
+
+    def calibrated():
+        model = nn.ModuleDict({"observer": MinMaxObserver(), "highest": torchmetrics.MaxMetric()})
+        model["highest"].persistent(True)
+        for module in model.values():
+            module(torch.ones(1))
+        return model
+
+    with safeckpt.Checkpointer(tmp_path, {"model": (model := calibrated())}) as ckpt:
+        ckpt.save(1)
+        model["observer"].reset_min_max_vals()
+        model["highest"].reset()
+        ckpt.save(2)
+    assert safeckpt.latest(tmp_path).endswith("-2")
+
+
+def test_a_fresh_node_that_has_only_a_suspect_checkpoint(tmp_path):
+    options = {"keep_last": 1, "mirror": tmp_path / "mirror"}
+    with safeckpt.Checkpointer(tmp_path / "a", state := trained_state(), **options) as ckpt:
+        ckpt.save(1)
+        state["ema"]["w"][0] = math.nan
+        ckpt.save(2)
+    with safeckpt.Checkpointer(tmp_path / "b", state := trained_state(), **options) as ckpt:
+        ckpt.save(ckpt.resume() + 1)
+        moments(state).fill_(math.inf)
+        ckpt.save(4)
+    assert steps_in(tmp_path / "mirror") == [1, 3, 4] and safeckpt.latest(tmp_path / "mirror").endswith("-3")

@@ -1,6 +1,8 @@
 import os
 import shutil
 import signal
+import threading
+import time
 from datetime import datetime, timedelta
 
 import pytest
@@ -193,3 +195,46 @@ def test_a_job_whose_mirror_another_has_taken_stops(bucket, mirror, tmp_path):
         with pytest.raises(safeckpt.CheckpointError, match="taken it over"):
             ckpt.save(2)
     assert bucket.tops("run/") == [".safeckpt-run.lock"] and steps_in(tmp_path / "a") == [1, 2]
+
+
+@pytest.mark.parametrize("later", [[15], [15, 20], [15, 20, 30]])
+def test_a_rollback_on_another_node_holds_when_the_job_comes_back(tmp_path, caplog, later):
+    mirror = {"mirror": tmp_path / "mirror"}
+    save_steps(tmp_path / "a", [10, 20, 30], **mirror)
+    save_steps(tmp_path / "a", [40])  # which the mirror never got
+    with safeckpt.Checkpointer(tmp_path / "b", small_state(), **mirror) as ckpt:
+        ckpt.resume(step=10)
+        for step in later:
+            ckpt.save(step)
+    assert resumed(tmp_path / "a", **mirror) == (later[-1], 10) and "rolled back on another node" in caplog.text
+    save_steps(tmp_path / "a", [35], **mirror)
+    assert resumed(tmp_path / "b", **mirror) == (35, 35) and steps_in(tmp_path / "mirror") == [10, *later, 35]
+
+
+def test_a_run_that_is_dropped_in_mid_save_gives_its_mirror_up(tmp_path):
+    for _ in range(3):
+        ckpt = safeckpt.Checkpointer(tmp_path / "run", small_state(), mirror=tmp_path / "mirror")
+        ckpt.save(ckpt.resume() + 1)
+        del ckpt
+    assert resumed(tmp_path / "fresh", mirror=tmp_path / "mirror")[0] == 3
+
+
+def test_ctrl_c_during_the_wait_for_a_copy_lets_it_finish(tmp_path, monkeypatch):
+    def send(*arguments, real=Mirror._send):
+        time.sleep(0.2)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.2)
+        real(*arguments)
+
+    monkeypatch.setattr(Mirror, "_send", send)
+    ckpt = safeckpt.Checkpointer(tmp_path / "run", small_state(), mirror=tmp_path / "mirror", background=False)
+    with pytest.raises(KeyboardInterrupt), ckpt:
+        ckpt.save(1)
+        ckpt.wait()
+    assert os.listdir(tmp_path / "mirror") == ["checkpoint-1"]
+
+
+def test_what_looks_like_a_checkpoint_in_the_mirror_is_named(tmp_path, caplog):
+    (tmp_path / "mirror").mkdir()
+    (tmp_path / "mirror/ckpt.pt").touch()
+    assert resumed(tmp_path / "run", mirror=tmp_path / "mirror")[0] == 0 and "mirror/ckpt.pt" in caplog.text

@@ -2,8 +2,9 @@
 
 from functools import partial
 
-from safeckpt.runs.discovery import run_in, warn_of_strays
+from safeckpt.runs.discovery import run_in
 from safeckpt.runs.selection import probe_files, select
+from safeckpt.runs.strays import warn_of_strays
 from safeckpt.storage.locations import PathOrFile, StorageOptions, folder_path
 
 

@@ -66,7 +66,7 @@ def latest(run_dir: str, as_json: bool) -> int:
     If the folder holds none yet, it prints nothing and the status is 0. If none of them is valid, the status is 1.
     """
     from safeckpt.api.latest import newest_valid
-    from safeckpt.runs.discovery import refuse_unordered, warn_of_strays
+    from safeckpt.runs.strays import refuse_unordered, warn_of_strays
 
     with working("Checking"):
         path = newest_valid(_existing_folder(run_dir), progress=False)
@@ -98,8 +98,9 @@ def list_checkpoints(run_dir: str, as_json: bool) -> int:
 
     No tensor data is read, so damage does not show. For that, use doctor.
     """
-    from safeckpt.runs.discovery import refuse_unordered, run_in
+    from safeckpt.runs.discovery import run_in
     from safeckpt.runs.listing import list_run, room_of
+    from safeckpt.runs.strays import refuse_unordered
 
     run = run_in(_existing_folder(run_dir))
     found, quarantined = list_run(run), room_of(run.quarantined())

@@ -12,6 +12,7 @@ from safeckpt.errors import CheckpointError
 from safeckpt.format.manifest import MANIFEST, Manifest
 from safeckpt.layouts.detect import detect
 from safeckpt.layouts.native import read_manifest
+from safeckpt.layouts.other_tools import other_tool_in
 from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.common.interface import Fence
@@ -75,8 +76,19 @@ def is_pinned(path: str) -> bool:
     return fs.is_file(fs.join(path, PIN))
 
 
+def is_of_other_tool(path: str) -> bool:
+    return _is_bare(path) and other_tool_in(path, fs.names_in(path)) is not None
+
+
 def holds_only_user_files(path: str) -> bool:
-    return not fs.is_link(path) and not detect(path).has_checkpoint_files
+    return _is_bare(path) and other_tool_in(path, fs.names_in(path)) is None
+
+
+def _is_bare(path: str) -> bool:
+    try:
+        return not fs.is_link(path) and not detect(path).has_checkpoint_files
+    except FileNotFoundError:  # a live run has just removed it
+        return False
 
 
 def replace_from(

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -9,9 +10,11 @@ from typing import Any, TypeVar
 from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.devices import has_process_group, local_rank
 from safeckpt.distributed.ranks import Ranks
+from safeckpt.runtime.workers import Workers
 from safeckpt.tensorio.write import background
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)
+_HEARTBEAT_SECONDS = 0.25
 
 
 def checked_timeout(timeout: float | timedelta) -> timedelta:
@@ -66,6 +69,17 @@ def on_each(ranks: Ranks, call: str, action: Callable[[], T]) -> T:
     results: list[T] = []
     ranks.run_on_all(call, lambda: results.append(action()))
     return results[0]
+
+
+def patiently(ranks: Ranks, call: str, action: Callable[[], Any]) -> list[Any]:
+    """As `run_on_all`, for a wait that ends by itself, and that may be longer than the ranks' timeout."""
+    if ranks.count == 1:
+        return ranks.run_on_all(call, action)
+    with Workers(1) as workers:
+        job = workers.submit(action)
+        while any(ranks.exchange(call, bool(futures.wait([job], _HEARTBEAT_SECONDS).not_done) or None)):
+            pass
+        return ranks.run_on_all(call, job.result)
 
 
 def all_or_none(ranks: Ranks, call: str, action: Callable[[], T | None]) -> T | None:

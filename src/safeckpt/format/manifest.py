@@ -64,7 +64,10 @@ class Manifest:
     suspect: list[str] = field(default_factory=list)
     """Some of the other tensors that used to be finite and are not, perhaps on purpose. Only retention heeds them."""
     serial: int = 0
-    """Counts the saves to a folder of the user's naming, whose number and whose host's clock say nothing of order."""
+    """What orders a checkpoint against its mirror's where neither its step nor a host's clock can.
+
+    In a folder of the user's naming it counts the saves, and in a run with a mirror the rollbacks.
+    """
 
     @property
     def is_healthy(self) -> bool:

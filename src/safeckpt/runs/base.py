@@ -48,8 +48,9 @@ class SaveDir(ABC):
         """The step and the folder of each that has a number, valid or not, newest first."""
         return []
 
-    def quarantine_later(self, step: int, rollback_step: int | None) -> None:  # noqa: B027
-        """Before a save: see to it that no stale checkpoint will outrank it."""
+    def quarantine_later(self, step: int, rollback_step: int | None) -> bool:
+        """Before a save: see to it that no stale checkpoint will outrank it. Returns whether there was one."""
+        return False
 
     def prune(self, retention: Retention) -> None:  # noqa: B027
         """Remove what `retention` does not keep."""
@@ -96,6 +97,7 @@ class SaveDir(ABC):
     def after_commit(self, retention: Retention) -> None:
         """A failure to remove loses nothing, so only the loss of the lock stops training."""
         with self._warning_of_failure():
+            self.lock.announce(None)
             self.prune(retention)
             self.committer.recover()
 

@@ -1,8 +1,10 @@
 """The status of each checkpoint of a run, and where to resume from. It changes nothing."""
 
+import contextlib
 import errno
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 
 from safeckpt.errors import CorruptCheckpointError, Problem, raise_if_out_of_resources
 from safeckpt.layouts.base import Depth, Purpose, Scope
@@ -12,9 +14,10 @@ from safeckpt.layouts.files.checks import unchecked
 from safeckpt.layouts.other_tools import OTHER_TOOL
 from safeckpt.layouts.torch_save.secrets import holds_secret
 from safeckpt.layouts.trainer import ARGUMENTS
-from safeckpt.runs.discovery import refuse_unordered, runs_in, without_emptied
+from safeckpt.runs.discovery import runs_in, without_emptied
 from safeckpt.runs.listing import room_of
-from safeckpt.runs.selection import select
+from safeckpt.runs.selection import ATTEMPTS, is_gone, select, too_fast
+from safeckpt.runs.strays import refuse_unordered
 from safeckpt.storage import fs
 
 # The codes for something that is absent. The others are for something that is there, and wrong.
@@ -27,6 +30,8 @@ class CheckpointReport:
     number: int | None
     problems: list[Problem]
     warnings: list[Problem]
+    was_committed: bool = True
+    """False for a save that was under way when the folder was listed."""
 
     @property
     def status(self) -> str:
@@ -71,26 +76,48 @@ class RunReport:
 
 
 def check_run(root: str, *, thorough: bool) -> RunReport:
+    """If a live run removes what was to be resumed from meanwhile, this goes on to what took its place."""
+    report = functools.cache(functools.partial(_report, thorough=thorough))
+    for _ in range(ATTEMPTS):
+        found = _check_once(root, report)
+        gone = [
+            each
+            for each in found.checkpoints
+            if (is_gone(each.path) if each.was_committed else not fs.exists(each.path))
+        ]
+        left = replace(found, checkpoints=[each for each in found.checkpoints if each not in gone])
+        newer = found.checkpoints[: found.checkpoints.index(left.resume)] if left.resume else found.checkpoints
+        if not any(each.was_committed and each in gone for each in newer):
+            return left
+    raise too_fast(root)
+
+
+def _check_once(root: str, report: Callable[[str, int | None], CheckpointReport]) -> RunReport:
     names, (run, *rivals) = sorted(fs.listdir(root)), runs_in(root)
     numbered = [] if rivals else run.checkpoints()
     if not numbered and detect(root).is_training:
-        return RunReport([_report(root, None, thorough)], [], counts_steps=False, is_lone=True)
-    reports = [_report(path, step, thorough) for step, path in without_emptied(numbered)]
+        return RunReport([report(root, None)], [], counts_steps=False, is_lone=True)
+    reports = [report(path, step) for step, path in without_emptied(numbered)]
     foreign = [problem for each in reports for problem in each.problems[:1] if problem.code == OTHER_TOOL]
     reports = [each for each in reports if each.path not in {problem.path for problem in foreign}]
     for step, path in run.unfinished().items():
         problem = Problem("unfinished", path, "this save was cut off, or is still under way.")
-        reports.append(CheckpointReport(path, step, [problem], []))
-    reports.sort(key=lambda report: -(report.number or 0))
-    checked = {report.path for report in reports}
+        reports.append(CheckpointReport(path, step, [problem], [], was_committed=False))
+    reports.sort(key=lambda each: -(each.number or 0))
+    checked = {each.path for each in reports}
     others = [fs.join(root, name) for name in names if not name.startswith(".")]
-    reports += [_report(path, None, thorough) for path in others if path not in checked and detect(path).is_training]
+    reports += [report(path, None) for path in others if path not in checked and _is_training(path)]
     if not reports:
         refuse_unordered(root)
         raise FileNotFoundError(errno.ENOENT, "There is no training checkpoint here. For other files, use verify", root)
     # A live run may have removed some meanwhile.
-    left = [each for each in reports if fs.exists(each.path)]
-    return RunReport(left, [*foreign, *_leaks(root)], run.counts_steps, quarantined=room_of(run.quarantined()))
+    return RunReport(reports, [*foreign, *_leaks(root)], run.counts_steps, quarantined=room_of(run.quarantined()))
+
+
+def _is_training(path: str) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        return not is_gone(path) and detect(path).is_training
+    return False
 
 
 def _report(path: str, step: int | None, thorough: bool) -> CheckpointReport:

@@ -3,14 +3,16 @@
 import contextlib
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
+from functools import partial
 
-from safeckpt.commit.folders import holds_only_user_files
+from safeckpt.commit.folders import holds_only_user_files, is_of_other_tool
 from safeckpt.errors import CorruptCheckpointError, some_of
 from safeckpt.format.limits import MAX_HEADER_BYTES
 from safeckpt.format.manifest import MANIFEST, parse_manifest
 from safeckpt.layouts.detect import detect
 from safeckpt.layouts.trainer import TRAINER_STATE, trainer_metrics, trainer_state
 from safeckpt.runs.run_dir import RunDir
+from safeckpt.runs.selection import ATTEMPTS, is_gone
 from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.common.names import INCOMING, PIN
@@ -34,18 +36,21 @@ class CheckpointInfo:
 
 def list_run(run: RunDir) -> list[CheckpointInfo]:
     """Oldest first."""
-    steps = {path: step for step, path in reversed(run.checkpoints())}
-    found = dict(zip(steps, fs.for_each(lambda path: _info(steps[path], path), list(steps)), strict=True))
-    # A live run may have removed some meanwhile, and leaves the folder of one that others have put files in.
-    if odd := [
-        path for path, info in found.items() if info is None and fs.exists(path) and not holds_only_user_files(path)
-    ]:
+    for _ in range(ATTEMPTS):
+        steps = {path: step for step, path in reversed(run.checkpoints())}
+        found = dict(zip(steps, fs.for_each(partial(_info, steps), list(steps)), strict=True))
+        odd = [path for path, info in found.items() if info is None and not is_gone(path)]
+        newest = next(reversed(steps), None)
+        if newest is None or found[newest] or newest in odd:  # or else a live run has saved another since
+            break
+    if odd := [path for path in odd if not holds_only_user_files(path) and not is_of_other_tool(path)]:
         names = some_of([fs.relative(path, run.root) for path in odd])
         logger.warning("%s: left out as incomplete or damaged: %s. `safeckpt doctor` says why.", run.root, names)
     return list(filter(None, found.values()))
 
 
-def _info(step: int, path: str) -> CheckpointInfo | None:
+def _info(steps: dict[str, int], path: str) -> CheckpointInfo | None:
+    step = steps[path]
     with contextlib.suppress(CorruptCheckpointError, FileNotFoundError):
         names = fs.names_in(folder := path)
         if MANIFEST not in names or INCOMING in names:  # which spares the usual one a dozen looks

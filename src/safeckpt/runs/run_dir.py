@@ -5,19 +5,19 @@ import re
 from collections.abc import Container, Mapping
 from typing import NamedTuple
 
-from safeckpt.commit.folders import hidden_in, holds_only_user_files, is_pinned
+from safeckpt.commit.folders import hidden_in, holds_only_user_files, is_of_other_tool, is_pinned
 from safeckpt.commit.in_place import is_leftover
 from safeckpt.errors import CheckpointError
 from safeckpt.format.manifest import Manifest
 from safeckpt.layouts.base import Depth, Purpose, Scope
 from safeckpt.layouts.check import check
 from safeckpt.layouts.detect import detect
-from safeckpt.layouts.other_tools import other_tool_in
 from safeckpt.runs.base import SaveDir
 from safeckpt.runs.retention import Retention
 from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
-from safeckpt.storage.common.names import QUARANTINE, WORK_DIR
+from safeckpt.storage.common.names import QUARANTINE, RUN_LOCK, WORK_DIR
+from safeckpt.storage.lock_holder import step_in
 
 _Metrics = Mapping[str, dict[str, float]]
 
@@ -26,6 +26,11 @@ class _Judged(NamedTuple):
     manifest: Manifest
     is_whole: bool
     is_pinned: bool
+
+
+def _leftovers_or_not(folders: list[tuple[int, str]], *, leftovers: bool) -> list[tuple[int, str]]:
+    are_leftovers = fs.for_each(is_leftover, [path for _, path in folders])
+    return [each for each, is_one in zip(folders, are_leftovers, strict=True) if is_one == leftovers]
 
 
 class RunDir(SaveDir):
@@ -63,13 +68,12 @@ class RunDir(SaveDir):
     def paths(self) -> list[str]:
         return [path for step, path in self._numbered() if path == self.path(step)]
 
-    def _folders(self, *, leftovers: bool, above: int = -1) -> list[tuple[int, str]]:
-        found = [(step, path) for step, path in self._numbered() if step > above]
-        are_leftovers = fs.for_each(is_leftover, [path for _, path in found])
-        return [each for each, is_one in zip(found, are_leftovers, strict=True) if is_one == leftovers]
-
     def checkpoints(self, above: int = -1) -> list[tuple[int, str]]:
-        found = self._folders(leftovers=False, above=above)
+        listed = [(step, path) for step, path in self._numbered() if step > above]
+        # A live run may have begun to remove all that were listed, once it had committed another.
+        while not (found := _leftovers_or_not(listed, leftovers=False)):
+            if listed == (listed := [(step, path) for step, path in self._numbered() if step > above]):
+                break
         swapped = {step: path for step, path in self._swapped() if step > above}
         found += [(step, path) for step, path in swapped.items() if (step, self.path(step)) not in found]
         return sorted(found, key=lambda each: -each[0])
@@ -88,6 +92,12 @@ class RunDir(SaveDir):
         beside = [fs.join(fs.parent(fs.real(self.root)), WORK_DIR)] * (self.prefix == "checkpoint_")
         return [self.root, fs.join(self.root, WORK_DIR), *beside]
 
+    def steps_in_use(self) -> set[int]:
+        """Those that a live run has rolled back to, and has not yet saved anything after."""
+        return {
+            step for folder in self._work_dirs() if (step := step_in(fs.peek(fs.join(folder, RUN_LOCK)))) is not None
+        }
+
     def quarantined(self) -> list[str]:
         folders = (fs.join(folder, QUARANTINE) for folder in self._work_dirs())
         return [fs.join(folder, name) for folder in folders for name in sorted(fs.names_in(folder))]
@@ -95,16 +105,16 @@ class RunDir(SaveDir):
     def unfinished(self) -> dict[int, str]:
         """The saves that are under way, or that a kill has cut off."""
         hidden = (each for folder in self._work_dirs() for each in hidden_in(folder))
-        marked = {step: path for step, path in self._folders(leftovers=True) if fs.exists(path)}
+        marked = {step: path for step, path in _leftovers_or_not(self._numbered(), leftovers=True) if fs.exists(path)}
         return marked | {step: path for stage, step, path in hidden if stage == "new"}
 
-    def quarantine_later(self, step: int, rollback_step: int | None) -> None:
+    def quarantine_later(self, step: int, rollback_step: int | None) -> bool:
         self._kept_for_good.pop(step, None)
         found = self.checkpoints(above=step if rollback_step is None else rollback_step)
         later = [
             (other, path)
             for other, path in found
-            if not (holds_only_user_files(path) and (other == step or other_tool_in(path, fs.names_in(path))))
+            if not is_of_other_tool(path) and not (other == step and holds_only_user_files(path))
         ]
         if later and (rollback_step is None or step < rollback_step):
             raise CheckpointError(
@@ -114,6 +124,7 @@ class RunDir(SaveDir):
         for other, path in later:
             place = self.committer.quarantine(other, path)
             logger.warning("The run went on from step %d, so %s was quarantined in %s.", rollback_step, path, place)
+        return bool(later)
 
     def prune(self, retention: Retention) -> None:
         doomed = self.not_kept_by(retention)

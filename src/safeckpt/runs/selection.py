@@ -15,7 +15,7 @@ from safeckpt.storage import fs
 
 _REPLACED = "replaced"
 # A live run may remove each checkpoint while we read it.
-_ATTEMPTS = 10
+ATTEMPTS = 10
 _MOST_LISTED = 10
 
 
@@ -58,7 +58,7 @@ def select(
     root: str, candidates: Callable[[], Iterable[tuple[int, str]]], probe: Callable[[int, str], Problem | None]
 ) -> Selection:
     """The first of the `candidates`, newest first, in which `probe` finds no problem."""
-    for _ in range(_ATTEMPTS):
+    for _ in range(ATTEMPTS):
         skipped: dict[tuple[int, str], Problem] = {}
         others: list[Problem] = []
         for step, path in candidates():
@@ -72,7 +72,11 @@ def select(
                 skipped[step, path] = problem
         else:
             return Selection(root, None, skipped, others)
-    raise CheckpointError("its checkpoints are removed faster than they can be read. Keep more.", path=root)
+    raise too_fast(root)
+
+
+def too_fast(root: str) -> CheckpointError:
+    return CheckpointError("its checkpoints are removed faster than they can be read. Keep more.", path=root)
 
 
 def probe_files(step: int | None, path: str, progress: bool | None = False, share: slice = ALL) -> Problem | None:
@@ -80,9 +84,14 @@ def probe_files(step: int | None, path: str, progress: bool | None = False, shar
     before = _identity(path)
     with shown("Checking", path, progress):
         problem = first_problem(path, Scope(Depth.BYTES, Purpose.RESUME, step, share))
-    if problem is not None and (_identity(path) != before or not fs.exists(path) or is_leftover(path)):
+    if problem is not None and (_identity(path) != before or is_gone(path)):
         return problem._replace(code=_REPLACED)
     return problem
+
+
+def is_gone(path: str) -> bool:
+    """Whether a live run has removed it, or is doing so."""
+    return is_leftover(path) or not fs.exists(path)
 
 
 def _identity(path: str) -> object:

@@ -97,6 +97,7 @@ class Lock(ABC):
     def __init__(self, path: str, wait: bool) -> None:
         self.path, self.holder = path, new_holder()
         self._wait, self._pid, self._is_lost = wait, os.getpid(), False
+        self._step: int | None = None
         self._closed, self._renewing = threading.Event(), threading.RLock()
         held_here.add(self.holder)
         try:
@@ -153,6 +154,12 @@ class Lock(ABC):
         """The fence. A holder that has stalled may have been taken for dead, or be about to be."""
         if not self._confirm(renew=time.monotonic() - self._renewed > 2 * BEAT_SECONDS):
             raise _lost(self.path)
+
+    def announce(self, step: int | None) -> None:
+        """Tell `prune`, which takes no lock, of an older checkpoint that this run needs."""
+        if step != self._step:
+            self._step = step
+            self._confirm(renew=True)
 
     def _confirm(self, *, renew: bool) -> bool:
         """A lock that was lost once stays lost."""
@@ -229,7 +236,7 @@ class _FileLock(Lock):
         # On a full disk, the holder must first get to free some room.
         with syscalls.unless_refused(syscalls.FULL):
             file.seek(0)
-            file.write(record_of(self.holder, _identity(os.fstat(file.fileno()))))
+            file.write(record_of(self.holder, self._step, _identity(os.fstat(file.fileno()))))
             file.truncate()
             os.close(os.dup(file.fileno()))  # network file systems send a file on when it is closed
 
@@ -278,7 +285,7 @@ class _Lease(Lock):
     def _try_to_take(self, dead: Seen | None) -> Seen | None:
         seen = fs.peek(self.path)
         while seen is None or seen == dead:
-            fs.swap(self.path, seen, record_of(self.holder))
+            fs.swap(self.path, seen, record_of(self.holder, self._step))
             seen = fs.peek(self.path)
         return None if holder_in(seen) == self.holder else seen
 
@@ -287,7 +294,7 @@ class _Lease(Lock):
             return True
         with self._renewing:  # which is not atomic everywhere
             if holder_in(seen := fs.peek(self.path)) == self.holder and renew:
-                fs.swap(self.path, seen, record_of(self.holder))
+                fs.swap(self.path, seen, record_of(self.holder, self._step))
                 seen = fs.peek(self.path)
             return holder_in(seen) == self.holder
 

@@ -27,10 +27,10 @@ def new_holder() -> str:
     return f"{this_process()}\n{secrets.token_hex(8)}"
 
 
-def record_of(holder: str, file: str = "") -> bytes:
-    """`file` tells the lock file from a copy of it."""
+def record_of(holder: str, step: int | None, file: str = "") -> bytes:
+    """`step` is that of a checkpoint which the holder needs. `file` tells the lock file from a copy of it."""
     facts = {"time": time.time(), "space": _process_space(), "pid": os.getpid(), "start": _start_of(os.getpid())}
-    return f"{holder}\n{json.dumps(facts | {'file': file})}\n".encode()
+    return f"{holder}\n{json.dumps(facts | {'file': file, 'step': step})}\n".encode()
 
 
 def holder_in(seen: Seen | None) -> str:
@@ -39,6 +39,13 @@ def holder_in(seen: Seen | None) -> str:
 
 def process_in(seen: Seen | None) -> str:
     return holder_in(seen).partition("\n")[0]
+
+
+def step_in(seen: Seen | None) -> int | None:
+    try:
+        return None if seen is None else int(json.loads(seen.content.split(b"\n")[2])["step"])
+    except (ValueError, LookupError, TypeError):
+        return None
 
 
 def has_ended(seen: Seen, *, is_unlocked: bool = False) -> bool:

@@ -7,16 +7,16 @@ from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
-from safeckpt.commit.folders import holds_only_user_files
 from safeckpt.core.parallel import zero
 from safeckpt.core.parallel.modules import engines_in
 from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.devices import rank_and_count
 from safeckpt.dataloader.worker_signals import STOP_SIGNALS
 from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT
-from safeckpt.runs.discovery import warn_of_strays
+from safeckpt.layouts.detect import detect
 from safeckpt.runs.retention import Retention, whole_number
 from safeckpt.runs.run_dir import RunDir
+from safeckpt.runs.strays import warn_of_strays
 from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.locations import PathOrFile, StorageOptions, folder_path
@@ -174,7 +174,7 @@ class Checkpointer:
                 run.divergence.note_start(self._state)
                 run.dry_run = DryRun(self._state)
                 run.open(self._folder)
-                run.with_mirror(lambda mirror: mirror.open(self._folder))
+                run.open_mirror()
                 unless_open.pop_all()
             self._run = run
             self._watch = SignalWatch(self._signals)
@@ -221,7 +221,7 @@ class Checkpointer:
         run.with_mirror(lambda mirror: mirror.refuse_unfetched(self._folder))
         if run.ranks.rank:
             return
-        if found := next((path for _, path in self._folder.checkpoints() if not holds_only_user_files(path)), None):
+        if found := next((path for _, path in self._folder.checkpoints() if detect(path).has_checkpoint_files), None):
             logger.warning(
                 "resume() was not called, and %s exists. This run's saves may replace it or prune it.", found
             )

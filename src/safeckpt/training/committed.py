@@ -22,6 +22,8 @@ class Committed:
     """How long training waited for it, and for the save before."""
     write_seconds: float
     """From the first write until it was durable."""
+    diverged: bool
+    """Whether a resume will skip it for NaN or infinite values."""
 
     def __str__(self) -> str:
         amount = f"{size_of(self.nbytes)} in {self.write_seconds:.2f} s"

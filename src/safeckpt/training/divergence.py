@@ -4,6 +4,7 @@ A parameter must be finite. Any other tensor counts only if it used to be finite
 shows. So the answer is the same after a restart, and that checkpoint is read only when something new turns up.
 """
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -25,10 +26,11 @@ from safeckpt.runtime.log import logger
 from safeckpt.tensorio.read.checkpoint import Checkpoint, read_in_blocks
 from safeckpt.tensorio.read.reader import Receiver
 from safeckpt.training.request import MODEL
-from safeckpt.training.save_plan import SavePlan
 
-# How far from finite a tensor is.
-_FINITE, _INFINITE, _NAN = range(3)
+# How far from finite a tensor is. The last is for one that was under suspicion in the checkpoint already.
+_FINITE, _INFINITE, _NAN, _SUSPECT = range(4)
+# An observer's bounds go back to infinity at each reset, also if they were calibrated before we first saw them.
+_BOUND = re.compile(r"(^|_)(a?(min|max)\w*|best|mask)(_|$)")
 
 
 class Verdict(NamedTuple):
@@ -72,7 +74,9 @@ class Divergence:
     def note_healthy(self, path: str) -> None:
         self._last_healthy = path
 
-    def judge(self, has_nan: Mapping[str, bool], plan: SavePlan, folder: SaveDir, step: int, rank: int) -> Verdict:
+    def judge(
+        self, has_nan: Mapping[str, bool], optimizers: Collection[str], folder: SaveDir, step: int, rank: int
+    ) -> Verdict:
         """`has_nan` has the path of each tensor that is not finite, and is no parameter."""
         now = {_in_state(path): _NAN if nan else _INFINITE for path, nan in has_nan.items()}
         self._never_finite = {path: kind for path, kind in self._never_finite.items() if path in now}
@@ -81,32 +85,41 @@ class Divergence:
         if not new:
             return verdict
         try:
-            before = _kinds_in(earlier, new, rank) if (earlier := self._healthy_one(folder, step)) else {}
+            before = _kinds_in(earlier, new, rank) if (earlier := self._to_compare_with(folder, step)) else {}
         except (OSError, CheckpointError) as error:  # no reason not to save
             logger.warning("Could not tell whether %r used to be finite: %s", next(iter(new)), error)
             return Verdict([], list(new))
         for path, kind in new.items():
-            of_module, of_optimizer = (
-                not {*parents(path)}.isdisjoint(each) for each in (plan.modules, plan.optimizers)
-            )
-            was = before.get(path)
+            of_optimizer, was = not {*parents(path)}.isdisjoint(optimizers), before.get(path)
             if was is None and of_optimizer and earlier:  # its state came with its first step
                 (verdict.diverged if kind == _NAN else verdict.suspect).append(path)
             elif was is None and kind == _NAN and self._as_built.get(path) == _FINITE:
                 verdict.diverged.append(path)
-            elif was is None or was >= kind:
+            elif was is None or (was >= kind and was != _SUSPECT):
                 self._never_finite[path] = kind
-            elif of_optimizer or (of_module and self._as_built.get(path, _FINITE) < kind):
+            elif was != _SUSPECT and (of_optimizer or self._is_beyond_design(path, kind)):
                 verdict.diverged.append(path)
             else:
                 verdict.suspect.append(path)
         return verdict
 
-    def _healthy_one(self, folder: SaveDir, step: int) -> str | None:
+    def _is_beyond_design(self, path: str, kind: int) -> bool:
+        """For a buffer. A module's other state, such as a metric's, does not feed back into training."""
+        may_be_infinite = _BOUND.search(path.rpartition(".")[2]) is not None
+        return path in self._as_built and kind > max(self._as_built[path], _INFINITE if may_be_infinite else _FINITE)
+
+    def _to_compare_with(self, folder: SaveDir, step: int) -> str | None:
+        """The last healthy checkpoint. A fresh node may have only a suspect one."""
         if self._last_healthy is not None and detect(self._last_healthy).is_resumable:
             return self._last_healthy
         earlier = [path for other, path in folder.checkpoints() if other <= step] or [folder.path(step)]
-        return next((path for path in earlier if (manifest := own_manifest(path)) and manifest.is_healthy), None)
+        usable = ((path, manifest) for path in earlier if (manifest := own_manifest(path)) and not manifest.non_finite)
+        suspect = None
+        for path, manifest in usable:
+            if manifest.is_healthy:
+                return path
+            suspect = suspect or path
+        return suspect
 
 
 def _in_state(path: str) -> str:
@@ -134,9 +147,8 @@ def _kinds_in(path: str, wanted: Collection[str], rank: int) -> dict[str, int]:
         watch = FiniteWatch({n: entries[n].dtype for n in found.values()})
         looks = {n: _Look(watch, n, entries[n].nbytes) for n in found.values()}
         read_in_blocks(entries, looks, checkpoint.read_range, None)
-    return {
-        name: _FINITE if n not in watch.failed else _NAN if watch.failed[n] else _INFINITE for name, n in found.items()
-    }
+    kinds = {name: _INFINITE + watch.failed[n] if n in watch.failed else _FINITE for name, n in found.items()}
+    return kinds | dict.fromkeys(checkpoint.manifest.suspect if checkpoint.manifest else (), _SUSPECT)
 
 
 def _tensors_of(checkpoint: Checkpoint) -> Iterator[tuple[str, int]]:

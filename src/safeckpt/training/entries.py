@@ -155,7 +155,12 @@ class Entries:
 
     def _file(self, name: str, flat: Flat, key: str, prefix: str) -> TensorFile:
         watched = flat.entries_in(self._parameters)
-        if key == MODEL and not watched:  # weights with no module to tell parameters from buffers
+        has_no_parameters = isinstance(model := self._state.get(key), nn.Module) and not any(
+            True for _ in model.parameters()
+        )
+        if (
+            key == MODEL and not watched and not has_no_parameters
+        ):  # weights with no module to tell parameters from buffers
             watched = {index for index, entry in enumerate(flat.entries) if entry.device != HOST}
         paths = [joined(prefix, entry.name) for entry in flat.entries]
         return TensorFile(name, flat, paths, watched, flat.entries_in(memories_of(self._request.masks)))

@@ -4,7 +4,7 @@ import time
 from contextlib import ExitStack
 from functools import partial
 
-from safeckpt.distributed.rank_groups import RankGroups
+from safeckpt.distributed.rank_groups import RankGroups, patiently
 from safeckpt.errors import CheckpointError
 from safeckpt.runs.base import SaveDir
 from safeckpt.storage import fs
@@ -31,7 +31,7 @@ def lock_on_each_node(folder: SaveDir, groups: RankGroups, held: ExitStack) -> t
     fence: Fence = unfenced  # a rank that writes into a hidden folder of the lock's holder can harm nothing
     while left:
         is_looking, is_holder = ranks.rank in left, ranks.rank == left[0]
-        holder, name, writes_in_place = ranks.run_on_all(START, lock if is_holder else bool)[left[0]]
+        holder, name, writes_in_place = patiently(ranks, START, lock if is_holder else bool)[left[0]]
         path = folder.within(name)
         sees = ranks.run_on_all(
             START, partial(_sees, folder, groups, holder, path) if is_looking and not is_holder else bool

@@ -21,6 +21,7 @@ from safeckpt.runs.pins import pin
 from safeckpt.runs.retention import Retention
 from safeckpt.runs.run_dir import RunDir
 from safeckpt.runs.selection import probe_files, select
+from safeckpt.runs.strays import warn_of_strays
 from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.common import syscalls
@@ -57,6 +58,23 @@ def _lacking(best: int | None, step: int, local: SaveDir, remote: SaveDir) -> li
     return [best] if local.manifest_of(best) is not None and not probe_files(best, local.path(best)) else []
 
 
+def _newest_manifest(folder: SaveDir) -> Manifest | None:
+    return next(filter(None, (own_manifest(path, step) for step, path in folder.checkpoints())), None)
+
+
+def _quarantine_given_up(local: RunDir, remote: RunDir) -> None:
+    """Those that this node kept while the job rolled back on another, and that would outrank the mirror's."""
+    if (newest := _newest_manifest(remote)) is None:
+        return
+    for step, path in local.checkpoints(above=newest.step - 1):
+        if (manifest := own_manifest(path, step)) is not None and manifest.serial < newest.serial:
+            with local.locked():
+                place = local.committer.quarantine(step, path)
+            logger.warning(
+                "The run has rolled back on another node since %s, which was quarantined in %s.", path, place
+            )
+
+
 def _is_outdated(here: Manifest, there: Manifest) -> bool:
     """Of two that have one count, ours never reached the mirror, and the other came after it. 0.1.0 did not count."""
     return here != there and (
@@ -75,7 +93,8 @@ class Mirror:
         self.root = root
         self._held = ExitStack()
         self._run: SaveDir | None = None
-        self._copying: threading.Thread | None = None
+        self._copied: threading.Event | None = None
+        """Not the thread, which Python takes for ended once Ctrl-C has interrupted a wait for it."""
         self._failure: Exception | None = None
         self._rollback_step: int | None = None
         self._named: dict[str, str] = {}
@@ -109,7 +128,7 @@ class Mirror:
             self._serials[local.root] = manifest.serial if (manifest := own_manifest(there)) else 0
 
     def serial_of(self, local: SaveDir) -> int:
-        """How many saves its copy had counted when this run first came to replace it."""
+        """For the next save's manifest. For a named folder, what its copy had when this run first came to it."""
         return self._serials.get(local.root, 0)
 
     def refuse_unfetched(self, local: RunDir) -> None:
@@ -133,19 +152,26 @@ class Mirror:
         if self.open(local).manifest_of(step) is None and local.manifest_of(step) is not None:
             self.send(local, step, retention)
 
-    def roll_back(self, local: SaveDir, step: int) -> None:
-        """Before the first save of a run that goes on from `step`, or a restart would fetch what it has given up."""
-        self._rollback_step = step
+    def before_save(self, local: SaveDir, rollback_step: int | None) -> None:
+        """What a run gives up goes from the mirror first, or a restart would fetch it. The count tells other nodes."""
+        if not isinstance(local, RunDir) or (rollback_step is None and local.root in self._serials):
+            return
+        self._rollback_step = self._rollback_step if rollback_step is None else rollback_step
         try:
-            self.open(local).quarantine_later(step, step)
+            newest = filter(None, map(_newest_manifest, (local, self._counterpart(local))))
+            self._serials[local.root] = max([self.serial_of(local), *(manifest.serial for manifest in newest)])
+            if rollback_step is not None and self.open(local).quarantine_later(rollback_step, rollback_step):
+                self._serials[local.root] += 1
         except (OSError, CheckpointError) as error:  # the next copy tries again
-            logger.warning("Could not quarantine the mirror's checkpoints after step %d: %s", step, error)
+            logger.warning("Could not look for checkpoints in the mirror that this run replaces: %s", error)
 
     def send(self, local: SaveDir, step: int, retention: Retention) -> None:
         """A failure does not stop training. It is logged, and raised by `wait` unless a later copy succeeds."""
         if isinstance(self._failure, LockLostError):  # the job has been started again elsewhere
             failure, self._failure = self._failure, None
             raise failure
+
+        copied = threading.Event()
 
         def copy() -> None:
             try:
@@ -154,12 +180,14 @@ class Mirror:
             except Exception as error:
                 logger.error("%s was not copied to the mirror: %s", local.path(step), error)
                 self._failure = error
+            finally:
+                copied.set()
 
-        self._copying = threading.Thread(target=copy, name="safeckpt-mirror")
         try:
-            self._copying.start()
+            threading.Thread(target=copy, name="safeckpt-mirror").start()
         except RuntimeError:  # the interpreter is exiting
             copy()
+        self._copied = copied
 
     def _send(self, local: SaveDir, step: int, retention: Retention) -> None:
         with ExitStack() as held:
@@ -186,9 +214,9 @@ class Mirror:
                 self._pinned.add(path)
 
     def wait_for_copy(self) -> None:
-        if self._copying is not None and self._copying.is_alive():
+        if self._copied is not None and not self._copied.is_set():
             logger.info("Waiting for the copy to %s to finish.", self.root)
-            self._copying.join()
+            self._copied.wait()
 
     def wait(self) -> None:
         self.wait_for_copy()
@@ -211,6 +239,8 @@ class Mirror:
     def fetch_newest(self, local: RunDir) -> None:
         """Unless the local folder has as new a one. A Trainer's best comes too."""
         remote = self._counterpart(local)
+        assert isinstance(remote, RunDir)
+        _quarantine_given_up(local, remote)
         here, there = dict(reversed(local.checkpoints())), dict(reversed(remote.checkpoints()))
 
         def probe(step: int, _: str) -> Problem | None:
@@ -224,6 +254,8 @@ class Mirror:
 
         both = sorted((here | there).items(), reverse=True) if there else []
         if (chosen := select(self.root, both.copy, probe).or_raise()) is None:
+            if not here:
+                warn_of_strays(self.root)
             return
         best = best_step(local.path(chosen[0]))
         if (

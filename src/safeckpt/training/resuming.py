@@ -12,9 +12,10 @@ from safeckpt.layouts.check import first_problem, require_valid
 from safeckpt.layouts.detect import detect
 from safeckpt.layouts.framework import refuse_sharded_pickles
 from safeckpt.restore.postcheck import PARTLY_WRITTEN
-from safeckpt.runs.discovery import run_in, warn_of_strays
+from safeckpt.runs.discovery import run_in
 from safeckpt.runs.run_dir import RunDir
 from safeckpt.runs.selection import Selection, probe_files, select
+from safeckpt.runs.strays import warn_of_strays
 from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.tensorio import in_flight

@@ -7,13 +7,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
 from safeckpt.core.rng import GlobalRandomState
-from safeckpt.distributed.rank_groups import RankGroups, all_or_none, checked_timeout, on_each
+from safeckpt.distributed.rank_groups import RankGroups, all_or_none, checked_timeout, on_each, patiently
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.errors import CheckpointError
 from safeckpt.layouts.base import Layout
@@ -129,8 +129,15 @@ class Run:
         found = resume.newest() if step is None else resume.exactly(step)
         if resume.loaded is not None:
             self.divergence.note_restore(resume.loaded.path, resume.loaded.manifest)
-        self.rollback_step, self.dry_run = step, DryRun(state) if found is None else None
+        self.dry_run = DryRun(state) if found is None else None
+        self.go_on_from(step)
         return found
+
+    def go_on_from(self, step: int | None) -> None:
+        """Set `rollback_step`, for the folder that is open."""
+        self.rollback_step = step
+        if self.ranks.leads:
+            self._folder.lock.announce(step)
 
     # Saving
 
@@ -141,12 +148,16 @@ class Run:
 
     def open(self, folder: SaveDir) -> None:
         """Lock `folder` for saving, until `unlock` or `close`."""
-        background.wait_until_idle()  # a run that was dropped unclosed keeps its folder until then
+        background.wait_until_released()  # a run that was dropped unclosed keeps its folder until then
         with ExitStack() as held:
             node_ranks, self._fence = lock_on_each_node(folder, self.groups, held)
             self.ranks.node_ranks = self.groups.writers.node_ranks = node_ranks
             self._ranks_on_host = self.ranks.exchange(START, socket.gethostname()).count(socket.gethostname())
             self._held, self._folder, self.has_opened = held.pop_all(), folder, True
+
+    def open_mirror(self) -> None:
+        if (mirror := self.options.mirror) is not None:
+            patiently(self.ranks, START, lambda: self.ranks.rank == 0 and bool(mirror.open(self._folder)))
 
     @contextmanager
     def saving(self, step: int, since: float | None = None) -> Iterator[str]:
@@ -162,13 +173,13 @@ class Run:
             with blaming_a_lost_lock(self._fence), naming(folder.path(step), saving=True):
                 self._fence()
                 folder.quarantine_later(step, self.rollback_step)
-                if mirror is not None and self.rollback_step is not None and self.ranks.rank == 0:
-                    mirror.roll_back(folder, min(step, self.rollback_step))
+                if mirror is not None and self.ranks.rank == 0:
+                    mirror.before_save(folder, None if self.rollback_step is None else min(step, self.rollback_step))
                 return fs.relative(folder.committer.begin(step), folder.root)
 
-        self._refuse_within_hook()
-        with background.turn() as self._snapshots:
-            self.wait()
+        self.wait()
+        with ExitStack() as self._turn:
+            self._snapshots = self._turn.enter_context(background.turn())
             self._since, self.has_committed = since, False
             self._step, self._staged = step, folder.within(self.ranks.run_on_first(f"the save of step {step}", begin))
             self.rollback_step = None
@@ -192,7 +203,7 @@ class Run:
         folder, step, mirror, since = self._folder, self._step, self.options.mirror, self._since
         call, path = f"the save of step {step}", folder.path(step)
         plan = plan_save(dataclasses.replace(request, masks=self.divergence.masks or ()), self.ranks, call)
-        serial = mirror.serial_of(folder) if mirror else 0
+        serial = self.ranks.exchange(call, mirror.serial_of(folder))[0] if mirror else 0
         job = partial(
             WriteJob,
             folder,
@@ -210,6 +221,7 @@ class Run:
             stall = time.monotonic() - since
             self._saving = background.start(path, job(lambda: stall, then, copied))
             return
+        self._turn.close()  # the hook may wait for a thread that saves
         with shown("Saving", path, self.options.progress):
             job(lambda: time.monotonic() - since, then, plan)()
 
@@ -217,10 +229,10 @@ class Run:
         """Part of the save, so that no later one prunes the checkpoint meanwhile, and all ranks hear of a failure."""
         self.has_committed = True
         logger.info("%s", committed)
-        background.note_written()
         if (mirror := self.options.mirror) is not None:
             mirror.send(folder, committed.step, retention)
         if (hook := self.options.on_commit) is not None:
+            background.note_hook()
             with ExitStack() as afterwards:
                 if not background.is_own_thread():  # a resumed run will not have made the hook's draws
                     afterwards.callback((random := GlobalRandomState()).load_state_dict, random.state_dict())
@@ -287,9 +299,10 @@ class Run:
             self._saving.add_done_callback(partial(release, self._held))
 
     def close(self) -> None:
-        """This waits for the mirror, and not for a save in flight."""
-        try:
-            self.unlock(then=self.groups.close)
-        finally:
-            if self.options.mirror is not None:
-                self.options.mirror.close()
+        """As soon as no save is in flight. Then it waits for the mirror."""
+
+        def close_the_rest() -> None:
+            with closing(self.options.mirror) if self.options.mirror else nullcontext():
+                self.groups.close()
+
+        self.unlock(then=close_the_rest)

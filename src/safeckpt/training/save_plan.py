@@ -37,9 +37,8 @@ class SavePlan:
     editable: Collection[str] = ()
     places: dict[str, tuple[str, ShardMap]] = field(default_factory=dict)
     """For each entry that is in shards, the file that is to list them, and the list."""
-    modules: Collection[str] = ()
     optimizers: Collection[str] = ()
-    """The paths of these in the state."""
+    """Their paths in the state."""
 
 
 def check_savable(request: SaveRequest, dry_run: DryRun | None, ranks: Ranks, call: str) -> None:
@@ -95,7 +94,6 @@ def plan_save(request: SaveRequest, ranks: Ranks, call: str) -> SavePlan:
             if ranks.rank in shard_map.files:
                 whole = entries.state_file(key, shard_map.files[ranks.rank])
                 plan.files.append(_shards_file(whole, sharded[key], shard_map, ranks.rank))
-    plan.modules = [path for path, _ in entries.state_index.modules]
     plan.optimizers = [path for path, _ in entries.state_index.optimizers]
     plan.configs = entries.configs if ranks.leads else {}
     return plan

@@ -27,6 +27,7 @@ from safeckpt.storage.common.interface import Fence, naming
 from safeckpt.storage.common.names import TEMPORARY_FILE, UNFINISHED
 from safeckpt.storage.common.retrying import retrying
 from safeckpt.storage.lock import blaming_a_lost_lock
+from safeckpt.tensorio.write import background
 from safeckpt.tensorio.write.flat_file import draft_of, write_values
 from safeckpt.training.committed import Committed
 from safeckpt.training.divergence import Divergence, Verdict
@@ -49,7 +50,7 @@ class WriteJob:
     metrics: Mapping[str, float]
     divergence: Divergence
     serial: int
-    """For a named folder, the count of saves to its copy in the mirror."""
+    """As in the manifest. For a named folder, that of its copy in the mirror."""
     stall_seconds: Callable[[], float]
     then: Callable[[Committed], None]
     """For rank 0, once all is done."""
@@ -65,10 +66,12 @@ class WriteJob:
             if self.ranks.leads and (not self.folder.committer.writes_in_place or self.ranks.is_connected):
                 self.folder.clean_up()
             raise
-        if not any(report["non_finite"] or report["suspect"] for report in reports):
+        background.note_committed()
+        has_diverged = any(report["non_finite"] for report in reports)
+        if not has_diverged and not any(report["suspect"] for report in reports):
             self.divergence.note_healthy(path)
         seconds = self.stall_seconds(), time.monotonic() - started
-        committed = Committed(self.step, path, nbytes, nbytes, *seconds) if nbytes else None
+        committed = Committed(self.step, path, nbytes, nbytes, *seconds, has_diverged) if nbytes else None
         # Where each node has a copy, none removes the one before until all have this one.
         self.ranks.run_on_first(call, partial(self._finish, committed))
 
@@ -106,7 +109,7 @@ class WriteJob:
             files[name] = len(content), checksum_of(content), PLACES
         verdict = Verdict(parameters, [])
         if not parameters:
-            verdict = self.divergence.judge(others, self.plan, self.folder, self.step, self.ranks.rank)
+            verdict = self.divergence.judge(others, self.plan.optimizers, self.folder, self.step, self.ranks.rank)
         return {"files": files, "non_finite": _first_few(verdict.diverged), "suspect": _first_few(verdict.suspect)}
 
     def _write_tensors(self, file: TensorFile, draft: Draft, watch: FiniteWatch) -> None:
@@ -153,7 +156,7 @@ class WriteJob:
             site=here if len(here) < self.ranks.count else None,
             places={entry: name for entry, (name, _) in self.plan.places.items()},
             suspect=_first_few(name for report in reports for name in report["suspect"]),
-            serial=max(self.serial, earlier.serial if earlier else 0) + 1 if self.folder.is_named else 0,
+            serial=max(self.serial, earlier.serial if earlier else 0) + 1 if self.folder.is_named else self.serial,
         )
         if manifest.non_finite and earlier and not earlier.non_finite:
             logger.warning("%s is not replaced: the state now has %s.", path, diverged(manifest))
@@ -166,7 +169,7 @@ class WriteJob:
             self.divergence.mentioned.update(unmentioned)
             logger.warning(
                 "%s: %s turned NaN or infinite. That may be meant, so a resume will take this checkpoint, and "
-                "retention also keeps the last one from before.",
+                "retention also keeps the last healthy one of an earlier step.",
                 path,
                 some_of(unmentioned, 3),
             )

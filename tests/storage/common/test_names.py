@@ -4,10 +4,12 @@ import os
 import shutil
 
 import safeckpt
+from tests.support.nodes import hurry
 from tests.support.runs import resumed, save_steps
 
 
-def test_each_leftover_of_a_run_is_recovered(tmp_path):
+def test_each_leftover_of_a_run_is_recovered(tmp_path, monkeypatch):
+    hurry(monkeypatch)
     save_steps(tmp_path, [1, 2, 3])
     unique = "0123456789abcdef"
     (tmp_path / "checkpoint-3").rename(tmp_path / f".safeckpt-replaced-3-{unique}")

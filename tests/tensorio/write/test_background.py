@@ -18,6 +18,7 @@ from tests.support.processes import environment, python, run
 
 @pytest.fixture(autouse=True)
 def no_snapshot_memory():
+    background.release_memory()  # some tests change the size of a slab, which those that are kept would not have
     yield
     background.release_memory()
 

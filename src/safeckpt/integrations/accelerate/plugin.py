@@ -143,6 +143,7 @@ class _Attached:
         try:
             return self._stock["prepare"](*args, **kwargs)
         finally:
+            self.states.note_models()
             self._announcer.hear_others()
 
     def backward(self, loss: Any, **kwargs: Any) -> Any:

@@ -50,6 +50,9 @@ class States:
     def _is_new(self) -> bool:
         return not self._run.has_opened and not self._run.has_restored
 
+    def note_models(self) -> None:
+        self._run.divergence.note_buffers(registries.numbered(MODEL, registries.models(self._accelerator)))
+
     def begin_training(self) -> None:
         """Refuse now what no save could hold."""
         state = registries.all_but_models_and_loaders(self._accelerator)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from safeckpt.api.loading import load_into
+from safeckpt.commit.folders import is_of_other_tool
 from safeckpt.core.parallel.modules import plain_model
 from safeckpt.errors import CheckpointError, MismatchError
 from safeckpt.integrations.transformers import sharding
@@ -19,6 +20,7 @@ from safeckpt.layouts.detect import detect
 from safeckpt.layouts.trainer import trainer_metrics
 from safeckpt.runs.retention import Retention
 from safeckpt.runs.run_dir import RunDir
+from safeckpt.runs.strays import warn_of_strays
 from safeckpt.runtime.log import logger
 from safeckpt.storage.locations import on_disk
 from safeckpt.training import frozen_base
@@ -135,7 +137,10 @@ class Checkpointing:
             self._find_best(self._root(), state)
         if trainer.args.save_strategy != "no":  # so that a root which is taken or read-only shows now
             self._open(run, self._root())
-            run.rollback_step = self._began_at
+            run.go_on_from(self._began_at)
+            folder, is_new = _folder_at(self._root()), run.ranks.rank == 0 and not self._began_at
+            if is_new and all(is_of_other_tool(path) for _, path in folder.checkpoints()):
+                warn_of_strays(folder.root, only_sure=True)
 
     def _find_best(self, root: str, state: Any) -> None:
         """The output folder may have moved."""
@@ -160,8 +165,9 @@ class Checkpointing:
     def _open(self, run: Run, root: str) -> None:
         if not run.has_opened:
             run.open(folder := _folder_at(root))
+            run.open_mirror()
             run.with_mirror(lambda mirror: mirror.catch_up(folder, self._began_at or 0, self._retention()))
-            run.rollback_step = self._began_at
+            run.go_on_from(self._began_at)
 
     def staging_at(self, folder: Any) -> Staging | None:
         return self._staging if self._staging and os.fspath(folder) == self._staging.folder else None

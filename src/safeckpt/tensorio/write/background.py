@@ -26,7 +26,9 @@ class Saving(concurrent.futures.Future[None]):
         self.name = name
         self.written = concurrent.futures.Future[None]()
         """Done once there is nothing left for a reader to wait for, though a user's hook may still be running."""
-        self.is_committed = False
+        self.is_committed = self.is_in_hook = False
+        self.ended = threading.Event()
+        """Set once the callbacks have run too, which give up the folders of a run that was dropped."""
         self.thread: threading.Thread | None = None
         self.set_running_or_notify_cancel()
 
@@ -60,10 +62,21 @@ def is_own_thread() -> bool:
     return _lane.in_flight is not None and _lane.in_flight.thread is threading.current_thread()
 
 
-def note_written() -> None:
-    if (saving := _lane.in_flight) is not None and is_own_thread() and not saving.written.done():
+def note_committed() -> None:
+    if (saving := _lane.in_flight) is not None and is_own_thread():
         saving.is_committed = True
+
+
+def note_hook() -> None:
+    """From here on nobody but its run waits for the save in flight, since the hook may be waiting for them."""
+    if (saving := _lane.in_flight) is not None and is_own_thread() and not saving.is_in_hook:
+        saving.is_in_hook = True
         saving.written.set_result(None)
+
+
+def wait_until_released() -> None:
+    if (saving := _lane.in_flight) is not None and not is_own_thread():
+        saving.ended.wait()
 
 
 def wait_until_written() -> None:
@@ -81,10 +94,11 @@ def wait_until_idle() -> None:
 @contextlib.contextmanager
 def turn() -> Iterator[Snapshots | None]:
     """Wait for the save in flight. The block may then take a snapshot, and `start` the next, unless it gets None."""
-    if is_own_thread():
-        yield None
-        return
     with _lane.turn:
+        wait_until_written()
+        if (saving := _lane.in_flight) is not None and saving.is_in_hook and not saving.done():
+            yield None
+            return
         wait_until_idle()
         yield _lane.snapshots
 
@@ -102,7 +116,10 @@ def start(name: str, job: Callable[[], None]) -> Saving:
     def end(error: BaseException | None) -> None:
         if not saving.written.done():
             saving.written.set_result(None)
-        saving.set_result(None) if error is None else saving.set_exception(error)
+        try:
+            saving.set_result(None) if error is None else saving.set_exception(error)
+        finally:
+            saving.ended.set()
 
     def run() -> None:
         try:
