@@ -77,14 +77,15 @@ def is_pinned(path: str) -> bool:
 
 
 def is_of_other_tool(path: str) -> bool:
-    return _is_bare(path) and other_tool_in(path, fs.names_in(path)) is not None
+    return holds_no_known_files(path) and other_tool_in(path, fs.names_in(path)) is not None
 
 
 def holds_only_user_files(path: str) -> bool:
-    return _is_bare(path) and other_tool_in(path, fs.names_in(path)) is None
+    return holds_no_known_files(path) and other_tool_in(path, fs.names_in(path)) is None
 
 
-def _is_bare(path: str) -> bool:
+def holds_no_known_files(path: str) -> bool:
+    """None that a layout reads. The rest are a user's, or another tool's."""
     try:
         return not fs.is_link(path) and not detect(path).has_checkpoint_files
     except FileNotFoundError:  # a live run has just removed it

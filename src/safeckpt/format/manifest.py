@@ -70,6 +70,11 @@ class Manifest:
     """
 
     @property
+    def nbytes(self) -> int:
+        """Of the files that it lists."""
+        return sum(file.size for file in self.files.values())
+
+    @property
     def is_healthy(self) -> bool:
         return not self.non_finite and not self.suspect
 

@@ -110,7 +110,6 @@ def _check_once(root: str, report: Callable[[str, int | None], CheckpointReport]
     if not reports:
         refuse_unordered(root)
         raise FileNotFoundError(errno.ENOENT, "There is no training checkpoint here. For other files, use verify", root)
-    # A live run may have removed some meanwhile.
     return RunReport(reports, [*foreign, *_leaks(root)], run.counts_steps, quarantined=room_of(run.quarantined()))
 
 

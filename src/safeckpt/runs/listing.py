@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from functools import partial
 
-from safeckpt.commit.folders import holds_only_user_files, is_of_other_tool
+from safeckpt.commit.folders import holds_no_known_files
 from safeckpt.errors import CorruptCheckpointError, some_of
 from safeckpt.format.limits import MAX_HEADER_BYTES
 from safeckpt.format.manifest import MANIFEST, parse_manifest
@@ -43,7 +43,7 @@ def list_run(run: RunDir) -> list[CheckpointInfo]:
         newest = next(reversed(steps), None)
         if newest is None or found[newest] or newest in odd:  # or else a live run has saved another since
             break
-    if odd := [path for path in odd if not holds_only_user_files(path) and not is_of_other_tool(path)]:
+    if odd := [path for path in odd if not holds_no_known_files(path)]:
         names = some_of([fs.relative(path, run.root) for path in odd])
         logger.warning("%s: left out as incomplete or damaged: %s. `safeckpt doctor` says why.", run.root, names)
     return list(filter(None, found.values()))
@@ -64,7 +64,7 @@ def _info(steps: dict[str, int], path: str) -> CheckpointInfo | None:
                 step,
                 path,
                 trainer_metrics(trainer_state(folder)) if has_logs else manifest.metrics,
-                sum(file.size for file in manifest.files.values()) + len(content),
+                manifest.nbytes + len(content),
                 PIN in names,
                 datetime.fromisoformat(manifest.time),
                 bool(manifest.non_finite),

@@ -27,6 +27,9 @@ class _Judged(NamedTuple):
     is_whole: bool
     is_pinned: bool
 
+    def with_metrics(self, metrics: dict[str, float]) -> "_Judged":
+        return self._replace(manifest=dataclasses.replace(self.manifest, metrics=metrics))
+
 
 def _leftovers_or_not(folders: list[tuple[int, str]], *, leftovers: bool) -> list[tuple[int, str]]:
     are_leftovers = fs.for_each(is_leftover, [path for _, path in folders])
@@ -147,9 +150,8 @@ class RunDir(SaveDir):
         asked = [path for path, step in found.items() if step not in known]
         judged = list(filter(None, fs.for_each(lambda path: self._judge(path, found[path]), asked)))
         judged += [self._kept_for_good[step] for step in known.intersection(found.values())]
-        for n, each in enumerate(judged if metrics else ()):
-            scores = (metrics or {}).get(self.path(each.manifest.step), {})
-            judged[n] = each._replace(manifest=dataclasses.replace(each.manifest, metrics=scores))
+        if metrics:
+            judged = [each.with_metrics(metrics.get(self.path(each.manifest.step), {})) for each in judged]
         whole = [each for each in judged if each.is_whole and self.path(each.manifest.step) not in damaged]
         if not fs.is_local(self.root) and retention.keep_every:
             self._kept_for_good = {e.manifest.step: e for e in whole if not e.manifest.step % retention.keep_every}

@@ -37,7 +37,7 @@ def _strays(root: str) -> Iterator[tuple[Problem, bool]]:
         yield other, True
     deeper = deque[tuple[str, list[str], int]]()
     for folder in (root, usual := fs.join(root, "checkpoints")):
-        for name in _visible_in(folder):
+        for name in _visible(readable_names_in(folder)):
             if (path := fs.join(folder, name)) == usual:
                 continue
             inner = readable_names_in(path)
@@ -51,7 +51,7 @@ def _strays(root: str) -> Iterator[tuple[Problem, bool]]:
             elif _WEIGHTS.search(name) or _PACKED.search(name):
                 yield _perhaps(path), False
             elif inner and not is_leftover(path):
-                deeper.append((path, _visible_in(path), 1))
+                deeper.append((path, _visible(inner), 1))
     yield from ((_perhaps(path), False) for path in _further_down(deeper))
 
 
@@ -66,11 +66,11 @@ def _further_down(folders: deque[tuple[str, list[str], int]]) -> Iterator[str]:
         elif depth < _DEEPEST:
             inner = [fs.join(folder, name) for name in names if "." not in name][: _MOST_LISTINGS - listings]
             listings += len(inner)
-            folders += ((path, _visible_in(path), depth + 1) for path in inner)
+            folders += ((path, _visible(readable_names_in(path)), depth + 1) for path in inner)
 
 
-def _visible_in(folder: str) -> list[str]:
-    return sorted(name for name in readable_names_in(folder) if not name.startswith((".", "_")))
+def _visible(names: list[str]) -> list[str]:
+    return sorted(name for name in names if not name.startswith((".", "_")))
 
 
 def _perhaps(path: str) -> Problem:

@@ -94,6 +94,9 @@ def _lost(path: str) -> LockLostError:
 
 
 class Lock(ABC):
+    _uses_flock = False
+    """Then whatever is in its way is a file that no process on this host has locked."""
+
     def __init__(self, path: str, wait: bool) -> None:
         self.path, self.holder = path, new_holder()
         self._wait, self._pid, self._is_lost = wait, os.getpid(), False
@@ -123,7 +126,7 @@ class Lock(ABC):
     def _take(self) -> None:
         watched, dead, since, mentioned = None, None, time.monotonic(), False
         while (seen := self._try_to_take(dead)) is not None:
-            if has_ended(seen, is_unlocked=isinstance(self, _FileLock)):
+            if has_ended(seen, is_unlocked=self._uses_flock):
                 dead = seen
                 continue
             if holder_in(seen) in held_here or (watched and seen != watched and holder_in(seen) == holder_in(watched)):
@@ -199,6 +202,8 @@ class _FileLock(Lock):
 
     The lock is on a file, since one on the folder itself would not reach other hosts over NFS.
     """
+
+    _uses_flock = True
 
     def __init__(self, path: str, wait: bool, used_since: Callable[[int], bool] | None) -> None:
         self._used_since, self._folder = used_since, os.stat(fs.parent(path))

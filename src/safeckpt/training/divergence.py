@@ -58,12 +58,9 @@ class Divergence:
 
     def note_buffers(self, state: Mapping[str, Any]) -> None:
         """Before a restore. An observer starts at infinity, and goes back there each time that it is reset."""
-        for path, buffer in StateIndex(state).buffers().items():
-            if (
-                (path := _in_state(f"{BUFFERS}.{path}")) not in self._as_built
-                and buffer.is_floating_point()
-                and buffer.element_size() > 1
-            ):
+        for name, buffer in StateIndex(state).buffers().items():
+            path = _in_state(f"{BUFFERS}.{name}")
+            if path not in self._as_built and buffer.is_floating_point() and buffer.element_size() > 1:
                 is_finite = bool(buffer.isfinite().all())
                 self._as_built[path] = _FINITE if is_finite else _NAN if buffer.isnan().any() else _INFINITE
 

@@ -155,15 +155,15 @@ class Entries:
 
     def _file(self, name: str, flat: Flat, key: str, prefix: str) -> TensorFile:
         watched = flat.entries_in(self._parameters)
-        has_no_parameters = isinstance(model := self._state.get(key), nn.Module) and not any(
-            True for _ in model.parameters()
-        )
-        if (
-            key == MODEL and not watched and not has_no_parameters
-        ):  # weights with no module to tell parameters from buffers
+        # Weights with no module to tell parameters from buffers.
+        if key == MODEL and not watched and not _has_no_parameters(self._state.get(key)):
             watched = {index for index, entry in enumerate(flat.entries) if entry.device != HOST}
         paths = [joined(prefix, entry.name) for entry in flat.entries]
         return TensorFile(name, flat, paths, watched, flat.entries_in(memories_of(self._request.masks)))
+
+
+def _has_no_parameters(model: object) -> bool:
+    return isinstance(model, nn.Module) and next(model.parameters(), None) is None
 
 
 def _is_sharded(model: object) -> bool:

@@ -173,7 +173,7 @@ class WriteJob:
                 path,
                 some_of(unmentioned, 3),
             )
-        return sum(file.size for file in manifest.files.values()) + len(staged.manifest or b"")
+        return manifest.nbytes + len(staged.manifest or b"")
 
 
 def _first_few(paths: Iterable[str]) -> list[str]:

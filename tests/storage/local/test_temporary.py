@@ -3,6 +3,8 @@ import shutil
 import time
 import types
 
+import pytest
+
 import safeckpt
 from safeckpt.storage.common import interface, names, syscalls
 from safeckpt.storage.local.temporary import scratch_folder
@@ -28,19 +30,11 @@ def test_a_live_writers_file_stays_however_old(path):
     assert not unfinished.exists()
 
 
-def test_another_hosts_file_goes_only_once_it_is_old(path):
-    unfinished = path.with_name(OTHER_HOST)
-    unfinished.touch()
-    safeckpt.save(1, path)
-    assert unfinished.exists()
-    age(unfinished)
-    safeckpt.save(1, path)
-    assert not unfinished.exists()
-
-
-def test_without_locks_age_decides(path, monkeypatch):
-    as_windows(monkeypatch)
-    unfinished = path.with_name(names.temporary_file())
+@pytest.mark.parametrize("writer", ["on another host", "without locks"])
+def test_where_no_lock_can_tell_a_file_goes_only_once_it_is_old(path, monkeypatch, writer):
+    if writer == "without locks":
+        as_windows(monkeypatch)
+    unfinished = path.with_name(OTHER_HOST if writer == "on another host" else names.temporary_file())
     unfinished.touch()
     safeckpt.save(1, path)
     assert unfinished.exists()

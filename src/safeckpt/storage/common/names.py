@@ -40,6 +40,10 @@ def scratch_folder(temporary: str) -> str:
     return "_" + temporary.removeprefix(".").removesuffix(".tmp")
 
 
+def temporary_file_of(scratch: str) -> str:
+    return f".{scratch.removeprefix('_')}.tmp"
+
+
 def hidden_folder(stage: str, step: int) -> str:
     return f".safeckpt-{stage}-{step}-{secrets.token_hex(8)}"
 

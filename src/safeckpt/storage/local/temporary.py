@@ -70,7 +70,7 @@ def sweep(folder: str, room: int = 0) -> None:
     for match in filter(None, map(SCRATCH_FOLDER.fullmatch, found)):
         with _logging_failure(path := os.path.join(folder, match[0])):
             if match["owner"]:
-                is_abandoned = not os.path.exists(os.path.join(folder, f".safeckpt-{match['owner']}.tmp"))
+                is_abandoned = not os.path.exists(os.path.join(folder, names.temporary_file_of(match[0])))
             else:  # from 0.1.0
                 is_abandoned = _idle_seconds(path) > interface.ABANDONED_AFTER_SECONDS
             if is_abandoned:

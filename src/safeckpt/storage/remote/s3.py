@@ -113,8 +113,17 @@ class S3Store(Store):
                 return [key[len(prefix) :] for key in dict.fromkeys(keys) if len(key) > len(prefix)]
             arguments["ContinuationToken"] = page["NextContinuationToken"]
 
-    def read_into(self, url: Url, info: Info, out: memoryview, offset: int) -> None:
+    async def _get(self, url: Url, *, unless: tuple[str, ...], **arguments: Any) -> Any:
+        """As `_request`, for a response whose body has to be read on the client's loop."""
         bucket, key, _ = self._fs.split_path(url.key)
+        try:
+            return await self._fs._call_s3("get_object", Bucket=bucket, Key=key, **arguments)
+        except OSError as error:
+            if _code_of(error) in unless:
+                return None
+            raise
+
+    def read_into(self, url: Url, info: Info, out: memoryview, offset: int) -> None:
         done = 0
 
         async def fetch() -> bool:
@@ -123,12 +132,9 @@ class S3Store(Store):
                 f"bytes={offset + done}-{offset + len(out) - 1}",
                 {"IfMatch": info.version} if info.version else {},
             )
-            try:
-                response = await self._fs._call_s3("get_object", Bucket=bucket, Key=key, Range=span, **same)
-            except OSError as error:
-                if _code_of(error) in ("PreconditionFailed", "412", "NoSuchKey", "InvalidRange"):
-                    return False
-                raise
+            changed = ("PreconditionFailed", "412", "NoSuchKey", "InvalidRange")
+            if (response := await self._get(url, unless=changed, Range=span, **same)) is None:
+                return False
             body = response["Body"]
             try:
                 if response["ContentLength"] != len(out) - done or response.get("ETag", info.version) != info.version:
@@ -147,15 +153,9 @@ class S3Store(Store):
             raise replaced(url)
 
     def peek(self, url: Url) -> Seen | None:
-        bucket, key, _ = self._fs.split_path(url.key)
-
         async def fetch() -> Seen | None:
-            try:
-                response = await self._fs._call_s3("get_object", Bucket=bucket, Key=key)
-            except OSError as error:
-                if _code_of(error) in ("404", "NoSuchKey"):
-                    return None
-                raise
+            if (response := await self._get(url, unless=("404", "NoSuchKey"))) is None:
+                return None
             try:
                 return Seen((await response["Body"].read())[:LOCK_BYTES], response.get("ETag", ""))
             except Exception as error:
