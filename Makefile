@@ -52,12 +52,13 @@ test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/python -m pytest $(ARGS)
 
 # torch goes first, so that no other package pulls in a different build of it.
-.venv/ready: pyproject.toml requirements/dev.txt requirements/vision.txt requirements/embeddings.txt requirements/transformers4.txt
+.venv/ready: pyproject.toml requirements/dev.txt requirements/vision.txt requirements/embeddings.txt requirements/scripts.txt requirements/transformers4.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint requirements/dev.txt torch
 	$(BIN)/pip install --quiet --no-compile --requirement requirements/dev.txt --editable .
 	$(BIN)/pip install --quiet --no-compile --requirement requirements/vision.txt --no-deps --upgrade --target .venv/vision
 	$(BIN)/pip install --quiet --no-compile --requirement requirements/embeddings.txt --no-deps --upgrade --target .venv/embeddings
+	$(BIN)/pip install --quiet --no-compile --requirement requirements/scripts.txt --no-deps --upgrade --target .venv/scripts
 	$(BIN)/pip install --quiet --no-compile --requirement requirements/transformers4.txt --no-deps --upgrade --target .venv/transformers4
 	touch $@
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from safeckpt.core.tensors.devices import local_device
     from safeckpt.dataloader.loader import ResumableLoader
     from safeckpt.diagnostics.diagnosing import diagnose
+    from safeckpt.installation.installing import Installation, install
     from safeckpt.runs.listing import CheckpointInfo
     from safeckpt.training.checkpointer import Checkpointer
 
@@ -37,6 +38,7 @@ __all__ = [
     "CheckpointInfo",
     "Checkpointer",
     "CorruptCheckpointError",
+    "Installation",
     "MismatchError",
     "ResumableLoader",
     "UnsafePickleError",
@@ -46,6 +48,7 @@ __all__ = [
     "diagnose",
     "diff",
     "inspect",
+    "install",
     "latest",
     "load",
     "load_file",
@@ -67,12 +70,14 @@ __all__ = [
 _HOMES = {
     "CheckpointInfo": "runs.listing",
     "Checkpointer": "training.checkpointer",
+    "Installation": "installation.installing",
     "ResumableLoader": "dataloader.loader",
     "checkpoints": "api.listing",
     "convert": "api.converting",
     "diagnose": "diagnostics.diagnosing",
     "diff": "api.diffing",
     "inspect": "api.inspecting",
+    "install": "installation.installing",
     "latest": "api.latest",
     "load": "api.loading",
     "load_into": "api.loading",

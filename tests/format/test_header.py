@@ -184,7 +184,8 @@ def test_metadata_may_be_copied_from_another_of_our_files(content, path, round_t
 def test_a_file_that_another_tool_rewrote_opens_only_on_request(content, path):
     tensors = {name: tensor * 2 for name, tensor in stock_tensors(path).items()}
     stock_save(tensors, path, split(path)[0]["__metadata__"])
-    with pytest.raises(safeckpt.CorruptCheckpointError, match=r"another tool.*verify=False"):
+    with pytest.raises(safeckpt.CorruptCheckpointError, match=r"another tool has saved.*verify=False") as error:
         safeckpt.load(path)
+    assert error.value.code == "rewritten" and "backup" not in str(error.value)
     with pytest.warns(UserWarning, match="only its plain tensors"):
         assert_same(safeckpt.load(path, verify=False)["w"], tensors["w"])

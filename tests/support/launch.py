@@ -15,6 +15,7 @@ IMPORTS = {
     "": ["torch._dynamo", "torch.distributed.fsdp", "pytest"],
     "sharded": ["deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer", "torch.distributed.checkpoint"],
     "accelerators": ["accelerate"],
+    "lightnings": ["lightning"],
     "trainers": ["transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "peft"],
 }
 

@@ -96,9 +96,9 @@ def trainer(root, model=Plain, *, seed=0, safe=True, data=None, cls=transformers
     seed_all(seed)
     options = {
         key: settings.pop(key)
-        for key in ("background", "timeout", "mirror", "storage_options", "on_commit")
+        for key in ("background", "timeout", "mirror", "storage_options", "on_commit", "state")
         if key in settings
-    }
+    } | {"resume": settings.pop("resumes", False)}
     extra = {
         key: settings.pop(key) for key in ("data_collator", "compute_metrics", "processing_class") if key in settings
     }

@@ -8,8 +8,9 @@ from typing import Literal
 
 import torch
 
-from safeckpt.api.saving import folder_of
+from safeckpt.api.saving import folder_of, store_beside
 from safeckpt.commit.weights_folder import store_folder
+from safeckpt.conversion import embeddings
 from safeckpt.conversion.differences import check_copy
 from safeckpt.conversion.extract import CASTABLE, extract
 from safeckpt.conversion.stock_layout import write_stock
@@ -104,6 +105,10 @@ def convert(
         if entry is None and folder is not None and is_run:
             logger.info("%s gets the entry 'model' of %s.", folder, checkpoint.name)
             entry = "model"
+        whole_model = entry == "model" if checkpoint.has_entry_files else not entry
+        if folder is not None and whole_model and not prefixes and embeddings.holds_embedding_model(checkpoint.folder):
+            _convert_modules(checkpoint, folder, checked_metadata(metadata), cast, trust_pickle)
+            return
         part = Subtree(checkpoint.structure.subtree(entry or ""), entry or "")
         part = with_masters(checkpoint, part, every_name) if is_wide else part
         node = stripped(checkpoint, part.node, prefixes) if prefixes else part.node
@@ -113,7 +118,6 @@ def convert(
             store_file(flat, dst, merged, durable=True)
             written = path_of(dst)
         else:
-            whole_model = entry == "model" if checkpoint.has_entry_files else not entry
             configs = _configs(checkpoint.folder, cast) if whole_model and checkpoint.folder else {}
             written = _write_folder(checkpoint, flat, folder, merged, configs, shard_size)
         if written is not None and not fs.is_device(written):
@@ -126,11 +130,29 @@ def _write_folder(
     """Returns the path of the weights, or of their index."""
     stem = re.split(r"[.-]", os.path.basename(source.parts[0].name))[0]
     name = f"{stem}.safetensors" if configs and stem in _OTHER_STEMS else index.WEIGHTS
-    if name != index.WEIGHTS and limit is not None:
+    if name == index.WEIGHTS and b'"_diffusers_version"' in configs.get("config.json", b""):
+        name = index.DIFFUSERS_WEIGHTS
+    if name == index.ADAPTER_WEIGHTS and limit is not None:
         logger.warning("%s gets one file: %s is not written in shards.", folder, name)
         limit = None
-    store_folder(flat, folder, metadata, name=name, configs=configs, shard_size=limit, durable=True)
-    return fs.join(folder, name + index.INDEX_SUFFIX * (len(index.split_into_shards(flat.entries, limit)) > 1))
+    return store_folder(flat, folder, metadata, name=name, configs=configs, shard_size=limit, durable=True)
+
+
+def _convert_modules(
+    source: Checkpoint, folder: str, metadata: dict[str, str], cast: torch.dtype | None, trust_pickle: bool
+) -> None:
+    assert source.folder is not None
+    weights, others = embeddings.files_of_model(source)
+    for name in weights:
+        inner = os.path.dirname(name)
+        with open_checkpoint(fs.join(source.folder, name), trust_pickle=trust_pickle) as part:
+            flat = extract(part, part.root, every_name=True, dtype=cast, name_prefix=embeddings.name_prefix_in(part))
+            configs = _configs(fs.join(source.folder, inner), cast)
+            written = _write_folder(part, flat, fs.join(folder, inner) if inner else folder, metadata, configs, None)
+            check_copy(part, part.root, written, cast)
+        others = [each for each in others if os.path.dirname(each) != inner or os.path.basename(each) not in configs]
+    for name in others:
+        store_beside(folder, {name: fs.read(fs.join(source.folder, name))})
 
 
 def _is_sharded(src: PathOrFile) -> bool:

@@ -55,8 +55,8 @@ def save(
         obj: Any nesting of tensors, containers and plain values. A module, an optimizer or anything else
             with `state_dict` and `load_state_dict` stands for its state; a module is unwrapped first.
         f: A path, a URL or a binary file object. A path is a folder in the Hugging Face layout if it is one
-            already, ends in a slash, or `max_shard_size` is given. A live transformers, PEFT or
-            PyTorchModelHubMixin model then gets its config too.
+            already, ends in a slash, or `max_shard_size` is given. A live model of transformers, PEFT,
+            diffusers, sentence-transformers or PyTorchModelHubMixin then gets its library's layout and config.
         metadata: Strings for the header, which any safetensors reader can show.
         max_shard_size: Bytes, or a size such as "5GB" or "500MiB".
         dedupe: Whether ties and views are stored once. By default a file does so, and a folder writes
@@ -146,7 +146,7 @@ def _prepared(
     shard_size = None if max_shard_size is None else parse_size(max_shard_size)
     exports = exports_of(obj)
     in_full = [None if dedupe else export.in_full if dedupe is None else every_name for export in exports]
-    flats = [flatten(e.state, in_full=each, state_index=state_index) for e, each in zip(exports, in_full, strict=True)]
+    flats = [e.flattened(in_full=each, state_index=state_index) for e, each in zip(exports, in_full, strict=True)]
     return flats, partial(_write_folder, exports, folder, checked, shard_size, durable)
 
 
@@ -163,7 +163,7 @@ def save_exports(
 
     def prepare(state_index: StateIndex, _: Ranks) -> Prepared:
         exports = make_exports()
-        flats = [flatten(export.state, in_full=export.in_full, state_index=state_index) for export in exports]
+        flats = [export.flattened(state_index=state_index) for export in exports]
         return flats, partial(_write_folder, exports, folder, {}, parse_size(max_shard_size), durable)
 
     write_now(source, folder, timeout, None, prepare)
@@ -200,6 +200,14 @@ def _write_folder(
             limit = None
         inner = fs.join(folder, export.subfolder) if export.subfolder else folder
         store_folder(flat, inner, metadata, name=export.name, configs=export.configs, shard_size=limit, durable=durable)
+        store_beside(folder, export.beside, durable=durable)
+
+
+def store_beside(folder: str, files: Mapping[str, bytes], *, durable: bool = True) -> None:
+    for name, content in files.items():
+        fs.make_folder(fs.parent(path := fs.join(folder, name)), durable=durable)
+        with fs.atomic_file(path, len(content), durable=durable, follow_link=False) as sink:
+            sink.write(memoryview(content), 0)
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import click
 
 import safeckpt
 from safeckpt.api.verifying import problems_in, report_of
-from safeckpt.cli import run_commands, views
+from safeckpt.cli import launching, run_commands, views
 from safeckpt.cli.options import COULD_NOT_RUN, DAMAGED, OK, examples, usual_options
 from safeckpt.cli.output import counted, say, show_json, styled, working
 from safeckpt.errors import CheckpointError
@@ -29,13 +29,13 @@ def message_of(error: BaseException) -> str:
 
 
 @click.group(
-    commands=run_commands.ALL,
+    commands=[launching.run, *run_commands.ALL],
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog=examples("safeckpt doctor runs/a", "safeckpt convert last.ckpt weights/ --entry state_dict"),
 )
 @click.version_option(safeckpt.__version__, message="safeckpt %(version)s")
 def commands() -> None:
-    """Look at, check and convert PyTorch checkpoints, whoever wrote them.
+    """Run a training script with safeckpt, or look at, check and convert PyTorch checkpoints, whoever wrote them.
 
     The exit status is 0 for valid or equal, 1 for damaged or different, and 2 if the command could not run.
     """

@@ -35,7 +35,7 @@ def run(arguments: Sequence[str]) -> int:
     for argument, url in ((argument, parts_of(argument)) for argument in arguments):
         message = message if url is None else message.replace(argument, url.public)
     message = without_credentials(re.sub(r"(unexpected extra arguments?) \(.*\)", r"\1.", message))
-    if "--json" in arguments:
+    if "--json" in arguments and arguments[0] != "run":
         show_json({"error": message})
     say(styled("error: ", "red"), message, stderr=True)
     return status

@@ -1,24 +1,27 @@
 """Committing a weights folder in the Hugging Face layout, over any earlier layout.
 
 Readers prefer `model.safetensors` to the index. So the one step that commits is the rename of that
-file; for shards over shards, the rename of the index; and for shards over that file, its removal.
+file; for shards over shards, the rename of the index; and for shards over that file, its removal. diffusers
+prefers the index, so for it the rename or the removal of that commits.
 """
 
 import contextlib
 import itertools
 import os
+import re
 from collections.abc import Mapping
 
 from safeckpt.commit.protocol import Committer, Staged, commit
 from safeckpt.core.flat import Flat
-from safeckpt.errors import CheckpointError, CorruptCheckpointError
+from safeckpt.errors import CheckpointError, CorruptCheckpointError, some_of
 from safeckpt.format import index as layout
 from safeckpt.format.header import SIGNED_BYTES, Draft, is_signed
-from safeckpt.format.index import ADAPTER_WEIGHTS, INDEX_SUFFIX, WEIGHTS
+from safeckpt.format.index import ADAPTER_WEIGHTS, DIFFUSERS_WEIGHTS, INDEX_SUFFIX, WEIGHTS
 from safeckpt.format.limits import MAX_HEADER_BYTES
 from safeckpt.format.manifest import MANIFEST
 from safeckpt.layouts.native import check_file, read_manifest
 from safeckpt.runtime import progress
+from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.common.interface import Fence, Sink, naming
 from safeckpt.storage.common.names import WEIGHTS_LOCK
@@ -27,7 +30,7 @@ from safeckpt.storage.locations import open_sink
 from safeckpt.storage.lock import acquire, blaming_a_lost_lock
 from safeckpt.tensorio.write.flat_file import draft_of, write_values
 
-_INDEX = WEIGHTS + INDEX_SUFFIX
+_DIFFUSERS = re.compile(r"diffusion_pytorch_model\b(?P<variant>\.(?!safetensors|bin)|.*\.index\.(?!json))?.*")
 
 
 def store_folder(
@@ -39,7 +42,10 @@ def store_folder(
     configs: Mapping[str, bytes],
     shard_size: int | None,
     durable: bool,
-) -> None:
+) -> str:
+    """Returns the path of the weights, or of their index. Bare weights take the name that diffusers' had there."""
+    if name == WEIGHTS and not configs and any(map(_DIFFUSERS.fullmatch, fs.names_in(folder))):
+        name = DIFFUSERS_WEIGHTS
     tree = flat.stored_tree()
     spans = layout.split_into_shards(flat.entries, shard_size)
     drafts = []
@@ -63,9 +69,11 @@ def store_folder(
                 committer.write_single(drafts[0], flat)
             else:
                 committer.write_shards(drafts, spans, flat)
+            committer.clear_away_others()
 
     with naming(folder, saving=True):
         retrying(attempt)
+    return fs.join(folder, name + INDEX_SUFFIX * (len(drafts) > 1))
 
 
 def is_in_checkpoint(flat: Flat, folder: str, name: str) -> bool:
@@ -84,7 +92,7 @@ def is_in_checkpoint(flat: Flat, folder: str, name: str) -> bool:
 class _WeightsCommitter(Committer):
     def __init__(self, folder: str, name: str, configs: Mapping[str, bytes], fence: Fence, durable: bool) -> None:
         self._folder, self._name, self._configs, self._durable = folder, name, configs, durable
-        self.fence = fence
+        self.fence, self._index_name = fence, name + INDEX_SUFFIX
         self._unpublished = contextlib.ExitStack()
         """Whole files under temporary names. Closing it renames them, the last one first."""
         self._index, self._hides_index = b"", False
@@ -109,28 +117,56 @@ class _WeightsCommitter(Committer):
             raise CheckpointError(
                 "it is a training checkpoint, which other weights would damage. Save elsewhere.", path=self._folder
             )
-        for other in (ADAPTER_WEIGHTS,) if name == WEIGHTS else (WEIGHTS, _INDEX, name + INDEX_SUFFIX):
-            if fs.exists(self._path(other)):
+        present = fs.names_in(self._folder)
+        if "model_index.json" in present:
+            raise CheckpointError(
+                "it is a diffusers pipeline, which would not find weights at its top. Save to the model's subfolder.",
+                path=self._folder,
+            )
+        others = [each for each in present if name != DIFFUSERS_WEIGHTS and _DIFFUSERS.fullmatch(each)]
+        others += [self._index_name] if name == ADAPTER_WEIGHTS else [ADAPTER_WEIGHTS]
+        if name != WEIGHTS and not self._misnamed():
+            others += [WEIGHTS, WEIGHTS + INDEX_SUFFIX]
+        for other in others:
+            if other in present:
                 raise CheckpointError(
                     f"it holds {other}, which readers would take along with the new {name}, or "
                     "in its place. Save to another folder, or remove that file.",
                     path=self._folder,
                 )
 
+    def _misnamed(self) -> list[str]:
+        """What 0.1.0 wrote for a diffusers model, under names that diffusers does not look for."""
+        names = [name for name in fs.names_in(self._folder) if name == WEIGHTS or name.startswith("model-")]
+        if self._name != DIFFUSERS_WEIGHTS or not all(is_signed(self._read(n, SIGNED_BYTES) or b"") for n in names):
+            return []
+        return [WEIGHTS + INDEX_SUFFIX, *names] if names else []
+
+    def clear_away_others(self) -> None:
+        if self._name != DIFFUSERS_WEIGHTS:
+            return
+        self._remove(self._misnamed())
+        self._sync()
+        found = map(_DIFFUSERS.fullmatch, fs.names_in(self._folder))
+        if variants := [match[0] for match in found if match and match["variant"]]:
+            logger.warning("%s still has the old weights in %s, for variant=.", self._folder, some_of(variants, 2))
+
     def write_single(self, draft: Draft, flat: Flat) -> None:
         with self._unpublished:
             self._stage_configs()
             write_values(self._unpublished.enter_context(self._file(self._name, draft.file_size)), draft, flat.values)
             commit(self, Staged(self._folder, {}, ()))
-        if self._name == WEIGHTS:
+        if self._name != ADAPTER_WEIGHTS:
             listed = self._listed_shards() or set()
-            self._remove([_INDEX])
+            self._remove([self._index_name])
+            if listed and self._name == DIFFUSERS_WEIGHTS:
+                self._sync()
             self._remove_shards(listed, keep=set())
 
     def write_shards(self, drafts: list[Draft], spans: list[slice], flat: Flat) -> None:
         listed = self._listed_shards() or set()
         taken = listed.union(fs.names_in(self._folder))
-        generations = (layout.shard_names(len(drafts), generation) for generation in itertools.count(1))
+        generations = (layout.shard_names(len(drafts), generation, self._name) for generation in itertools.count(1))
         shards = dict(zip(next(names for names in generations if taken.isdisjoint(names)), drafts, strict=True))
         try:
             for (name, draft), span in zip(shards.items(), spans, strict=True):
@@ -139,11 +175,12 @@ class _WeightsCommitter(Committer):
             entries = {name: draft.entries for name, draft in shards.items()}
             self._index = layout.dump_index(entries, {name: draft.digest for name, draft in shards.items()})
             # While the single file hides the index, one sync serves for the shards' names and for the index's.
-            self._hides_index = fs.exists(self._path(WEIGHTS))
+            self._hides_index = fs.exists(self._path(self._name))
+            is_one_sync = self._hides_index and self._name == WEIGHTS
             sizes = {name: draft.file_size for name, draft in shards.items()}
             with self._unpublished:
                 self._stage_configs()
-                commit(self, Staged(self._folder, sizes, [""] * (self._durable and not self._hides_index)))
+                commit(self, Staged(self._folder, sizes, [""] * (self._durable and not is_one_sync)))
         except BaseException:
             with contextlib.suppress(OSError, CheckpointError):  # the first failure is the one to report
                 committed = self._listed_shards() or set()
@@ -155,17 +192,18 @@ class _WeightsCommitter(Committer):
         """Those that differ. They are published straight after the weights."""
         for name, content in self._configs.items():
             if self._read(name, len(content) + 1) != content:
+                fs.make_folder(fs.parent(self._path(name)), durable=self._durable)
                 sink = self._unpublished.enter_context(self._file(name, len(content)))
                 sink.write(memoryview(content), 0)
                 sink.flush()
 
     def publish(self, staged: Staged) -> None:
         if self._index:
-            with self._file(_INDEX, len(self._index)) as sink:
+            with self._file(self._index_name, len(self._index)) as sink:
                 sink.write(memoryview(self._index), 0)
         if self._hides_index:
             self._sync()
-            self._remove([WEIGHTS])
+            self._remove([self._name])
         self._unpublished.close()
         self._sync()
 
@@ -177,15 +215,15 @@ class _WeightsCommitter(Committer):
 
     def _listed_shards(self) -> set[str] | None:
         """The shards of the present index. None if that is damaged, so that any file may be one."""
-        content = self._read(_INDEX)
+        content = self._read(self._index_name)
         try:
-            return set() if content is None else set(layout.parse_index(_INDEX, content).shards)
+            return set() if content is None else set(layout.parse_index(self._index_name, content).shards)
         except CorruptCheckpointError:
             return None
 
     def recover(self) -> None:
         """Free the space that a killed save took, before taking more."""
-        own = {self._name, _INDEX, *self._configs}
+        own = {self._name, self._index_name, *self._configs}
         fs.storage_of(self._folder).drop_unfinished(
             self._folder, self.fence, lambda name: name in own or bool(layout.SHARD_NAME.fullmatch(name))
         )
@@ -194,11 +232,14 @@ class _WeightsCommitter(Committer):
             self._remove([name for name in unlisted if is_signed(self._read(name, SIGNED_BYTES) or b"")])
 
     def _shard_like(self) -> list[str]:
-        return list(filter(layout.SHARD_NAME.fullmatch, fs.names_in(self._folder)))
+        names, is_diffusers = fs.names_in(self._folder), self._name == DIFFUSERS_WEIGHTS
+        return [
+            name for name in names if (match := layout.SHARD_NAME.fullmatch(name)) and bool(match[1]) == is_diffusers
+        ]
 
     def _remove_shards(self, listed: set[str], keep: set[str]) -> None:
         old = {name for name in fs.names_in(self._folder) if name in listed and name.endswith(".safetensors")}
-        self._remove(sorted(old.union(self._shard_like()) - keep - {WEIGHTS}))
+        self._remove(sorted(old.union(self._shard_like()) - keep - {self._name}))
 
     def _remove(self, names: list[str]) -> None:
         fs.for_each(lambda path: fs.remove(path, self.fence), list(map(self._path, names)))

@@ -19,8 +19,11 @@ from safeckpt.tensorio.read.compare import StoredBytes
 CASTABLE = ("float16", "bfloat16", "float32", "float64")
 
 
-def extract(checkpoint: Checkpoint, root: Node, *, every_name: bool, dtype: torch.dtype | None) -> Flat:
-    return _Extraction(checkpoint, every_name, dtype).flat(root)
+def extract(
+    checkpoint: Checkpoint, root: Node, *, every_name: bool, dtype: torch.dtype | None, name_prefix: str = ""
+) -> Flat:
+    """`name_prefix` is as for `flatten`."""
+    return _Extraction(checkpoint, every_name, dtype).flat(root, name_prefix)
 
 
 class _Extraction:
@@ -34,7 +37,7 @@ class _Extraction:
         self._shared: dict[int, Node] = {}
         self._repeated: set[int] = set()
 
-    def flat(self, root: Node) -> Flat:
+    def flat(self, root: Node, name_prefix: str) -> Flat:
         structure = self._walk(root, "", castable=True)
         firsts: dict[tuple[str, object], Leaf] = {}
         for leaf in self._leaves:
@@ -49,7 +52,7 @@ class _Extraction:
                 homes[leaf] = first, ["tensor", None]
         stored = [leaf for leaf in self._leaves if self._every_name or leaf not in homes]
         indices = {leaf: index for index, leaf in enumerate(stored)}
-        names = unique_names([leaf.path or "tensor" for leaf in stored], set())
+        names = unique_names([leaf.path.removeprefix(name_prefix) or "tensor" for leaf in stored], set())
         entries = [self._entry(name, leaf) for name, leaf in zip(names, stored, strict=True)]
         borrowed = {leaf: [node[0], indices[home], *node[2:]] for leaf, (home, node) in homes.items()}
         tree = Finisher(entries, indices, borrowed, self._repeated).finish(structure)

@@ -128,10 +128,10 @@ def _for_trainer(source: str, manifest: Manifest, target: str) -> None:
         safetensors.torch.save_file(apart, path, {"format": "pt"})
         shutil.copymode(os.path.join(target, TRAINER_STATE), path)
     for key in manifest.entries.keys() & {"optimizer", "scheduler", "scaler"}:
-        torch.save(_entry(source, key), os.path.join(target, f"{key}.pt"))
+        torch.serialization.save(_entry(source, key), os.path.join(target, f"{key}.pt"))
     for rank in manifest.ranks_here:
         name = "rng_state.pth" if manifest.ranks == 1 else f"rng_state_{rank}.pth"
-        torch.save(
+        torch.serialization.save(
             to_stock(_entry(source, RNG, rank), for_trainer=True, ranks=manifest.ranks), os.path.join(target, name)
         )
 
@@ -140,12 +140,14 @@ def _for_accelerate(source: str, manifest: Manifest, target: str) -> None:
     for key in manifest.entries:
         if key.startswith("dataloader"):
             if (own := _entry(source, key)["own"]) is not None:
-                torch.save(own, os.path.join(target, key.replace("dataloader", "dl_state_dict") + ".bin"))
+                torch.serialization.save(own, os.path.join(target, key.replace("dataloader", "dl_state_dict") + ".bin"))
         elif key not in (*OWN_ENTRIES, "accelerator"):
             # Its safetensors loader refuses a tie that is written under both names.
             name = f"pytorch_{key}" if key.startswith("model") else key
             suffix = ".pkl" if key.startswith("custom") else ".pt" if key == "scaler" else ".bin"
-            torch.save(_entry(source, key), os.path.join(target, name + suffix))
+            torch.serialization.save(_entry(source, key), os.path.join(target, name + suffix))
     for rank in manifest.ranks_here:
         state = to_stock(_entry(source, RNG, rank), for_trainer=False, ranks=manifest.ranks)
-        torch.save(state | _entry(source, "accelerator", rank), os.path.join(target, f"random_states_{rank}.pkl"))
+        torch.serialization.save(
+            state | _entry(source, "accelerator", rank), os.path.join(target, f"random_states_{rank}.pkl")
+        )

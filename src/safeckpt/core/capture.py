@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from safeckpt.core import kinds
 from safeckpt.core.containers import child_path
-from safeckpt.core.kinds import classes, records, registry, standard, tensors
+from safeckpt.core.kinds import classes, configs, records, registry, standard, tensors
 from safeckpt.core.kinds.base import Blob, Kind, Refusal, saving_at
 from safeckpt.core.parallel import dtensors, placeholders
 from safeckpt.core.parallel.modules import for_saving
@@ -73,6 +73,7 @@ class Capture:
         unpickled: Mapping[int, Callable[[], Any]] | None,
         state_index: StateIndex | None = None,
         as_plain: AsPlain | None = None,
+        as_pickled: bool = False,
     ) -> None:
         """`every_name` gives a Parameter that is held twice a leaf under each name, as a tensor has.
 
@@ -80,7 +81,10 @@ class Capture:
         it, it has a function that returns the real value.
 
         `state_index` covers the state, and any modules that are saved elsewhere and name the optimizers' parameters.
+
+        `as_pickled` refuses what would load as something else than it does from a pickle, such as a live module.
         """
+        self._as_pickled = as_pickled
         self._as_plain = as_plain
         self._stand_ins = unpickled or {}
         self._state_index = state_index or StateIndex({})
@@ -174,6 +178,8 @@ class Capture:
             return self._split(standard.INT if cls is int else standard.FLOAT, value, path), False
         if isinstance(value, Tensor) and not registry.is_registered(value):
             if dtensors.is_distributed(value):
+                if self._as_pickled:
+                    raise Refusal("it is one rank's part of a tensor. Call safeckpt.save on every rank")
                 return self._tensor(dtensors.stand_in(value), path), False
             placeholders.check_whole(value)
             if (kind := tensors.kind_of(value)) is None:
@@ -187,6 +193,8 @@ class Capture:
 
     def _kind_of(self, value: Any) -> Kind | None:
         kind = kinds.kind_of(value)
+        if self._as_pickled and kind in configs.KINDS and configs.has_schema(value):
+            raise Refusal("it is a structured config, which would come back without its schema")
         if kind is None and self._is_made_by_optimizer(value) and classes.is_safe_global(type(value)):
             return classes.OBJECT
         # What is converted from a pickle must load where its classes are gone.
@@ -233,6 +241,8 @@ class Capture:
     def _stateful(self, value: Any, path: str) -> Node:
         if not classes.is_stateful(value):
             raise Refusal(_unsupported(value))
+        if self._as_pickled:
+            raise Refusal(f"it is a whole {type(value).__name__}, which only a pickle can hold. Save its state_dict()")
         self._live[id(value)] = value
         self._owners.append(value)
         value = self._state_index.view_of(value) if is_optimizer(value) else value

@@ -9,7 +9,7 @@ from safeckpt.core.capture import AsPlain, Capture, Leaf
 from safeckpt.core.flat import Finisher, Flat, unique_names
 from safeckpt.core.kinds.base import Blob, Refusal
 from safeckpt.core.kinds.torch_values import name_of
-from safeckpt.core.sharing import Home, find_homes
+from safeckpt.core.sharing import Home, find_homes, first_overlap
 from safeckpt.core.state_index import StateIndex
 from safeckpt.format.dtypes import DTYPES
 from safeckpt.format.entries import HOST, Entry
@@ -29,18 +29,25 @@ def flatten(
     unpickled: Mapping[int, Callable[[], Any]] | None = None,
     state_index: StateIndex | None = None,
     as_plain: AsPlain | None = None,
+    as_pickled: bool = False,
+    name_prefix: str = "",
 ) -> Flat:
     """Take `state` apart without copying its tensors. Whatever cannot be saved is refused here.
 
-    `in_full` picks the names that get an entry even where another entry has their values.
+    `in_full` picks the names that get an entry even where another entry has their values. `name_prefix` is left
+    out of the entries' names, which other readers see, and stays in the keys.
     The other arguments are as for `Capture`.
     """
     with collector.paused(len(state) if isinstance(state, (dict, list)) else 0):  # as many as a glance shows
-        capture = Capture(state, in_full is not None, unpickled, state_index, as_plain)
-        return _flattened(capture, state, in_full)
+        capture = Capture(state, in_full is not None, unpickled, state_index, as_plain, as_pickled)
+        flat = _flattened(capture, state, in_full, name_prefix)
+    if as_pickled and (pair := first_overlap(flat.values)):
+        first, second = (flat.entries[index].name for index in pair)
+        raise Refusal(f"it overlaps with {first!r}, and would come back apart. Save the tensor they lie in").at(second)
+    return flat
 
 
-def _flattened(capture: Capture, state: Any, in_full: Callable[[str], bool] | None) -> Flat:
+def _flattened(capture: Capture, state: Any, in_full: Callable[[str], bool] | None, name_prefix: str) -> Flat:
     leaves = capture.leaves
     # The first of equal tensors becomes their home, so those that are written anyway go first.
     ranked = leaves if in_full is None else sorted(leaves, key=lambda leaf: not in_full(leaf.path))
@@ -48,7 +55,7 @@ def _flattened(capture: Capture, state: Any, in_full: Callable[[str], bool] | No
     homes = {ranked[n]: home for n, home in found.items()}
     stored = [leaf for leaf in leaves if leaf not in homes or (in_full is not None and in_full(leaf.path))]
     unnamed = "" if isinstance(state, dict) else "tensor"
-    names = unique_names([leaf.path or unnamed for leaf in stored], set())
+    names = unique_names([leaf.path.removeprefix(name_prefix) or unnamed for leaf in stored], set())
     entries = [_entry(name, leaf) for name, leaf in zip(names, stored, strict=True)]
     indices = {leaf: index for index, leaf in enumerate(stored)}
     borrowed = {leaf: _borrowing(leaf, home, indices[ranked[home.tensor]]) for leaf, home in homes.items()}

@@ -118,6 +118,23 @@ def overlap(first: Tensor, second: Tensor) -> bool:
     return bool(np.shares_memory(_footprint(first), _footprint(second)))
 
 
+def first_overlap(values: Sequence[object]) -> tuple[int, int] | None:
+    """The positions of two tensors that have a byte in common."""
+    groups: dict[Hashable, list[tuple[int, int, Tensor]]] = defaultdict(list)
+    for index, value in enumerate(values):
+        if isinstance(value, Tensor) and (key := storage_key(value)) is not None:
+            groups[key].append((int(value.storage_offset()) * value.element_size(), index, value))
+    for group in (sorted(group) for group in groups.values() if len(group) > 1):
+        reaching: list[tuple[int, int, Tensor]] = []
+        for start, index, tensor in group:
+            reaching = [each for each in reaching if each[0] > start]
+            for _, earlier, other in reaching:
+                if overlap(other, tensor):
+                    return earlier, index
+            reaching.append((start + span(tensor.shape, tensor.stride()) * tensor.element_size(), index, tensor))
+    return None
+
+
 class _Footprint:
     """An array at made-up addresses, for NumPy's exact overlap test, which reads no element."""
 

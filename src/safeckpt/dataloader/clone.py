@@ -44,13 +44,16 @@ class LoaderClone:
         self.lasting_workers = lasting_workers
 
     def batches(self, position: LoaderPosition, skipped: int) -> Iterator[Any]:
-        many, workers = self._loader.num_workers, dict(position.workers[-1][1])
+        workers = dict(position.workers[-1][1])
         clone = self._kept[0] if self._kept else self._copy(workers, position.had_workers)
         if self._loader.persistent_workers:
             self._kept[:], self.lasting_workers = [clone], workers
         clone.skipping.count = skipped
-        rounds = deque(position.workers[1:], FETCHED_AGAIN + 2)
-        for number, batch in enumerate(clone, skipped + 1):
+        return self._noted(enumerate(clone, skipped + 1), position, workers)
+
+    def _noted(self, batches: Iterator[tuple[int, Any]], position: LoaderPosition, workers: Workers) -> Iterator[Any]:
+        many, rounds = self._loader.num_workers, deque(position.workers[1:], FETCHED_AGAIN + 2)
+        for number, batch in batches:
             if many:
                 batch, report = batch
                 if report.states is not None:

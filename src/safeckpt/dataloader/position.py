@@ -29,3 +29,5 @@ class LoaderPosition:
     """The workers' random states after so many batches: at the start, and after the latest few rounds."""
     is_open: bool = True
     exhausted: bool = False
+    at_iter: States = field(default_factory=dict)
+    """The generators' states before `iter()`, where that came earlier than the first batch."""

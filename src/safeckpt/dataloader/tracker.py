@@ -5,7 +5,7 @@ it. So this notes the random state as batches are fetched, and a resume fetches 
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from itertools import chain, islice, repeat, takewhile
 from typing import Any
 
@@ -23,8 +23,13 @@ from safeckpt.dataloader.position import FETCHED_AGAIN, LoaderPosition, States
 from safeckpt.dataloader.reading import END, is_exactly
 from safeckpt.runtime.log import logger
 
+_STARTED = object()
+
 
 class Tracker:
+    is_eager = False
+    """Whether `iter()` itself draws its seeds, as a DataLoader's does. A framework's own loader waits for `next`."""
+
     def __init__(self, loader: Any) -> None:
         self.loader = loader
         self._base = prepared.loader_within(loader)
@@ -40,10 +45,20 @@ class Tracker:
         self._unclaimed: States = {}
         """Loaded states of generators that the loader has not made yet."""
         self.taken_since_resume = 0
-        self.state_to_return_to: dict[str, Any] | None = None
-        """Set until training goes on, so that a look at one batch does not use up the loaded position."""
-        redirect = {"__iter__": lambda _: self._iterate(), "__module__": self._class.__module__}
-        prepared.set_class(loader, type(self._class.__name__, (self._class,), redirect))
+        prepared.set_class(loader, type(self._class.__name__, (self._class,), self._overrides()))
+
+    def _overrides(self) -> dict[str, Any]:
+        return {
+            "__iter__": lambda _: self.iterate(),
+            "__reduce_ex__": lambda loader, protocol: prepared.reduced_as(self._class, loader, protocol),
+            "__module__": self._class.__module__,
+        }
+
+    def iterate(self) -> Iterator[Any]:
+        batches = self._iterate()
+        if self.is_eager:
+            next(batches, None)
+        return batches
 
     def stop(self) -> None:
         prepared.set_class(self.loader, self._class)
@@ -95,7 +110,7 @@ class Tracker:
         for name in states.keys() & found.keys():
             generators.set_states([found[name]], [states[name]])
 
-    def _iterate(self) -> Iterator[Any]:
+    def _iterate(self) -> Generator[Any, None, None]:
         pending, self._pending = self._pending, None
         # A pass that was left is not gone on with unasked, and neither is one whose epoch the user has changed.
         if pending and (not pending.is_open or self._loaded_epoch not in (None, self._epoch())):
@@ -105,24 +120,19 @@ class Tracker:
             self._set(unclaimed)
         if not pending or pending.exhausted:
             self._reopen_own_state()
-        position, epoch_was_implied = pending or LoaderPosition(), self._loaded_epoch is not None
+        position = pending or LoaderPosition()
         self._positions = [*(other for other in self._positions if other.is_open), position]
         try:
             if position.exhausted:
-                if epoch_was_implied:
-                    logger.warning(
-                        "The checkpoint was saved on the last batch of an epoch, so this pass is empty. That is right "
-                        "for a loop that counts epochs from loader.iteration. Any other would lose an epoch."
-                    )
+                logger.info("The checkpoint was saved on the last batch of this epoch, so this pass is empty.")
                 if (epoch := self._epoch()) is not None:
                     self.loader.set_epoch(epoch + 1)
             else:
-                yield from self._follow(position, self._catch_up(position) if pending else self._begin(position))
+                batches = None if pending else self._begin(position)
+                if self.is_eager:
+                    yield _STARTED
+                yield from self._follow(position, self._catch_up(position) if batches is None else batches)
             self._positions = [other for other in self._positions if other is not position]
-        except GeneratorExit:
-            if pending and self.taken_since_resume == 1 and self.state_to_return_to is not None:
-                self.load_state_dict(self.state_to_return_to)
-            raise
         finally:
             position.is_open = False
 
@@ -143,6 +153,7 @@ class Tracker:
         lasting = self._clone.lasting_workers
         position.had_workers, position.workers = lasting is not None, [(0, dict(lasting or {}))]
         position.is_first, self._has_run = not self._has_run, True
+        position.at_iter = _states_of(self._generators()) if self.is_eager else {}
         return self._batches(position, 0)
 
     def _catch_up(self, position: LoaderPosition) -> Iterator[Any]:
@@ -166,9 +177,10 @@ class Tracker:
         logger.info("Loading %d batches again to get back to the loader's position.", position.taken - skipped)
         digest, last = position.digest, position.last
         with Private(GLOBALS, states=generators.states_of(GLOBALS)):
-            self._set(position.first)
+            self._set(position.at_iter or position.first)
             position.first = position.first or _states_of(self._generators())
             batches = self._batches(position, skipped)
+            self._set(position.first if position.at_iter else {})
             for number in range(skipped + 1, position.taken + 1):
                 if number == position.taken:
                     self._set(last)
@@ -202,7 +214,10 @@ class Tracker:
                 return self._fetch_on(position)
             return self._clone.batches(position, skipped) if self._is_plain else self._noted(position)
 
-        yield from fetch() if self._base is self.loader else prepared.iterate_over(self._class, self.loader, fetch)
+        def lazily() -> Iterator[Any]:
+            yield from fetch() if self._base is self.loader else prepared.iterate_over(self._class, self.loader, fetch)
+
+        return fetch() if self.is_eager else lazily()
 
     def _fetch_on(self, position: LoaderPosition) -> Iterator[Any]:
         """The loader's own state is from before the batch that was fetched ahead."""
@@ -235,7 +250,7 @@ class Tracker:
         position = self._pending or (positions[-1] if positions and positions[-1].taken else None)
         sampler = prepared.seedable_sampler(self.loader)
         return {
-            "place": position and dict(vars(position)),
+            "place": position and {key: value for key, value in vars(position).items() if value or key != "at_iter"},
             "epoch": self._epoch(),
             "shape": self._shape(),
             "seed": None if sampler is None else sampler.initial_seed,

@@ -136,7 +136,7 @@ def read_header(source: Source, *, verify: bool = True) -> Header:
     text = _read_text(source)
     signed = is_signed(text)
     intact = signed and text[_OWN_DIGEST] == header_digest(text, _OWN_DIGEST)
-    if signed and not intact and verify:
+    if signed and not intact and verify and _is_laid_out_as_ours(text):
         raise _altered(source)
     try:
         with collector.paused(len(text) // _BYTES_OF_A_ROW):
@@ -150,7 +150,10 @@ def _checked(source: Source, text: bytearray, *, intact: bool, verify: bool) -> 
     metadata, own = _split_metadata(table)
     if own and not intact:
         if verify:
-            raise _altered(source)
+            is_copy = own.keys() >= {"header", "version", "checksums"} and not _is_laid_out_as_ours(text)
+            if is_copy:  # and whole, as plain safetensors
+                _check_size(source, _parse(source, table, metadata, {}, len(text)).file_size)
+            raise _rewritten(source) if is_copy else _altered(source)
         warnings.warn(f"{source.name}: the header was changed, so only its plain tensors are read.", stacklevel=2)
         own = {}
     header = _parse(source, table, metadata, own, len(text))
@@ -178,11 +181,22 @@ def _read_text(source: Source) -> bytearray:
 
 
 def _altered(source: Source) -> CorruptCheckpointError:
+    return damaged(source.name, "the header fails its checksum.")
+
+
+def _is_laid_out_as_ours(text: bytearray) -> bool:
+    """Another writer pads the header in its own way, and puts the keys in another order."""
+    has_our_order = is_signed(text) or f'"{_OWN}version"'.encode() in text[SIGNED_BYTES : SIGNED_BYTES + 48]
+    return len(text) % _DATA_ALIGNMENT == 0 and has_our_order
+
+
+def _rewritten(source: Source) -> CorruptCheckpointError:
     return CorruptCheckpointError(
-        "the header fails its checksum.",
+        "another tool has saved this file again, and kept safeckpt's metadata, which no longer describes it.",
         path=source.name,
-        advice=f"{RESTORE} If another tool rewrote the file and kept "
-        "safeckpt's metadata, load(..., verify=False) reads its plain tensors.",
+        advice="Its tensors cannot be checked. Read them with safeckpt.load(path, verify=False) or load_into(model, "
+        "path, verify=False), and save them again.",
+        code="rewritten",
     )
 
 

@@ -13,6 +13,9 @@ from safeckpt.format.entries import Entry
 
 WEIGHTS = "model.safetensors"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
+EMBEDDING_MODULES = "modules.json"
+"""It shows a folder to be sentence-transformers'."""
 INDEX_SUFFIX = ".index.json"
 CONFIGS = ("config.json", "generation_config.json", "adapter_config.json")
 
@@ -22,7 +25,7 @@ WEIGHT_NAMES = tuple(
     for name in (
         WEIGHTS,
         ADAPTER_WEIGHTS,
-        "diffusion_pytorch_model.safetensors",
+        DIFFUSERS_WEIGHTS,
         "pytorch_model.bin",
         "adapter_model.bin",
         "diffusion_pytorch_model.bin",
@@ -30,7 +33,7 @@ WEIGHT_NAMES = tuple(
     for suffix in ("", INDEX_SUFFIX)
 )
 
-SHARD_NAME = re.compile(r"model(-v\d+)?-\d{5,}-of-\d{5,}\.safetensors")
+SHARD_NAME = re.compile(r"(diffusion_pytorch_)?model(-v\d+)?-\d{5,}-of-\d{5,}\.safetensors")
 
 _UNITS = {"B": 1} | {
     letter + suffix: base**power
@@ -51,8 +54,8 @@ class Index:
         return list(dict.fromkeys(self.weight_map.values()) if self.digests is None else self.digests)
 
 
-def shard_names(count: int, generation: int) -> list[str]:
-    stem = "model" if generation == 1 else f"model-v{generation}"
+def shard_names(count: int, generation: int, name: str = WEIGHTS) -> list[str]:
+    stem = name.removesuffix(".safetensors") + f"-v{generation}" * (generation > 1)
     return [f"{stem}-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
 
 

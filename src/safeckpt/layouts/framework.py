@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from functools import cached_property, partial
 
-from safeckpt.errors import Problem, UnsafePickleError, some_of
+from safeckpt.errors import RESTORE, Problem, UnsafePickleError, some_of
 from safeckpt.format.index import ADAPTER_WEIGHTS
 from safeckpt.format.manifest import MANIFEST
 from safeckpt.format.structure import Structure
@@ -16,6 +16,7 @@ from safeckpt.layouts.files import weight_checks
 from safeckpt.layouts.files.checks import archive_problems, file_problems, unchecked
 from safeckpt.layouts.files.opener import Opener, Wanted
 from safeckpt.layouts.huggingface import WeightsFolder
+from safeckpt.runtime.switches import as_is_advice, is_taken_as_is
 from safeckpt.storage import fs
 from safeckpt.tensorio.read.checkpoint import Checkpoint, OnDamage, combined
 
@@ -151,11 +152,12 @@ class FrameworkCheckpoint(WeightsFolder):
         lacking += ["random"] * (exact and (not ranks or ranks[-1] >= len(ranks)))
         if 0 < sum(name.endswith("_optim_states.pt") for name in sharded) < len(ranks):
             lacking.append("optimizer")
-        if lacking:
+        if lacking and ("model" in lacking or not is_taken_as_is(self.path)):
             cause = self.WITHOUT_OPTIMIZER * ("optimizer" in lacking)
             some = "some of " * bool(sharded or (ranks and "random" in lacking))
             reason = f"it lacks {some}the {some_of(lacking)} state, so it is incomplete{cause}."
-            yield Problem("no-optimizer" if "optimizer" in lacking else "missing-file", self.path, reason)
+            advice = "" if "model" in lacking or sharded else f"{RESTORE} {as_is_advice(self.path)}"
+            yield Problem("no-optimizer" if "optimizer" in lacking else "missing-file", self.path, reason, advice)
 
     def _problems_of_entries(self, scope: Scope) -> Iterator[Problem]:
         read_values = scope.depth is Depth.BYTES

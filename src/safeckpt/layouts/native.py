@@ -1,5 +1,6 @@
 """safeckpt's own training checkpoint: a manifest, and the files that it lists."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 
@@ -8,6 +9,8 @@ import xxhash
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, Problem, damaged, some_of
 from safeckpt.format.limits import MAX_HEADER_BYTES
 from safeckpt.format.manifest import (
+    ATTACHED,
+    CONFIG,
     MANIFEST,
     OWN_ENTRIES,
     PIECES,
@@ -28,6 +31,7 @@ from safeckpt.layouts.huggingface import WeightsFolder
 from safeckpt.layouts.trainer import TRAINER_STATE
 from safeckpt.runtime import progress
 from safeckpt.runtime.log import logger
+from safeckpt.runtime.switches import as_is_advice, is_taken_as_is
 from safeckpt.storage import fs
 from safeckpt.storage.common.names import INCOMING, UNFINISHED
 from safeckpt.tensorio.read.checkpoint import Checkpoint, OnDamage, SafetensorsPart, combined, stored_tree
@@ -47,7 +51,8 @@ class NativeCheckpoint(Layout):
 
     @cached_property
     def manifest(self) -> Manifest | None:
-        return read_manifest(self.folder) if self.has_manifest else None
+        manifest = read_manifest(self.folder) if self.has_manifest else None
+        return _as_it_is(self.folder, manifest) if manifest and is_taken_as_is(self.folder) else manifest
 
     @property
     def is_frameworks(self) -> bool:
@@ -72,7 +77,8 @@ class NativeCheckpoint(Layout):
     def problems(self, scope: Scope) -> Iterator[Problem]:
         if (manifest := self.manifest) is None:
             raise missing_manifest(self.path)
-        yield from (error.problem for error in wrong_sizes(self.folder, manifest.sizes(manifest.needed)))
+        for error in wrong_sizes(self.folder, manifest.sizes(manifest.needed)):
+            yield self._advised(error.problem)
         yield from scope.if_renamed(self.folder, manifest.step)
         if manifest.non_finite and scope.purpose is Purpose.RESUME:
             reason = f"it has {diverged(manifest)}."
@@ -91,7 +97,15 @@ class NativeCheckpoint(Layout):
                 check_file(self.folder, manifest, name, damage.append)
             except CorruptCheckpointError as error:
                 damage.append(error)
-            yield from sorted(error.problem for error in damage)
+            yield from sorted(self._advised(error.problem) for error in damage)
+
+    def _advised(self, problem: Problem) -> Problem:
+        """People edit a trainer's state, and delete an optimizer, on purpose."""
+        assert self.manifest is not None
+        name = fs.relative(problem.path or self.folder, self.folder)
+        if name in _as_it_is(self.folder, self.manifest).needed or name not in self.manifest.needed:
+            return problem
+        return problem._replace(advice=f"{problem.advice} {as_is_advice(self.folder)}".lstrip())
 
     def warnings(self, scope: Scope) -> Iterator[Problem]:
         manifest = self.manifest
@@ -101,6 +115,33 @@ class NativeCheckpoint(Layout):
             yield Problem("changed-config", edit.path, f"{edit.reason} No resume needs it.", is_warning=True)
         with opened(self.path, lambda opener: self.open(opener, None, View())) as checkpoint:
             yield from weight_checks.warnings_of_state(checkpoint, self.path)
+
+
+def _as_it_is(folder: str, manifest: Manifest) -> Manifest:
+    """Without the entries whose files are gone, and with a framework's files free to be edited. Weights must stay."""
+
+    def files_of(entry: str) -> list[str]:
+        return [*manifest.entries[entry].values(), *([manifest.places[entry]] if entry in manifest.places else [])]
+
+    others = [entry for entry in manifest.entries if not entry.startswith("model") and entry not in OWN_ENTRIES]
+    gone = {
+        entry
+        for entry in others
+        if not any(fs.exists(fs.join(folder, name)) for name in manifest.entries[entry].values())
+    }
+    unneeded = {name for entry in gone for name in files_of(entry)}
+    unneeded |= {name for name, file in manifest.files.items() if file.role == ATTACHED}
+    if not fs.exists(fs.join(folder, TRAINER_STATE)):
+        unneeded.discard(TRAINER_STATE)
+    return dataclasses.replace(
+        manifest,
+        entries={entry: files for entry, files in manifest.entries.items() if entry not in gone},
+        places={entry: name for entry, name in manifest.places.items() if entry not in gone},
+        files={
+            name: dataclasses.replace(file, role=CONFIG) if name in unneeded else file
+            for name, file in manifest.files.items()
+        },
+    )
 
 
 def diverged(manifest: Manifest) -> str:

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from safeckpt.core import internals
 from safeckpt.core.capture import state_of
-from safeckpt.core.flatten import every_name
+from safeckpt.core.flat import Flat
+from safeckpt.core.flatten import every_name, flatten
 from safeckpt.core.internals import libraries
 from safeckpt.core.kinds.base import Refusal
 from safeckpt.core.kinds.tensors import holds_values_alone
@@ -22,8 +23,9 @@ from safeckpt.core.parallel import dtensors
 from safeckpt.core.parallel.modules import plain_model
 from safeckpt.core.sharing import storage_key, view_key
 from safeckpt.core.tensors.sharded import ShardedUseError
-from safeckpt.format.index import ADAPTER_WEIGHTS, WEIGHTS
-from safeckpt.pretrained import adapters, conversion
+from safeckpt.format.index import ADAPTER_WEIGHTS, DIFFUSERS_WEIGHTS, WEIGHT_NAMES, WEIGHTS
+from safeckpt.format.manifest import SECOND_PLACE
+from safeckpt.pretrained import adapters, conversion, embeddings
 from safeckpt.runtime.log import logger
 
 
@@ -36,10 +38,27 @@ class Export:
     subfolder: str = ""
     single_file_for: str | None = None
     """The library that could not read shards, if there is one."""
+    beside: dict[str, bytes] = field(default_factory=dict)
+    """More files, for the top of the folder."""
+    name_prefix: str = ""
+    """Of the keys, and not of the names that other readers see."""
+
+    def flattened(self, **options: Any) -> Flat:
+        options.setdefault("in_full", self.in_full)
+        return flatten(self.state, name_prefix=self.name_prefix, **options)
+
+
+def has_own_layout(model: nn.Module) -> bool:
+    """Whether its folder is other than a `model.safetensors` with all of its keys."""
+    is_diffusers = internals.is_instance(model, *internals.DIFFUSERS_MODEL)
+    return is_diffusers or adapters.has_adapters(model) or embeddings.is_embedding_model(model)
 
 
 def exports_of(obj: Any, given: dict[str, Any] | None = None, *, original_format: bool = False) -> list[Export]:
-    """`given` stands in for a module's own state. `original_format` gives the keys of the family's Hub files."""
+    """`given` stands in for a module's own state. The first export is the one that safeckpt loads.
+
+    `original_format` is for publishing: it gives the keys of the family's Hub files, or a model card.
+    """
     if not isinstance(obj, nn.Module):
         return [Export(obj)]
     model: Any = plain_model(obj)
@@ -49,6 +68,11 @@ def exports_of(obj: Any, given: dict[str, Any] | None = None, *, original_format
     if internals.is_instance(model, *internals.PRETRAINED_MODEL):
         state = state_of(obj) if given is None else given
         return [_transformers(model, _in_original_format(model, state) if original_format else state)]
+    if embeddings.is_embedding_model(model):
+        return _embedding_model(model, state_of(obj) if given is None else given, with_card=original_format)
+    if internals.is_instance(model, *internals.DIFFUSERS_MODEL):
+        state = state_of(obj) if given is None else given
+        return [Export(state, configs=_files_of(model.save_config), name=DIFFUSERS_WEIGHTS)]
     obj = obj if given is None else given
     if internals.is_instance(model, *internals.HUB_MIXIN):
         return [Export(obj, configs=_mixin_configs(model), single_file_for="PyTorchModelHubMixin")]
@@ -75,7 +99,35 @@ def _in_original_format(model: Any, state: dict[str, Any]) -> dict[str, Any]:
 def _files_of(write: Callable[[str], object]) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         write(folder)
-        return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir()) if path.is_file()}
+        paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def _embedding_model(model: Any, state: dict[str, Any], *, with_card: bool) -> list[Export]:
+    """One file has the whole state, so that it loads like any other. The first module's library reads that one."""
+    parts: list[embeddings.Part] = []
+    configs = _files_of(
+        lambda folder: parts.extend(embeddings.write_all_but_weights(model, folder, with_card=with_card))
+    )
+    whole, others = Export(state, configs=configs, single_file_for="sentence-transformers"), []
+    for subfolder, prefix, module in parts:
+        own = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+        export = (
+            _transformers(module, own) if internals.is_instance(module, *internals.PRETRAINED_MODEL) else Export(own)
+        )
+        if subfolder:
+            others.append(dataclasses.replace(export, subfolder=subfolder, single_file_for=whole.single_file_for))
+        else:
+            dropped = {prefix + key for key in own if not export.in_full(key)}
+            whole.name_prefix, whole.in_full = prefix, functools.partial(_is_not_among, dropped)
+            configs |= export.configs
+    if configs.keys() & set(WEIGHT_NAMES):  # the first module has written weights in its own way
+        whole.subfolder, whole.configs, whole.beside = SECOND_PLACE, {}, configs
+    return [whole, *others]
+
+
+def _is_not_among(names: set[str], name: str) -> bool:
+    return name not in names
 
 
 def _transformers(model: Any, state: dict[str, Any]) -> Export:

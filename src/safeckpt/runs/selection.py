@@ -11,6 +11,7 @@ from safeckpt.layouts.check import first_problem
 from safeckpt.layouts.other_tools import OTHER_TOOL
 from safeckpt.runtime.log import logger
 from safeckpt.runtime.progress import shown
+from safeckpt.runtime.switches import as_is_advice
 from safeckpt.storage import fs
 
 _REPLACED = "replaced"
@@ -38,6 +39,7 @@ class Selection:
             f"none of its {len(self.skipped)} checkpoints is usable.",
             *[problem.message for problem in self.skipped.values()][:_MOST_LISTED],
             *notes,
+            *self._way_to_newest(),
             f"Restore one from a backup{pick}. To start from scratch, move them away.",
         ]
         raise CorruptCheckpointError("\n  ".join(lines), path=self.root)
@@ -51,7 +53,12 @@ class Selection:
                 for each, problem in self.skipped.items()
             )
             path, lost = self.chosen[1], max(self.skipped)[0] - self.chosen[0]
-            logger.warning("%s %s is the newest valid checkpoint, so %d steps are lost.", reasons, path, lost)
+            way_on = "" if quarantine else "".join(f" {each}" for each in self._way_to_newest())
+            logger.warning("%s %s is the newest valid checkpoint, so %d steps are lost.%s", reasons, path, lost, way_on)
+
+    def _way_to_newest(self) -> list[str]:
+        advice = as_is_advice((newest := max(self.skipped))[1])
+        return [advice] if self.skipped[newest].advice.endswith(advice) else []
 
 
 def select(
@@ -79,11 +86,13 @@ def too_fast(root: str) -> CheckpointError:
     return CheckpointError("its checkpoints are removed faster than they can be read. Keep more.", path=root)
 
 
-def probe_files(step: int | None, path: str, progress: bool | None = False, share: slice = ALL) -> Problem | None:
-    """Reads every byte of this `share`. If a live run replaces the checkpoint meanwhile, `select` starts over."""
+def probe_files(
+    step: int | None, path: str, progress: bool | None = False, share: slice = ALL, depth: Depth = Depth.BYTES
+) -> Problem | None:
+    """By default it reads all of `share`. If a live run replaces the checkpoint meanwhile, `select` starts over."""
     before = _identity(path)
     with shown("Checking", path, progress):
-        problem = first_problem(path, Scope(Depth.BYTES, Purpose.RESUME, step, share))
+        problem = first_problem(path, Scope(depth, Purpose.RESUME, step, share))
     if problem is not None and (_identity(path) != before or is_gone(path)):
         return problem._replace(code=_REPLACED)
     return problem

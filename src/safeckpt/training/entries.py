@@ -21,8 +21,7 @@ from safeckpt.format.entries import HOST
 from safeckpt.format.index import ADAPTER_WEIGHTS
 from safeckpt.format.manifest import BASE, BUCKETS, BUFFERS, CHANGED, RNG, TENSORS
 from safeckpt.format.structure import joined
-from safeckpt.pretrained.adapters import has_adapters
-from safeckpt.pretrained.export import Export, exports_of
+from safeckpt.pretrained.export import Export, exports_of, has_own_layout
 from safeckpt.training import frozen_base
 from safeckpt.training.request import MODEL, SAME_AS_RANK_0, SaveRequest, check_state, implied_by_engines
 
@@ -95,11 +94,13 @@ class Entries:
         with_base, shadow = self._request.with_base, plain_model(model, MODEL) if _is_sharded(model) else None
         exports = _exports(model if shadow is None else shadow, with_base=with_base)
         self.configs = {self.within(each, name): content for each in exports for name, content in each.configs.items()}
+        top = Export(None)
+        self.configs |= {self.within(top, name): content for each in exports for name, content in each.beside.items()}
         if shadow is not None and exports[0].name != ADAPTER_WEIGHTS:
             self._flat(MODEL, shadow)
             return {}, {}
         try:
-            self.exports = [(export, flatten(export.state, in_full=export.in_full)) for export in exports]
+            self.exports = [(export, export.flattened()) for export in exports]
         except UnsupportedValueError as error:
             raise UnsupportedValueError(f"In the entry {MODEL!r}: {error}") from error
         if not self.has_sharded_adapters and any(flat.sharded for _, flat in self.exports):  # a dict of DTensors
@@ -172,7 +173,7 @@ def _is_sharded(model: object) -> bool:
 
 def _exports(model: Any, *, with_base: bool) -> list[Export]:
     try:
-        whole = with_base and isinstance(model, nn.Module) and has_adapters(unwrap(model))
+        whole = with_base and isinstance(model, nn.Module) and has_own_layout(unwrap(model))
         return [Export(model)] if whole else exports_of(model)
     except UnsupportedValueError:  # from_pretrained could not open it, but a resume can
         return [Export(model)]

@@ -29,6 +29,7 @@ from safeckpt.restore.round_robin import with_true_order
 from safeckpt.restore.targets import is_live, plan_entries
 from safeckpt.runtime.log import logger
 from safeckpt.runtime.progress import shown
+from safeckpt.runtime.switches import as_is_advice, is_taken_as_is
 from safeckpt.tensorio.read.checkpoint import Checkpoint
 from safeckpt.tensorio.read.materialize import build
 from safeckpt.training import frozen_base
@@ -51,9 +52,12 @@ class Load:
     """For a model whose optimizer is loaded later."""
     was_touched: bool = False
     """Whether an earlier load has written to the state or beside it."""
+    with_engine_state: bool = True
+    """Whether a DeepSpeed engine stands for its optimizer and its scheduler too."""
 
     def __post_init__(self) -> None:
-        self._implied, self._warnings, self.touched = implied_by_engines(self.state), list[str](), False
+        self._implied = implied_by_engines(self.state) if self.with_engine_state else {}
+        self._warnings, self.touched = list[str](), False
         self.framework_random_state: Mapping[str, Any] = {}
 
     def attempt(self, progress: bool | None) -> Problem | None:
@@ -82,6 +86,12 @@ class Load:
         saved, model = checkpoint.structure.by_label(checkpoint.root), self.state.get(MODEL)
         changed = checkpoint.structure.by_label(saved.get(CHANGED) if model is not None else None)
         self._target = {**self.state, **self._implied}
+        lacking = [key for key in self._target if key not in saved and not key.startswith(MODEL)]
+        if lacking and is_taken_as_is(self.path):
+            self._target = {key: value for key, value in self._target.items() if key not in lacking}
+            self._warnings.append(f"it has no {some_of(lacking)}, so training goes on with that as it was built.")
+        elif lacking:
+            plan.hints.append(as_is_advice(self.path))
         plan_entries(plan, self._target, self.beside)
         if not isinstance(self.state, MutableMapping):
             fixed = [key for key, value in self.state.items() if not is_live(value)]
@@ -171,7 +181,9 @@ class Load:
         if BUFFERS in self._own:
             _restore_buffers(self._state_index().buffers(), self._own[BUFFERS])
         if isinstance(self.state, MutableMapping):
-            self.state.update({key: new for key, old in self.state.items() if (new := self._target[key]) is not old})
+            self.state.update(
+                {key: new for key, old in self.state.items() if (new := self._target.get(key, old)) is not old}
+            )
 
     def _state_index(self) -> StateIndex:
         return StateIndex({**self.state, **self.beside})

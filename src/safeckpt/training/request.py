@@ -35,7 +35,7 @@ class SaveRequest:
     editable: Collection[str] = ()
     """Those of the files already in the staging folder that no resume reads."""
     with_base: bool = False
-    """Whether a PEFT model is saved whole, and not as its adapter."""
+    """Whether the model is saved whole and under its live keys, even if its library has a layout of its own."""
     masks: Sequence[Tensor] = ()
     """The parameters that may hold -inf. The run fills this in."""
 

@@ -7,6 +7,7 @@ from typing import Any
 from safeckpt.distributed.rank_groups import RankGroups, on_each
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.errors import CheckpointError, Problem, some_of
+from safeckpt.format.manifest import MANIFEST
 from safeckpt.layouts.base import ALL, Depth, Layout, Purpose, Scope
 from safeckpt.layouts.check import first_problem, require_valid
 from safeckpt.layouts.detect import detect
@@ -29,8 +30,13 @@ def _names_in(root: str) -> list[tuple[int, str]]:
     return [(step, fs.relative(path, root)) for step, path in run_in(root).checkpoints()]
 
 
-def select_newest(root: str, groups: RankGroups, progress: bool | None) -> tuple[int, Layout] | None:
-    """The newest checkpoint that is valid on every node, with its step. Nothing is loaded or changed."""
+def select_newest(
+    root: str, groups: RankGroups, progress: bool | None, damaged: Mapping[str, Problem] | None = None
+) -> tuple[int, Layout] | None:
+    """The newest checkpoint that is valid on every node, with its step. Nothing is loaded or changed.
+
+    A caller that passes `damaged` leaves the tensors' checksums to its load, and comes back with what that has found.
+    """
     ranks, own = groups.ranks, list[str]()
     # Where all see one folder, each reads its share of the files.
     share = ALL if groups.each_node else slice(ranks.rank, None, ranks.count)
@@ -44,7 +50,13 @@ def select_newest(root: str, groups: RankGroups, progress: bool | None) -> tuple
     def probe(step: int, path: str) -> Problem | None:
         if path not in own:
             return Problem("missing-file", path, f"rank {ranks.rank} does not see it. Copy it to that rank's node.")
-        return probe_files(step, path, progress, share) if groups.checks_files or not groups.each_node else None
+        if damaged and path in damaged:
+            return damaged[path]
+        # Only a manifest tells of NaN without a look at the values.
+        is_deferred = damaged is not None and fs.is_file(fs.join(path, MANIFEST))
+        if not groups.checks_files and (groups.each_node or is_deferred):
+            return None
+        return probe_files(step, path, progress, share, Depth.SIDE_FILES if is_deferred else Depth.BYTES)
 
     selection = select(root, candidates, lambda *at: first_of(ranks.run_on_all(_CHOICE, lambda: probe(*at))))
     chosen = selection.or_raise()

@@ -15,7 +15,7 @@ from typing import Any
 from safeckpt.core.rng import GlobalRandomState
 from safeckpt.distributed.rank_groups import RankGroups, all_or_none, checked_timeout, on_each, patiently
 from safeckpt.distributed.ranks import Ranks
-from safeckpt.errors import CheckpointError
+from safeckpt.errors import CheckpointError, Problem
 from safeckpt.layouts.base import Layout
 from safeckpt.runs.base import SaveDir
 from safeckpt.runs.retention import Retention
@@ -107,8 +107,8 @@ class Run:
     def fetch_newest(self, run_dir: RunDir) -> None:
         self.with_mirror(lambda mirror: mirror.fetch_newest(run_dir), on_each_node=True)
 
-    def select_newest(self, root: str) -> tuple[int, Layout] | None:
-        return resuming.select_newest(root, self.groups, self.options.progress)
+    def select_newest(self, root: str, damaged: Mapping[str, Problem] | None = None) -> tuple[int, Layout] | None:
+        return resuming.select_newest(root, self.groups, self.options.progress, damaged)
 
     def validate(self, path: str) -> Layout:
         return resuming.validate(path, self.groups)

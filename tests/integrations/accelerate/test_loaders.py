@@ -42,7 +42,7 @@ def test_a_resume_from_any_step_equals_a_run_without_the_plugin(tmp_path, name, 
     assert_same(Job(**SETTINGS[name]()).train(tmp_path, 3).outcome(), stock)
     for step in (4, 6, 10) if name == "accumulation" else (1, 2, 5, 6, 7, 10):
         assert_same(Job(1, **SETTINGS[name]()).resumed(tmp_path / f"step_{step}").train(epochs=3).outcome(), stock)
-    assert ["this pass is empty" in record.message for record in caplog.records if record.name == "safeckpt"] == [True]
+    assert not [record.message for record in caplog.records if record.name == "safeckpt"]
 
 
 @pytest.mark.parametrize("name", ["usual", "stateful", "persistent workers"])
@@ -83,18 +83,10 @@ def test_the_stock_recipe_becomes_exact(tmp_path, step, after_break, caplog):
     assert not caplog.text
 
 
-def test_skipping_on_a_copy_loses_no_batch_and_is_mentioned(tmp_path, caplog):
+def test_skipping_more_than_was_saved_is_mentioned(tmp_path, caplog):
     Job().train(tmp_path)
     job = Job().resumed(tmp_path / "step_2")
-    assert list(stock_recipe(job, accelerate.skip_first_batches)) == list(range(3, 13))
-    assert "skipped on a copy" in caplog.text
-
-
-@pytest.mark.parametrize("step", [2, 4])
-def test_skipping_by_hand_is_mentioned(tmp_path, step, caplog):
-    Job().train(tmp_path)
-    job = Job().resumed(tmp_path / f"step_{step}")
-    job.step([*list(job.loader)[step:], next(iter(job.loader))][0])
+    job.step(list(job.loader)[4])
     assert "they are being lost" in caplog.text
 
 

@@ -1,4 +1,5 @@
 import os
+import pickle
 from pathlib import Path
 
 import pytest
@@ -50,8 +51,27 @@ def test_one_callback_serves_several_trainers(tmp_path):
         assert safeckpt.verify(Path(made.args.output_dir, "checkpoint-4")).ok
 
 
-def test_a_version_that_does_not_fit(tmp_path, monkeypatch):
-    monkeypatch.setattr(Trainer, "_save_checkpoint", lambda self, model, trial, metrics=None: None)
+def test_a_version_with_new_optional_arguments(tmp_path, monkeypatch):
+    def decide(self, *args, **kwargs):
+        if self.control.should_save:
+            self._save_checkpoint(self.model, None, metrics={})
+
+    monkeypatch.setattr(Trainer, "_save_checkpoint", lambda self, model, trial, metrics=None: pytest.fail())
+    monkeypatch.setattr(Trainer, "_load_scaler", lambda self, checkpoint, *, strict=True: None)
+    monkeypatch.setattr(Trainer, "_maybe_log_save_evaluate", decide)
+    assert safeckpt.latest(trained(tmp_path, max_steps=4).args.output_dir).endswith("checkpoint-4")
+
+
+def test_a_trainer_can_be_pickled(tmp_path):
+    made = trainer(tmp_path)
+    assert type(copy := pickle.loads(pickle.dumps(made))) is type(made)
+    copy.train()
+    assert safeckpt.verify(tmp_path / "checkpoint-4").unchecked == []
+
+
+@pytest.mark.parametrize("method", [lambda self, model, trial, metrics: None, lambda self, trial, model: None])
+def test_a_version_that_does_not_fit(tmp_path, monkeypatch, method):
+    monkeypatch.setattr(Trainer, "_save_checkpoint", method)
     monkeypatch.delattr(Trainer, "_load_scaler")
     with pytest.raises(safeckpt.CheckpointError, match=r"does not fit transformers .*_load_scaler.*_save_checkpoint"):
         trainer(tmp_path)

@@ -35,6 +35,7 @@ STATEFUL_LOADER = ("torchdata.stateful_dataloader", "StatefulDataLoader")
 ACCELERATED_OPTIMIZER = ("accelerate.optimizer", "AcceleratedOptimizer")
 REDUNDANCY_OPTIMIZER = ("torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer")
 NODES_LOADER = ("torchdata.nodes.loader", "Loader")
+DIFFUSERS_MODEL = ("diffusers.models.modeling_utils", "ModelMixin")
 HUB_MIXIN = ("huggingface_hub.hub_mixin", "PyTorchModelHubMixin")
 
 # Each wrapper's class, and the name of the child that it wraps.
@@ -64,6 +65,16 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
 def is_state_of_module(attributes: Mapping[str, Any]) -> bool:
     """Whether these are the attributes of a pickled module."""
     return attributes.keys() >= {"_parameters", "_buffers", "_modules"}
+
+
+def has_hooks(attributes: Mapping[str, Any]) -> bool:
+    """For the attributes of a module."""
+    return any(value for name, value in attributes.items() if name.startswith("_") and name.endswith("_hooks"))
+
+
+def without_weak_references(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Of a module's. An RNN has some, to see whether its weights were replaced."""
+    return attributes | {name: [None] * len(attributes[name]) for name in attributes.keys() & {"_flat_weight_refs"}}
 
 
 def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:

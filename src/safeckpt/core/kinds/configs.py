@@ -33,6 +33,13 @@ def _join(content: Any, flags: dict[tuple[Any, ...], Any], place: tuple[Any, ...
     return parts[place]
 
 
+def has_schema(config: Any) -> bool:
+    from omegaconf import OmegaConf
+
+    parts = libraries.config_parts(libraries.config_root(config))
+    return any(OmegaConf.get_type(part) not in (dict, list, tuple, None) for _, part, _ in parts)
+
+
 def refill(old: Any, new: Any) -> Any:
     """`old` with the contents of `new`. A part of a config may refer to keys outside it, so that is replaced."""
     from omegaconf import OmegaConf, flag_override

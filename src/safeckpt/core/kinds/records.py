@@ -68,7 +68,7 @@ def is_frozen(value: object) -> bool:
     return _is_model(cls) and bool(getattr(cls, "model_config", {}).get("frozen"))
 
 
-def _check_inert(cls: type, attributes: dict[str, Any]) -> None:
+def check_inert(cls: type, attributes: dict[str, Any]) -> None:
     if hasattr(cls, "__del__"):
         raise Refusal(
             f"a {cls.__name__} has a __del__, which would run on a file's values. Call {how_to_register(cls)}"
@@ -83,13 +83,13 @@ def _check_inert(cls: type, attributes: dict[str, Any]) -> None:
 
 
 def _split_record(value: object) -> tuple[str, dict[str, Any]]:
-    _check_inert(type(value), attributes := attributes_of(value))
+    check_inert(type(value), attributes := attributes_of(value))
     return importable_name(type(value)), attributes
 
 
 def _split_attribute_dict(value: dict[Any, Any]) -> tuple[str, dict[Any, Any], dict[str, Any] | None]:
     attributes = None if instance_dict(value) is value else attributes_of(value)
-    _check_inert(type(value), attributes or {})
+    check_inert(type(value), attributes or {})
     return importable_name(type(value)), items_in(value), attributes
 
 
@@ -97,7 +97,7 @@ def _new(name: str, fits: Any, what: str, attributes: dict[str, Any]) -> Any:
     cls = find_imported(name)
     if not isinstance(cls, type) or not fits(cls) or issubclass(cls, nn.Module):
         raise Refusal(f"it needs the {what} {name}, and a file cannot import anything. Import it before loading")
-    _check_inert(cls, attributes)
+    check_inert(cls, attributes)
     value = _builtin_base(cls).__new__(cls)
     for key, item in attributes.items():
         try:

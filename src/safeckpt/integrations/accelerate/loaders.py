@@ -1,26 +1,35 @@
-"""The places of an Accelerator's loaders, and the ways in which scripts already skip batches."""
+"""An Accelerator's loaders, what they can see of the script, and `skip_first_batches`."""
 
-from collections.abc import Iterator
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 
-from safeckpt.dataloader.tracker import Tracker, length_of
-from safeckpt.integrations.accelerate import registries
+from safeckpt.core.rng import GlobalRandomState
+from safeckpt.dataloader import prepared
+from safeckpt.dataloader.tracker import length_of
+from safeckpt.integrations.accelerate import epochs, registries
+from safeckpt.integrations.accelerate.passes import PreparedTracker
 from safeckpt.runtime.log import logger
 
 STEM = "dataloader"
+
+_after_load: "weakref.WeakSet[Loaders]" = weakref.WeakSet()
 
 
 class Rest:
     """What `skip_first_batches` returns after a load: the loader itself, from a batch on."""
 
-    def __init__(self, tracker: Tracker, skipped: int) -> None:
+    def __init__(self, tracker: PreparedTracker, skipped: int) -> None:
         self._tracker = tracker
         self._skipped = skipped
 
     def __iter__(self) -> Iterator[Any]:
-        self._tracker.go_on_after(self._skipped)
+        self._tracker.skip(self._skipped)
         yield from self._tracker.loader
 
     @property  # type: ignore[misc]
@@ -39,16 +48,20 @@ class Rest:
 class Loaders:
     def __init__(self, accelerator: Any) -> None:
         self._accelerator = accelerator
-        self._trackers: dict[int, Tracker] = {}
+        self._trackers: dict[int, PreparedTracker] = {}
         self._hooks: list[Any] = []
-        self._has_loaded = False
+        self._places: dict[PreparedTracker, int] = {}
+        """From a load until the first step."""
+        self.updates = self.work = 0
         self.by_entry()
+        self.watch_optimizers()
 
-    def by_entry(self) -> dict[str, Tracker]:
+    def by_entry(self) -> dict[str, PreparedTracker]:
         """Follow those that are new, and let go of those that the Accelerator has."""
         known, loaders = self._trackers, registries.loaders(self._accelerator)
         self._trackers = {
-            id(loader): known.pop(id(loader)) if id(loader) in known else Tracker(loader) for loader in loaders
+            id(loader): known.pop(id(loader)) if id(loader) in known else PreparedTracker(loader, self)
+            for loader in loaders
         }
         for tracker in known.values():
             tracker.stop()
@@ -56,48 +69,106 @@ class Loaders:
 
     def stop(self) -> None:
         self._unhook()
+        _after_load.discard(self)
         for tracker in self._trackers.values():
             tracker.stop()
 
+    def after_load(self, restored: list[PreparedTracker]) -> None:
+        _take_over_copies()
+        _after_load.add(self)
+        for tracker in restored:
+            tracker.after_load()
+        self._places = {tracker: tracker.pending for tracker in restored if tracker.pending}
+
     def rest_of(self, loader: Any, skipped: int) -> Rest | None:
         tracker = self._trackers.get(id(loader))
-        return Rest(tracker, skipped) if tracker and self._has_loaded else None
+        return Rest(tracker, skipped) if tracker and self in _after_load else None
 
-    def watch_for_skipping(self) -> None:
-        """After a load. At the first optimizer step, it shows whether the script has skipped batches too."""
+    def original_of(self, copy: Any) -> Rest | None:
+        """For what the function `skip_first_batches` has made of one of these loaders."""
+        for tracker in () if id(copy) in self._trackers else self._trackers.values():
+            if (skipped := prepared.skipped_by(copy, tracker.loader)) is not None:
+                return Rest(tracker, skipped)
+        return None
+
+    def note_update(self) -> None:
+        self.updates, self.work = self.updates + 1, self.work + 1
+
+    def watch_optimizers(self) -> None:
         self._unhook()
-        self._has_loaded = True
-        loaded = {tracker: tracker.pending for tracker in self._trackers.values() if tracker.pending}
-        for tracker in loaded:
-            tracker.state_to_return_to = tracker.state_dict()
-
-        def look(*_: object) -> None:
-            active = self._accelerator.gradient_state.active_dataloader
-            while loaded:
-                tracker, taken = loaded.popitem()
-                tracker.state_to_return_to = None
-                left = (length_of(tracker.loader) or 2 * taken) - taken
-                if (
-                    tracker.pending
-                    and active is not tracker.loader
-                    and getattr(active, "dataset", None) is tracker.loader.dataset
-                ):
-                    tracker.go_on_after(0)
-                    logger.warning(
-                        "Batches were skipped on a copy of the loader, so the resume may not be exact. Call "
-                        "accelerator.skip_first_batches, not the function of that name, or skip nothing."
-                    )
-                elif tracker.taken_since_resume > max(min(taken, left), self._accelerator.gradient_accumulation_steps):
-                    logger.warning(
-                        "The loader went on after batch %d by itself, and %d more were taken before the first step. "
-                        "If the loop skips batches too, remove that: they are being lost.",
-                        taken,
-                        tracker.taken_since_resume,
-                    )
-
         inner = (optimizer.optimizer for optimizer in registries.optimizers(self._accelerator))
-        self._hooks = [each.register_step_pre_hook(look) for each in inner if isinstance(each, torch.optim.Optimizer)]
+        step = functools.partial(
+            _call_if_alive, weakref.WeakMethod(self._at_step)
+        )  # or an optimizer would keep all alive
+        self._hooks = [each.register_step_pre_hook(step) for each in inner if registries.takes_hooks(each)]
+
+    def _at_step(self) -> None:
+        self.note_update()
+        while self._places:
+            tracker, taken = self._places.popitem()
+            left = (length_of(tracker.loader) or 2 * taken) - taken
+            usual = max(tracker.habits.most_ahead, self._accelerator.gradient_accumulation_steps)
+            if tracker.taken_since_resume > (usual if tracker.habits.most_ahead else max(min(taken, left), usual)):
+                logger.warning(
+                    "The loader went on after batch %d by itself, and %d more were taken before the first step. "
+                    "If the loop skips those, remove that: they are being lost.",
+                    taken,
+                    tracker.taken_since_resume,
+                )
 
     def _unhook(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+
+    @contextlib.contextmanager
+    def watching_forward(self) -> Iterator[None]:
+        def at_forward(*_: object) -> None:
+            self.work += 1
+            hooks.close()
+
+        with contextlib.ExitStack() as hooks:
+            for model in registries.models(self._accelerator):
+                if not isinstance(model, torch.jit.ScriptModule):
+                    hooks.callback(model.register_forward_pre_hook(at_forward).remove)
+            yield
+
+    def checkpoint(self) -> Callable[[], None]:
+        random, step = GlobalRandomState().state_dict(), self._accelerator.step
+
+        def put_back() -> None:
+            GlobalRandomState().load_state_dict(random)
+            self._accelerator.step = step
+
+        return put_back
+
+    def registered_epoch(self) -> int | None:
+        return epochs.of_registered(registries.custom_objects(self._accelerator))
+
+    def others_of(self, tracker: PreparedTracker) -> dict[str, PreparedTracker]:
+        return {
+            name: each
+            for name, each in registries.numbered(STEM, self._trackers.values()).items()
+            if each is not tracker
+        }
+
+
+def _call_if_alive(method: "weakref.WeakMethod[Callable[[], None]]", *_: object) -> None:
+    if (alive := method()) is not None:
+        alive()
+
+
+@functools.cache
+def _take_over_copies() -> None:
+    """Scripts import the function `skip_first_batches` by name, so it is its result that we can catch."""
+
+    def going_on(stock: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
+        @functools.wraps(stock)
+        def iterate(loader: Any) -> Iterator[Any]:
+            rests = (each.original_of(loader) for each in list(_after_load))
+            rest = next((each for each in rests if each is not None), None)
+            return stock(loader) if rest is None else iter(rest)
+
+        return iterate
+
+    for cls in (DataLoaderShard, DataLoaderDispatcher):
+        cls.__iter__ = going_on(cls.__iter__)

@@ -3,7 +3,7 @@
 import os
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from accelerate import Accelerator
 from accelerate.utils import has_offloaded_params
@@ -19,13 +19,16 @@ from safeckpt.diagnostics.during_training import Announcer
 from safeckpt.diagnostics.memory import Setup
 from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT, index_if_distributed
 from safeckpt.errors import CheckpointError, some_of
+from safeckpt.integrations import automatic
 from safeckpt.integrations.accelerate import registries
 from safeckpt.integrations.accelerate.states import States
-from safeckpt.pretrained.adapters import has_adapters
+from safeckpt.pretrained.export import has_own_layout
 from safeckpt.storage.locations import StorageOptions
 from safeckpt.training.committed import OnCommit
 from safeckpt.training.mirror import mirror_at
 from safeckpt.training.run import RunOptions
+
+_OURS = (*registries.METHODS, "__getstate__")
 
 
 class SafeCheckpointPlugin:
@@ -52,22 +55,26 @@ class SafeCheckpointPlugin:
         on_commit: OnCommit | None = None,
     ) -> None:
         self._options = RunOptions(background, timeout, progress, mirror_at(mirror, storage_options), on_commit)
-        self._attached: list[_Attached] = []
+        self._attached: list[Attached] = []
 
     def attach(self, accelerator: Accelerator) -> "SafeCheckpointPlugin":
         """Call it on every process, before or after `prepare`. Only this Accelerator is changed."""
         registries.check(accelerator)
-        if isinstance(getattr(vars(accelerator).get("save_state"), "__self__", None), _Attached):
-            raise CheckpointError("This Accelerator has a SafeCheckpointPlugin already. Detach that one first.")
-        self._attached.append(_Attached(accelerator, self._options))
+        options, earlier = self._options, getattr(vars(accelerator).get("save_state"), "__self__", None)
+        if isinstance(earlier, Attached):
+            if not earlier.is_automatic:
+                raise CheckpointError("This Accelerator has a SafeCheckpointPlugin already. Detach that one first.")
+            earlier.undo()
+            options = automatic.combined(options, earlier.options)
+        self._attached.append(Attached(accelerator, options))
         return self
 
     def wait(self) -> None:
         """Wait until a background save is committed and mirrored, and raise its failure if it is not."""
         for attached in self._attached:
             attached.states.wait()
-        if self._options.mirror is not None:
-            self._options.mirror.wait()
+            if attached.options.mirror is not None:
+                attached.options.mirror.wait()
 
     def detach(self, accelerator: Accelerator | None = None) -> None:
         """Wait, and give the Accelerator its own methods back."""
@@ -76,11 +83,11 @@ class SafeCheckpointPlugin:
             attached.undo()
 
 
-class _Attached:
+class Attached:
     """Each public method has the signature of the Accelerator's own."""
 
-    def __init__(self, accelerator: Any, options: RunOptions) -> None:
-        self.accelerator = accelerator
+    def __init__(self, accelerator: Any, options: RunOptions, *, is_automatic: bool = False) -> None:
+        self.accelerator, self.options, self.is_automatic = accelerator, options, is_automatic
         self.states = States(accelerator, options)
         self._options: dict[str, Any] = {"progress": options.progress, "timeout": options.timeout}
         self._announcer = Announcer()
@@ -88,17 +95,17 @@ class _Attached:
         self._before = {name: vars(accelerator)[name] for name in registries.METHODS if name in vars(accelerator)}
         self._stock = {name: getattr(accelerator, name) for name in registries.METHODS}
         vars(accelerator).update({name: getattr(self, name) for name in registries.METHODS})
+        vars(accelerator)["__getstate__"] = self._without_plugin
 
     def undo(self) -> None:
-        for name in registries.METHODS:
+        for name in _OURS:
             del vars(self.accelerator)[name]
         vars(self.accelerator).update(self._before)
         self.states.close()
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "An Accelerator cannot be pickled or copied while a SafeCheckpointPlugin is on it. Detach that."
-        )
+    def _without_plugin(self) -> dict[str, Any]:
+        """A copy, as for the workers of `datasets.map`, is a plain Accelerator."""
+        return {name: value for name, value in vars(self.accelerator).items() if name not in _OURS} | self._before
 
     def _takes_part(self, obj: Any) -> bool:
         if index_if_distributed(obj).is_partitioned():
@@ -129,12 +136,14 @@ class _Attached:
             return
         if any(map(has_offloaded_params, model.modules())):
             model = get_state_dict_offloaded_model(model)
-        elif has_adapters(unwrap(model)):  # Accelerate writes the base too
+        elif has_own_layout(unwrap(model)):  # Accelerate writes all of it, as model.safetensors
             model = state_of(model)
         saving.save(model, save_directory, max_shard_size=max_shard_size, **self._options)
 
     def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
-        if self._takes_part(obj):
+        if self.is_automatic and not safe_serialization and not index_if_distributed(obj).is_partitioned():
+            self._stock["save"](obj, f)  # the script expects back what torch.save would give it
+        elif self._takes_part(obj):
             saving.save(obj, f, dedupe=False if safe_serialization else None, **self._options)
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
@@ -144,11 +153,13 @@ class _Attached:
             return self._stock["prepare"](*args, **kwargs)
         finally:
             self.states.note_models()
+            self.states.loaders.watch_optimizers()
             self._announcer.hear_others()
 
     def backward(self, loss: Any, **kwargs: Any) -> Any:
         """The first one is the start of training: by then, a script has called `train()` if it is going to."""
         self._backward_passes += 1
+        self.states.loaders.note_update()
         if self._backward_passes == 1:
             self.states.begin_training()
         for model in registries.models(self.accelerator) if self._backward_passes == 1 else ():

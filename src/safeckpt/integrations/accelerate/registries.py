@@ -3,18 +3,18 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from accelerate import Accelerator
 
-from safeckpt.errors import CheckpointError
-from safeckpt.integrations.needs import check_fit
+from safeckpt.integrations.needs import UnsupportedSetupError, check_fit
 
 METHODS = {
-    "save_state": "output_dir safe_serialization save_model_func_kwargs",
-    "load_state": "input_dir load_kwargs load_model_func_kwargs",
+    "save_state": "output_dir safe_serialization",
+    "load_state": "input_dir load_kwargs",
     "save_model": "model save_directory max_shard_size safe_serialization",
     "save": "obj f safe_serialization",
-    "prepare": "args device_placement",
-    "backward": "loss kwargs",
+    "prepare": "",
+    "backward": "loss",
     "prepare_data_loader": "data_loader",
     "skip_first_batches": "dataloader num_batches",
 }
@@ -28,10 +28,10 @@ CUSTOM = "custom_checkpoint_"
 def check(accelerator: Any) -> None:
     if not isinstance(accelerator, Accelerator):
         raise TypeError(f"attach takes an Accelerator, not a {type(accelerator).__name__}.")
-    check_fit(Accelerator, METHODS, "", "accelerate", "1.16")
-    check_fit(accelerator, {}, _ATTRIBUTES, "accelerate", "1.16")
+    check_fit(Accelerator, METHODS, "", "accelerate", "1.10 to 1.16")
+    check_fit(accelerator, {}, _ATTRIBUTES, "accelerate", "1.10 to 1.16")
     if (engine := accelerator.distributed_type.value) in ("MEGATRON_LM", "XLA"):
-        raise CheckpointError(f"The SafeCheckpointPlugin cannot save a run under {engine}. Leave the plugin out.")
+        raise UnsupportedSetupError(f"The SafeCheckpointPlugin cannot save a run under {engine}. Leave the plugin out.")
 
 
 def has_engine(accelerator: Any) -> bool:
@@ -49,6 +49,15 @@ def models(accelerator: Any) -> list[Any]:
 
 def optimizers(accelerator: Any) -> list[Any]:
     return list(accelerator._optimizers)
+
+
+def takes_hooks(optimizer: Any) -> bool:
+    """A wrapper may be an Optimizer by its class alone."""
+    return isinstance(optimizer, torch.optim.Optimizer) and hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
+def custom_objects(accelerator: Any) -> list[Any]:
+    return list(accelerator._custom_objects)
 
 
 def loaders(accelerator: Any) -> list[Any]:

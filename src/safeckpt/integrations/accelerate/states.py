@@ -191,9 +191,14 @@ class States:
             if (own_state := state.get(key.replace(STEM, "dl_state_dict"))) is not None:
                 tracker.loader.load_state_dict(own_state)
         accelerator.step = (state.get(_OWN) or load.framework_random_state).get("step", accelerator.step)
-        self.loaders.watch_for_skipping()
         load.ready_for_training()
         load.restore_random_state()
+        restored = [tracker for key, tracker in trackers.items() if key in state]
+        # Ranks must come to the same verdict on the loop, since starting a pass may be collective.
+        ahead = run.ranks.exchange("load_state()", [tracker.habits.most_ahead for tracker in restored])
+        for tracker, *each in zip(restored, *ahead, strict=False):
+            tracker.habits.most_ahead = max(each)
+        self.loaders.after_load(restored)
 
     def _checkpoint_to_load(self, input_dir: Any) -> Layout:
         run, settings = self._run, self._accelerator.project_configuration

@@ -1,5 +1,6 @@
 """The callback, which is how the adapter gets hold of a Trainer."""
 
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -9,6 +10,8 @@ from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT
 from safeckpt.errors import CheckpointError
 from safeckpt.integrations.needs import callers
 from safeckpt.integrations.transformers import layer
+from safeckpt.integrations.transformers.extra_state import checked_state
+from safeckpt.integrations.transformers.settings import Settings
 from safeckpt.storage.locations import StorageOptions
 from safeckpt.training.committed import OnCommit
 from safeckpt.training.mirror import mirror_at
@@ -26,6 +29,8 @@ class SafeCheckpointCallback(TrainerCallback):
             one than this machine, that is fetched when the Trainer is built.
         storage_options: For the mirror, as for `safeckpt.save`.
         on_commit: Called on the main process once a checkpoint is durable, as for `safeckpt.Checkpointer`.
+        state: More to save in each checkpoint and to restore in place, such as `{"ema": ema}`, as for a Checkpointer.
+        resume: Have a `train()` that is given no checkpoint go on from the newest valid one, if there is one.
     """
 
     def __init__(
@@ -37,16 +42,21 @@ class SafeCheckpointCallback(TrainerCallback):
         mirror: str | None = None,
         storage_options: StorageOptions = None,
         on_commit: OnCommit | None = None,
+        state: Mapping[str, Any] | None = None,
+        resume: bool = False,
     ) -> None:
-        self._options = RunOptions(background, timeout, progress, mirror_at(mirror, storage_options), on_commit)
+        options = RunOptions(background, timeout, progress, mirror_at(mirror, storage_options), on_commit)
+        self._settings = Settings(options, checked_state(state), resume)
+        self._is_attached = False
 
     def attach(self, trainer: Trainer) -> "SafeCheckpointCallback":
         """For a Trainer that is built already. Only that one is changed."""
         if not isinstance(trainer, Trainer):
             raise TypeError(f"attach takes a transformers Trainer, not a {type(trainer).__name__}.")
-        layer.install(trainer, self._options)
-        if not any(isinstance(other, SafeCheckpointCallback) for other in trainer.callback_handler.callbacks):
-            trainer.callback_handler.callbacks.append(self)
+        layer.install(trainer, self._settings)
+        others = (each for each in trainer.callback_handler.callbacks if not isinstance(each, SafeCheckpointCallback))
+        trainer.callback_handler.callbacks[:] = [*others, self]
+        self._is_attached = True
         return self
 
     def _caller(self) -> Any:
@@ -56,11 +66,11 @@ class SafeCheckpointCallback(TrainerCallback):
         raise CheckpointError("The SafeCheckpointCallback cannot find its Trainer. Call its attach(trainer).")
 
     def on_init_end(self, *args: Any, **kwargs: Any) -> None:
-        trainer = self._caller()
-        layer.install(trainer, self._options)
+        layer.install(self._caller(), self._settings)
+        self._is_attached = True
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        if not isinstance(self._caller(), layer.Layer):
+        if not self._is_attached or not isinstance(self._caller(), layer.Layer):
             raise CheckpointError(
                 "add_callback comes too late for the SafeCheckpointCallback to take over. Pass it in callbacks=[...], "
                 "or call SafeCheckpointCallback().attach(trainer)."

@@ -8,10 +8,15 @@ from typing import Any
 from safeckpt.api.loading import load_into
 from safeckpt.commit.folders import is_of_other_tool
 from safeckpt.core.parallel.modules import plain_model
-from safeckpt.errors import CheckpointError, MismatchError
-from safeckpt.integrations.transformers import sharding
+from safeckpt.errors import CheckpointError, some_of
+from safeckpt.format.manifest import OWN_ENTRIES
+from safeckpt.integrations import automatic
+from safeckpt.integrations.transformers import extra_state, sharding
+from safeckpt.integrations.transformers.choosing import Choice
 from safeckpt.integrations.transformers.diagnosing import Diagnosing
+from safeckpt.integrations.transformers.extra_state import POSITION
 from safeckpt.integrations.transformers.position import Position
+from safeckpt.integrations.transformers.settings import Settings
 from safeckpt.integrations.transformers.staging import Staging
 from safeckpt.integrations.transformers.stopping import StopRequests
 from safeckpt.layouts.base import Depth, Purpose, Scope
@@ -28,9 +33,7 @@ from safeckpt.training.dry_run import DryRun, refuse_layouts
 from safeckpt.training.mirror import USE_A_MIRROR
 from safeckpt.training.request import MODEL, SaveRequest
 from safeckpt.training.resuming import loadable
-from safeckpt.training.run import Run, RunOptions
-
-_POSITION = "data"
+from safeckpt.training.run import Run
 
 
 def _folder_at(root: str) -> RunDir:
@@ -39,9 +42,10 @@ def _folder_at(root: str) -> RunDir:
 
 
 class Checkpointing:
-    def __init__(self, trainer: Any, options: RunOptions) -> None:
+    def __init__(self, trainer: Any, settings: Settings) -> None:
         self.trainer = trainer
-        self._options = options
+        self._settings, self._options = settings, settings.options
+        self.choice: Choice | None = None
         self.position = Position(trainer)
         self.diagnosing = Diagnosing(trainer)
         self.has_stopped = False
@@ -80,45 +84,23 @@ class Checkpointing:
         try:
             with self._with_run(), self.diagnosing.training():
                 yield
+            automatic.note_finished(self.trainer.args.output_dir)
         finally:
             stops.close()
             self.position.end()
             self.end_training()
             vars(self).clear()  # what is in here refers back to it, and to the Trainer
 
-    def checkpoint_to_resume(self, wanted: Any) -> str | None:
-        """The checkpoint that `resume_from_checkpoint` stands for, checked."""
-        if (mirror := self._options.mirror) is not None:
-            with self._with_run() as run:
-                fetched, mirror.fetched = run.ranks.exchange("the start of training", mirror.fetched)[0], None
-            if fetched and not wanted:
-                raise CheckpointError(
-                    f"{fetched} has just been fetched from the mirror, and training is to start from scratch. Ask "
-                    "safeckpt.latest for a checkpoint after the Trainer is built, or give a new run another mirror."
-                )
-        if wanted is None or wanted is False:
-            return None
-        with self._with_run() as run:
-            if wanted is not True:
-                checkpoint = run.validate(on_disk(wanted, USE_A_MIRROR))
-            elif found := run.select_newest(_folder_at(self.trainer.args.output_dir).root):
-                checkpoint = found[1]
-            else:
-                raise ValueError(
-                    f"No valid checkpoint found in output directory ({self.trainer.args.output_dir}). To resume only "
-                    "if there is one, pass resume_from_checkpoint=safeckpt.latest(output_dir)."
-                )
-        path = checkpoint.folder
-        if "optimizer" not in checkpoint.files:
-            raise MismatchError(
-                f"{path} has no optimizer state, as with save_only_model, so training cannot go on from it. To start "
-                "a new run from its weights, call safeckpt.load_into(model, path)."
-            )
-        return path
+    def checkpoint_to_resume(self, wanted: Any, *, is_trial: bool, can_start_over: bool) -> str | None:
+        assert self._run is not None
+        self.choice = Choice(self._run, self.trainer.args.output_dir, can_start_over=can_start_over)
+        return self.choice.make(wanted, self._settings, is_trial=is_trial)
 
     def begin_training(self) -> None:
         trainer, state = self.trainer, self.trainer.state
         self._began_at, self._saved = state.global_step, None
+        if self.choice is not None:
+            self.choice.settle()
         self.diagnosing.at_start()
         run = self._run
         assert run is not None
@@ -136,6 +118,8 @@ class Checkpointing:
         if state.best_model_checkpoint is not None or state.best_global_step:
             self._find_best(self._root(), state)
         if trainer.args.save_strategy != "no":  # so that a root which is taken or read-only shows now
+            if run.ranks.rank == 0 and not trainer.args.save_only_model:
+                extra_state.warn_of_unsaved(trainer)
             self._open(run, self._root())
             run.go_on_from(self._began_at)
             folder, is_new = _folder_at(self._root()), run.ranks.rank == 0 and not self._began_at
@@ -182,7 +166,12 @@ class Checkpointing:
         return {name: part for name, part in parts.items() if part is not None}
 
     def _entries(self) -> dict[str, Any]:
-        return {MODEL: self.trainer.model} | ({} if self.trainer.args.save_only_model else self._optimizing())
+        entries = {MODEL: self.trainer.model, **self._settings.state}
+        return (
+            entries
+            if self.trainer.args.save_only_model
+            else entries | self._optimizing() | extra_state.to_save(self.trainer)
+        )
 
     def preflight(self) -> None:
         if self._run is not None and self._run.dry_run is not None:
@@ -192,7 +181,7 @@ class Checkpointing:
         trainer, state, step = self.trainer, self.trainer.state, self.trainer.state.global_step
         path, call = os.path.join(root, f"checkpoint-{step}"), f"the save of step {step}"
         self.preflight()
-        entries = self._entries() | ({} if trainer.args.save_only_model else {_POSITION: self.position.state()})
+        entries = self._entries() | ({} if trainer.args.save_only_model else {POSITION: self.position.state()})
         with self._with_run() as run:
             self._open(run, root)
             with run.saving(step) as folder:
@@ -206,7 +195,9 @@ class Checkpointing:
                     self._staging = None
                 weights_folder, editable = run.ranks.run_on_first(call, staging.finish)
                 request = SaveRequest(entries, {MODEL: trainer.model_wrapped}, weights_folder, editable)
-                run.commit(request, self._retention(), trainer_metrics(vars(state)))
+                run.commit(
+                    request, self._retention(), trainer_metrics(vars(state)), now=extra_state.writes_after_save(trainer)
+                )
         self._saved = step
         return path
 
@@ -273,16 +264,33 @@ class Checkpointing:
         if not (checkpoint := loadable(path)).files:  # what save_model wrote
             load_into(model, path, progress=self._options.progress, timeout=self._options.timeout)
             return
-        with self._with_run() as run:
+        with self._with_run() as run, self._loading(path):
             run.restore(checkpoint.folder, {MODEL: model}, to_train=to_train)
 
+    def _loading(self, path: str) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.choice is None else self.choice.loading(path)
+
     def load_rest(self, path: str) -> None:
-        trainer = self.trainer
-        state: dict[str, Any] = self._optimizing() | ({_POSITION: None} if detect(path).has_manifest else {})
+        trainer, users, checkpoint = self.trainer, self._settings.state, detect(path)
+        state: dict[str, Any] = {
+            **users,
+            **self._optimizing(),
+            **extra_state.to_restore(trainer, path, checkpoint.files),
+        }
+        if checkpoint.has_manifest and POSITION in checkpoint.files:
+            state[POSITION] = None
+        unused = [key for key in checkpoint.files if key not in (*state, *extra_state.OWN, *OWN_ENTRIES)]
+        if unused and checkpoint.has_manifest and trainer.is_world_process_zero():
+            logger.warning(
+                "%s holds %s, which the callback's state lacks, so that is not restored.", path, some_of(unused)
+            )
         # With auto_find_batch_size, the Trainer starts over after steps that have changed the model.
         if self._began_at is not None:
             state[MODEL] = trainer.model
-        with self._with_run() as run:
+        with self._with_run() as run, self._loading(path):
             self.position.load = run.restore(path, state, beside={MODEL: trainer.model_wrapped}, was_touched=True)
             self.position.load.ready_for_training()
-        self._saved_position = state.get(_POSITION)
+        self._saved_position = state.get(POSITION)
+        extra_state.hand_over(trainer, state)
+        if replaced := {key: state[key] for key in users if state[key] is not users[key]}:
+            users.update(replaced)  # type: ignore[attr-defined]

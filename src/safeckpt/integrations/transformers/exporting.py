@@ -15,7 +15,7 @@ from safeckpt.format.index import CONFIGS, WEIGHT_NAMES
 from safeckpt.format.keys import SECRET
 from safeckpt.layouts.detect import detect
 from safeckpt.layouts.huggingface import holds_weights
-from safeckpt.pretrained import adapters
+from safeckpt.pretrained import adapters, embeddings
 from safeckpt.pretrained.export import exports_of
 from safeckpt.storage import fs
 from safeckpt.storage.local.temporary import scratch_folder
@@ -97,6 +97,8 @@ def push_checkpoint(trainer: Any, folder: str) -> None:
     _copy(folder, [name for name in fs.files_in(folder) if name in (*WEIGHT_NAMES, *CONFIGS)], args.output_dir)
     if (manifest := detect(folder).manifest) and MODEL in manifest.places and not holds_weights(folder):
         convert(folder, args.output_dir, entry=MODEL, max_shard_size=SHARD_SIZE)
+    if embeddings.is_embedding_model(unwrap(trainer.model)):
+        convert(folder, args.output_dir)
     describe(trainer, args.output_dir)
     stock: Any = transformers.trainer
     upload = stock.hf_api().upload_folder if hasattr(stock, "hf_api") else stock.upload_folder

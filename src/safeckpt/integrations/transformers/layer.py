@@ -14,11 +14,11 @@ import transformers.trainer
 from transformers import Trainer
 from transformers.utils.import_utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
-from safeckpt.errors import CheckpointError
-from safeckpt.integrations.needs import check_fit
+from safeckpt.integrations.needs import UnsupportedSetupError, check_fit
 from safeckpt.integrations.transformers import exporting, sharding
 from safeckpt.integrations.transformers.checkpointing import Checkpointing
-from safeckpt.training.run import RunOptions
+from safeckpt.integrations.transformers.choosing import FallBack
+from safeckpt.integrations.transformers.settings import Settings
 
 _Stock: Any = Trainer
 
@@ -33,6 +33,7 @@ METHODS = {
     "store_flos": "",
     "_determine_best_metric": "metrics trial",
     "_get_output_dir": "trial",
+    "_inner_training_loop": "batch_size args resume_from_checkpoint",
     "_load_best_model": "",
     "_load_from_checkpoint": "resume_from_checkpoint model",
     "_load_optimizer_and_scheduler": "checkpoint",
@@ -49,14 +50,14 @@ METHODS = {
 
 
 class Layer(_Stock):  # type: ignore[misc]
-    _safeckpt_options: RunOptions
+    _safeckpt_settings: Settings
     _safeckpt_at_work: Checkpointing | None = None
     control: Any
 
     @property
     def _safeckpt(self) -> Checkpointing:
         """Outside `train()`, nothing of ours refers to the Trainer, so it is freed as soon as it is dropped."""
-        return self._safeckpt_at_work or Checkpointing(self, self._safeckpt_options)
+        return self._safeckpt_at_work or Checkpointing(self, self._safeckpt_settings)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         _refuse_unsupported(self)
@@ -64,18 +65,38 @@ class Layer(_Stock):  # type: ignore[misc]
             kwargs.get(name, given) for name, given in zip(_AFTER_RESUME, (*args, None, None), strict=False)
         )
         end_epoch = functools.partial(self._end_epoch_again, trial=trial, ignore_keys=ignore_keys)
-        self._safeckpt_at_work = ours = Checkpointing(self, self._safeckpt_options)
+        self._safeckpt_at_work = ours = Checkpointing(self, self._safeckpt_settings)
         try:
             with (
                 ours.training(lambda: self._get_output_dir(trial), end_epoch),
                 _hearing(self.callback_handler, ours),
                 sharding.deepspeed_loading_through(self, self._load_from_checkpoint),
             ):
-                return super().train(ours.checkpoint_to_resume(resume_from_checkpoint), *args, **kwargs)
+                # An engine cannot be set up twice.
+                is_fixed = sharding.has_engine(self) or self._overrides("_inner_training_loop", "_load_from_checkpoint")
+                path = ours.checkpoint_to_resume(
+                    resume_from_checkpoint, is_trial=trial is not None, can_start_over=not is_fixed
+                )
+                return super().train(path, *args, **kwargs)
         finally:
             self._safeckpt_at_work = None
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def _inner_training_loop(self, batch_size: Any = None, *args: Any, **kwargs: Any) -> Any:
+        choice = self._safeckpt.choice
+        while choice is not None and choice.path is not None:
+            with contextlib.suppress(FallBack):
+                if older := choice.fall_back():
+                    self._safeckpt.load_model(older, self.model, to_train=True)
+                return super()._inner_training_loop(
+                    batch_size, *args, **kwargs | {"resume_from_checkpoint": choice.path}
+                )
+        return super()._inner_training_loop(batch_size, *args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Its class has no name by which pickle could find it."""
+        return _new_layered, (self._safeckpt_class,), vars(self) | {"_safeckpt_at_work": None}
+
+    def _save_checkpoint(self, model: Any, trial: Any, *_: Any, **__: Any) -> None:
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
         outer, self._safeckpt_at_work = self._safeckpt_at_work, self._safeckpt
@@ -94,9 +115,9 @@ class Layer(_Stock):  # type: ignore[misc]
             self._save_scaler(folder)
             self._save_rng_state(folder)
 
-    def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
+    def save_model(self, output_dir: Any = None, _internal_call: bool = False, *args: Any, **kwargs: Any) -> None:
         if not sharding.has_engine(self):
-            super().save_model(output_dir, _internal_call=_internal_call)
+            super().save_model(output_dir, _internal_call, *args, **kwargs)
             return
         folder = os.fspath(self.args.output_dir if output_dir is None else output_dir)
         is_staging = self._safeckpt.staging_at(folder) is not None
@@ -104,37 +125,37 @@ class Layer(_Stock):  # type: ignore[misc]
         wants_whole = self._overrides("save_model") if is_staging else exporting.has_own_format(self)
         state = None
         if sharding.has_sharded_weights(self) and (wants_whole or self._overrides("_save")):
-            state = sharding.weights_on_first_rank(self, self._safeckpt_options.timeout)
+            state = sharding.weights_on_first_rank(self, self._safeckpt_settings.options.timeout)
         if self.args.should_save or sharding.ALL_RANKS_SAVE or (state is None and not self._overrides("_save")):
             self._save(folder, state_dict=state)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
-    def _save(self, output_dir: Any = None, state_dict: Any = None) -> None:
+    def _save(self, output_dir: Any = None, state_dict: Any = None, *_: Any, **__: Any) -> None:
         folder = os.fspath(self.args.output_dir if output_dir is None else output_dir)
         is_sharded = state_dict is None and sharding.has_sharded_weights(self)
         if (staging := self._safeckpt.staging_at(folder)) is None:
             if self.args.should_save or is_sharded:
-                exporting.save_model(self, folder, state_dict, self._safeckpt_options.timeout)
+                exporting.save_model(self, folder, state_dict, self._safeckpt_settings.options.timeout)
         elif self.args.should_save:
             staging.add_model(state_dict, will_be_looked_at=not is_sharded and self._overrides("save_model", "_save"))
 
     def _overrides(self, *names: str) -> bool:
         return any(getattr(type(self), name) is not getattr(Layer, name) or name in vars(self) for name in names)
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+    def _save_optimizer_and_scheduler(self, output_dir: str, *args: Any, **kwargs: Any) -> None:
         if self._safeckpt.staging_at(output_dir) is None:
-            super()._save_optimizer_and_scheduler(output_dir)
+            super()._save_optimizer_and_scheduler(output_dir, *args, **kwargs)
 
-    def _save_scaler(self, output_dir: str) -> None:
+    def _save_scaler(self, output_dir: str, *args: Any, **kwargs: Any) -> None:
         if self._safeckpt.staging_at(output_dir) is None:
-            super()._save_scaler(output_dir)
+            super()._save_scaler(output_dir, *args, **kwargs)
 
-    def _save_rng_state(self, output_dir: str) -> None:
+    def _save_rng_state(self, output_dir: str, *args: Any, **kwargs: Any) -> None:
         if self._safeckpt.staging_at(output_dir) is None:
-            super()._save_rng_state(output_dir)
+            super()._save_rng_state(output_dir, *args, **kwargs)
 
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+    def _push_from_checkpoint(self, checkpoint_folder: str, *_: Any, **__: Any) -> None:
         exporting.push_checkpoint(self, checkpoint_folder)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
@@ -152,8 +173,8 @@ class Layer(_Stock):  # type: ignore[misc]
         self.control = self.callback_handler.on_epoch_end(self.args, self.state, self.control)
         self._maybe_log_save_evaluate(None, None, self.model_wrapped, trial, epoch, ignore_keys, None)
 
-    def _determine_best_metric(self, metrics: Any, trial: Any) -> Any:
-        is_best = super()._determine_best_metric(metrics, trial)
+    def _determine_best_metric(self, metrics: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
+        is_best = super()._determine_best_metric(metrics, trial, *args, **kwargs)
         if is_best and self.args.save_strategy == "best":  # which transformers 4 forgets
             self.state.best_global_step = self.state.global_step
         return is_best
@@ -163,23 +184,24 @@ class Layer(_Stock):  # type: ignore[misc]
             self._safeckpt.before_clearing_up()
         super().log(logs, *args, **kwargs)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: Any, model: Any = None) -> None:
-        self._safeckpt.load_model(
-            os.fspath(resume_from_checkpoint), self.model if model is None else model, to_train=True
-        )
+    def _load_from_checkpoint(self, resume_from_checkpoint: Any, model: Any = None, *_: Any, **__: Any) -> None:
+        with contextlib.suppress(FallBack):  # which comes in `_inner_training_loop`
+            self._safeckpt.load_model(
+                os.fspath(resume_from_checkpoint), self.model if model is None else model, to_train=True
+            )
 
-    def _load_best_model(self) -> None:
+    def _load_best_model(self, *_: Any, **__: Any) -> None:
         self._safeckpt.wait()
         self._safeckpt.load_model(self.state.best_model_checkpoint, self.model)
 
-    def _load_optimizer_and_scheduler(self, checkpoint: Any) -> None:
+    def _load_optimizer_and_scheduler(self, checkpoint: Any, *_: Any, **__: Any) -> None:
         if checkpoint is not None:
             self._safeckpt.load_rest(os.fspath(checkpoint))
 
-    def _load_scaler(self, checkpoint: Any) -> None:
+    def _load_scaler(self, checkpoint: Any, *_: Any, **__: Any) -> None:
         """It comes with the optimizer."""
 
-    def _load_rng_state(self, checkpoint: Any) -> None:
+    def _load_rng_state(self, checkpoint: Any, *_: Any, **__: Any) -> None:
         if checkpoint is not None and not self._safeckpt.has_stopped:
             self._safeckpt.position.check_was_restored()
             self._safeckpt.position.restore_random_state()
@@ -222,16 +244,39 @@ def _hearing(handler: Any, checkpointing: Checkpointing) -> Iterator[None]:
 def _refuse_unsupported(trainer: Any) -> None:
     engines = {"XLA": is_torch_xla_available(), "SageMaker's model parallelism": is_sagemaker_mp_enabled()}
     for name in (name for name, in_use in engines.items() if in_use):
-        raise CheckpointError(f"The SafeCheckpointCallback cannot save a run under {name}. Leave the callback out.")
+        raise UnsupportedSetupError(
+            f"The SafeCheckpointCallback cannot save a run under {name}. Leave the callback out."
+        )
 
 
 @functools.cache
 def _layered(cls: type) -> type:
     namespace = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
-    return type(cls)(cls.__name__, (Layer,) if cls is Trainer else (cls, Layer), namespace)
+    layer = next((_above_embeddings(base) for base in reversed(cls.__mro__) if _saves_embeddings(base)), Layer)
+    bases = (layer,) if issubclass(layer, cls) else (cls, layer)
+    return type(cls)(cls.__name__, bases, namespace | {"_safeckpt_class": cls})
 
 
-def install(trainer: Any, options: RunOptions) -> None:
+def _new_layered(cls: type) -> Any:
+    return object.__new__(_layered(cls))
+
+
+def _saves_embeddings(cls: type) -> bool:
+    return cls.__module__.startswith("sentence_transformers.") and "_save" in vars(cls)
+
+
+def _above_embeddings(base: type) -> type:
+    """sentence-transformers overrides these only to get its own layout, which ours has too."""
+
+    def load_best_model(trainer: Any, *_: Any, **__: Any) -> None:  # its own would only log a failure
+        Layer._load_best_model(trainer)
+        trainer.model.model_card_data.set_best_model_step(trainer.state.best_global_step)
+
+    ours = {name: vars(Layer)[name] for name in ("_save", "_load_from_checkpoint", "_push_from_checkpoint")}
+    return type(base)(base.__name__, (base, Layer), ours | {"_load_best_model": load_best_model})
+
+
+def install(trainer: Any, settings: Settings) -> None:
     check_fit(Trainer, METHODS, "", "transformers", "4.57 or 5.27")
     check_fit(
         transformers.trainer, {sharding.LOADER: "deepspeed_engine checkpoint_path"}, "", "transformers", "4.57 or 5.27"
@@ -240,5 +285,5 @@ def install(trainer: Any, options: RunOptions) -> None:
     if not isinstance(trainer, Layer):
         cls: Any = type(trainer)
         trainer.__class__ = _layered(cls)
-    trainer._safeckpt_options = options
+    trainer._safeckpt_settings = settings.over(vars(trainer).get("_safeckpt_installed"))
     trainer._safeckpt.fetch_from_mirror()

@@ -105,7 +105,8 @@ def _restricted_load(
     def load(map_location: Any) -> Any:
         file.seek(0)
         options = {} if encoding == "utf-8" else {"encoding": encoding}
-        return torch.load(path or file, map_location, weights_only=True, mmap=path is not None, **options)
+        # Not torch.load, which the user or `install` may have pointed at us.
+        return torch.serialization.load(path or file, map_location, weights_only=True, mmap=bool(path), **options)
 
     with blaming_the_file(source.name, CUT_OR_DAMAGED):
         try:

@@ -88,7 +88,7 @@ def _load(source: Source, unpickler: type[pickle.Unpickler], encoding: str) -> A
     if not is_zip(head) and not is_legacy(head):
         return unpickler(file, encoding=encoding).load()
     module = types.SimpleNamespace(__name__="pickle", Unpickler=unpickler, load=pickle.load)
-    return torch.load(file, "cpu", module, weights_only=False, encoding=encoding)
+    return torch.serialization.load(file, "cpu", module, weights_only=False, encoding=encoding)
 
 
 def _plain(value: Any) -> Any:

@@ -117,6 +117,31 @@ def as_file(source: Source) -> io.BufferedReader:
     return io.BufferedReader(SourceFile(source), _PIECE if source.distant else io.DEFAULT_BUFFER_SIZE)
 
 
+class SinkFile(io.RawIOBase):
+    """A sink as a file object, for libraries that need one."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink, self._position = sink, 0
+        self._failure: OSError | None = None
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        try:
+            self._sink.write(view, self._position)
+        except OSError as error:
+            self._failure = self._failure or error
+            raise
+        self._position += len(view)
+        return len(view)
+
+    def __exit__(self, *_: object) -> None:
+        if self._failure is not None:  # torch reports a full disk as a wrong position
+            raise self._failure
+
+
 class StreamSink(Sink):
     """Writes from the file object's current position.
 

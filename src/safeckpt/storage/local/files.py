@@ -158,7 +158,7 @@ class LocalSink(_Descriptors, Sink):
         self._gathered: memoryview | None = None
 
     def prepare(self, path: str, size: int, *, durable: bool) -> None:
-        if size <= _GATHERED_UP_TO:
+        if 0 < size <= _GATHERED_UP_TO:  # 0 also stands for a size that is not known
             self._gathered = memoryview(bytearray(size))
         elif not takes_any_order(os.path.dirname(path)):
             self.sequential = True

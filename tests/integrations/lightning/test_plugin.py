@@ -1,6 +1,8 @@
 import argparse
+import copy
 import dataclasses
 import errno
+import functools
 import os
 import time
 from pathlib import Path
@@ -8,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from omegaconf import OmegaConf
+from torch import nn
 from torch.utils.data import DataLoader
 
 import safeckpt
@@ -21,7 +24,7 @@ lightning = pytest.importorskip("lightning")
 from lightning.fabric.utilities import AttributeDict  # noqa: E402
 from lightning.pytorch.callbacks import ModelCheckpoint  # noqa: E402
 
-from safeckpt.integrations.lightning import SafeCheckpointIO  # noqa: E402
+from safeckpt.integrations.lightning import SafeCheckpointCallback, SafeCheckpointIO  # noqa: E402
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +77,7 @@ def test_a_stock_file_resumes_and_damage_raises(tmp_path):
         fit(tmp_path / "ours", resume=tmp_path / "ours/epoch=3.ckpt")
 
 
-def test_hyperparameters_and_the_recipe_in_place_of_load_from_checkpoint(tmp_path):
+def test_hyperparameters_through_load_from_checkpoint(tmp_path):
     settings = {
         "sizes": [Sizes((1, 2), Path("a"))],
         "args": argparse.Namespace(a=None),
@@ -82,9 +85,7 @@ def test_hyperparameters_and_the_recipe_in_place_of_load_from_checkpoint(tmp_pat
         "config": OmegaConf.create({"a": 1, "b": "${a}"}),
     }
     trained = fit(tmp_path, Module(0.5, settings), epochs=1).model
-    checkpoint = SafeCheckpointIO().load_checkpoint(tmp_path / "epoch=0.ckpt")
-    module = Module(**checkpoint["hyper_parameters"])
-    module.load_state_dict(checkpoint["state_dict"])
+    module = Module.load_from_checkpoint(tmp_path / "epoch=0.ckpt")
     assert module.hparams == {"rate": 0.5, "settings": settings} and module.hparams.settings["more"].dtype
     assert_same(module.state_dict(), trained.state_dict())
 
@@ -102,12 +103,60 @@ def test_an_omegaconf_as_all_hyperparameters(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Attribute 'settings'")
-def test_code_is_refused_and_a_module_is_left_out(tmp_path, caplog):
+def test_classes_partials_and_modules_come_back(tmp_path):
+    shared = nn.Conv1d(2, 2, 1)
+    modules = nn.Sequential(shared, nn.BatchNorm1d(2), nn.Softmax(1), shared).eval()
+    settings = {
+        "optimizer": torch.optim.SGD,
+        "scheduler": functools.partial(torch.optim.lr_scheduler.StepLR, step_size=3),
+        "activation": nn.functional.gelu,
+        "modules": [modules, nn.LSTM(3, 2), nn.CrossEntropyLoss(torch.rand(3), label_smoothing=0.1)],
+    }
+    fit(tmp_path, Module(settings=settings), epochs=1)
+    loaded = Module.load_from_checkpoint(tmp_path / "epoch=0.ckpt").hparams.settings
+    assert (loaded["optimizer"], loaded["activation"]) == (torch.optim.SGD, nn.functional.gelu)
+    assert (loaded["scheduler"].func, loaded["scheduler"].keywords) == (settings["scheduler"].func, {"step_size": 3})
+    rows, labels = torch.rand(1, 2, 3), torch.tensor([0, 2])
+    for old, new, inputs in zip(
+        settings["modules"], loaded["modules"], ([rows], [rows], [rows[0], labels]), strict=True
+    ):
+        assert_same(copy.deepcopy(new)(*inputs), old(*inputs))
+    assert loaded["modules"][0][0] is loaded["modules"][0][3]
+
+
+@pytest.mark.filterwarnings("ignore:Attribute 'settings'")
+def test_code_is_refused_and_a_module_with_hooks_is_left_out(tmp_path, caplog):
     with pytest.raises(safeckpt.UnsupportedValueError, match=r"hyper_parameters\.settings.*ignore="):
         fit(tmp_path, Module(settings=os.getcwd))
-    fit(tmp_path, Module(settings=torch.nn.ReLU()), epochs=2)
+    (hooked := nn.ReLU()).register_forward_hook(print)
+    fit(tmp_path, Module(settings=hooked), epochs=2)
     assert safeckpt.load(tmp_path / "epoch=1.ckpt")["hyper_parameters"] == {"rate": 0.01}
-    assert caplog.text.count("'settings' is a module") == 1
+    assert caplog.text.count("'settings' is left out") == 1
+    assert Module.load_from_checkpoint(tmp_path / "epoch=1.ckpt", settings=hooked).hparams.settings
+    assert "'settings' was not saved" in caplog.text
+
+
+@pytest.mark.parametrize("attributes", [{"forward": nn.functional.relu}, {"_forward_hooks": {0: nn.functional.relu}}])
+def test_a_file_cannot_give_a_module_other_code(path, attributes):
+    safeckpt.save({"hyper_parameters": {"net": {"safeckpt:module": nn.Tanh, **attributes}}}, path)
+    with pytest.raises(safeckpt.UnsupportedValueError, match=r"hides a method|has hooks"):
+        SafeCheckpointIO().load_checkpoint(path)
+
+
+def test_hyperparameters_as_the_first_release_stored_them(path):
+    sizes = {"safeckpt:class": f"{Sizes.__module__}:Sizes", "widths": (1,), "root": Path("a")}
+    more = {"safeckpt:class": f"{AttributeDict.__module__}:AttributeDict", "sizes": [sizes]}
+    safeckpt.save({"hyper_parameters": {"more": more}}, path)
+    assert SafeCheckpointIO().load_checkpoint(path)["hyper_parameters"]["more"].sizes == [Sizes((1,), Path("a"))]
+
+
+def test_load_from_checkpoint_takes_a_file_object_and_a_url(tmp_path):
+    trained = fit(tmp_path, epochs=1)
+    trained.save_checkpoint("memory://lightning/a.ckpt")
+    with open(tmp_path / "epoch=0.ckpt", "rb") as file:
+        for source in (file, "memory://lightning/a.ckpt"):
+            assert_same(Module.load_from_checkpoint(source).state_dict(), trained.model.state_dict())
+    assert torch.load is torch.serialization.load
 
 
 @pytest.mark.parametrize("background", [False, True])
@@ -127,8 +176,9 @@ def test_a_folder_that_cannot_be_written_raises_and_keeps_the_file_before(tmp_pa
 
 def test_the_older_package_takes_it_too():
     plugin = SafeCheckpointIO()
+    older = pytest.importorskip("pytorch_lightning")
     assert (
-        pytest.importorskip("pytorch_lightning").Trainer(plugins=[plugin], logger=False).strategy.checkpoint_io
+        older.Trainer(plugins=[plugin], callbacks=[SafeCheckpointCallback()], logger=False).strategy.checkpoint_io
         is plugin
     )
 
