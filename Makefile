@@ -14,14 +14,18 @@ unexport PYTHONDONTWRITEBYTECODE
 export DS_ACCELERATOR := cpu
 export DS_BUILD_OPS := 0
 
-.PHONY: demo test test-all test-transformers4 lint bench chart fuzz wheel-check test-oldest
+.PHONY: demo test test-scripts test-all test-transformers4 lint bench chart fuzz wheel-check test-oldest
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
 
 test: .venv/ready
-	$(PYTEST) -m '$(MARKS)' $(ARGS)
+	$(PYTEST) -m '$(MARKS)$(if $(MARKS), and )not scripts' $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-scripts MARKS='$(MARKS)')
 	$(if $(ARGS),,$(MAKE) test-transformers4 MARKS='$(MARKS_ON_4)')
+
+test-scripts: .venv/ready
+	PYTHONPATH=$(CURDIR)/.venv/scripts:$(CURDIR)/.venv/embeddings $(PYTEST) -m '$(MARKS)$(if $(MARKS), and )scripts' tests/scripts $(ARGS)
 
 test-all:
 	SAFECKPT_TEST_THOROUGH=1 $(MAKE) test MARKS= MARKS_ON_4=

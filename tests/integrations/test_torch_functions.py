@@ -61,7 +61,14 @@ def overlapping():
 
 
 @pytest.mark.parametrize(
-    "make", [Tied, Unknown, overlapping, lambda: {"scheduler": torch.amp.GradScaler("cpu")}, lambda: torch.ones(2, device="meta")]
+    "make",
+    [
+        Tied,
+        Unknown,
+        overlapping,
+        lambda: {"scheduler": torch.amp.GradScaler("cpu")},
+        lambda: torch.ones(2, device="meta"),
+    ],
 )
 def test_what_would_come_back_otherwise_is_a_pickle_with_one_warning(path, make, caplog):
     for _ in range(2):

@@ -51,6 +51,8 @@ def on_cpu(kind):
                 mock.patch.object(strategies.DeepSpeedStrategy, "_get_process_group_backend", lambda _: "gloo")
             )
             held.enter_context(mock.patch.object(strategies.deepspeed, "_validate_device_index_selection"))
+            start = deepspeed.initialize
+            held.enter_context(mock.patch.object(deepspeed, "initialize", lambda args, **rest: start(**rest)))
         if kind.startswith("fsdp"):  # which crashes on a CPU if it is to offload to one
             for name in ("ShardedStateDictConfig", "FullStateDictConfig"):
                 config = getattr(torch.distributed.fsdp.api, name)

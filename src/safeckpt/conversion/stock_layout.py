@@ -149,5 +149,6 @@ def _for_accelerate(source: str, manifest: Manifest, target: str) -> None:
     for rank in manifest.ranks_here:
         state = to_stock(_entry(source, RNG, rank), for_trainer=False, ranks=manifest.ranks)
         torch.serialization.save(
-            state | _entry(source, "accelerator", rank), os.path.join(target, f"random_states_{rank}.pkl")
+            state | {"step": _entry(source, "accelerator", rank)["step"]},
+            os.path.join(target, f"random_states_{rank}.pkl"),
         )

@@ -16,6 +16,8 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
 EMBEDDING_MODULES = "modules.json"
 """It shows a folder to be sentence-transformers'."""
+SAVED_BESIDE = "saved_beside.txt"
+"""With a whole state in a subfolder: the checksum of the weights at the top, which another tool may replace."""
 INDEX_SUFFIX = ".index.json"
 CONFIGS = ("config.json", "generation_config.json", "adapter_config.json")
 

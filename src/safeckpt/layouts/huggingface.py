@@ -8,8 +8,16 @@ from functools import cached_property, partial
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, Problem, some_of
 from safeckpt.format import json_text
 from safeckpt.format.header import SIGNED_BYTES, is_signed
-from safeckpt.format.index import ADAPTER_WEIGHTS, CONFIGS, INDEX_SUFFIX, WEIGHT_NAMES, parse_index
-from safeckpt.format.manifest import STATE_FOLDER, missing_manifest
+from safeckpt.format.index import (
+    ADAPTER_WEIGHTS,
+    CONFIGS,
+    INDEX_SUFFIX,
+    SAVED_BESIDE,
+    WEIGHT_NAMES,
+    WEIGHTS,
+    parse_index,
+)
+from safeckpt.format.manifest import SECOND_PLACE, STATE_FOLDER, checksum_of, missing_manifest
 from safeckpt.layouts.base import Depth, Layout, Listing, Purpose, Scope, View
 from safeckpt.layouts.files import weight_checks
 from safeckpt.layouts.files.checks import file_problems, unchecked
@@ -53,13 +61,24 @@ class WeightsFolder(Layout):
         hint = f". Pass one of its folders, if you meant that: {some_of(inner)}" if inner else ""
         raise FileNotFoundError(errno.ENOENT, f"There is no checkpoint in this folder{hint}", folder)
 
+    def _whole_state(self) -> str | None:
+        """That of a sentence-transformers model whose weights at the top are only an adapter."""
+        inner = fs.join(self.path, SECOND_PLACE)
+        if (
+            SECOND_PLACE not in self.listing.names
+            or self.usual_weights is None
+            or not fs.is_file(note := fs.join(inner, SAVED_BESIDE))
+        ):
+            return None
+        return fs.join(inner, WEIGHTS) if fs.read(note).decode() == checksum_of(fs.read(self.usual_weights)) else None
+
     def _has_our_weights(self) -> bool:
         if (path := self.usual_weights) is not None and path.endswith(INDEX_SUFFIX):
             return parse_index(path, fs.read(path)).digests is not None
         return path is not None and is_signed(fs.read(path, SIGNED_BYTES))
 
     def open(self, opener: Opener, wanted: Wanted | None, view: View) -> Checkpoint:
-        checkpoint = opener.file(self._weights(), wanted)
+        checkpoint = opener.file(self._whole_state() or self._weights(), wanted)
         checkpoint.folder = self.path
         return checkpoint
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 from torch import Tensor, nn
 
 from safeckpt.core import internals
@@ -23,8 +24,8 @@ from safeckpt.core.parallel import dtensors
 from safeckpt.core.parallel.modules import plain_model
 from safeckpt.core.sharing import storage_key, view_key
 from safeckpt.core.tensors.sharded import ShardedUseError
-from safeckpt.format.index import ADAPTER_WEIGHTS, DIFFUSERS_WEIGHTS, WEIGHT_NAMES, WEIGHTS
-from safeckpt.format.manifest import SECOND_PLACE
+from safeckpt.format.index import ADAPTER_WEIGHTS, DIFFUSERS_WEIGHTS, SAVED_BESIDE, WEIGHT_NAMES, WEIGHTS
+from safeckpt.format.manifest import SECOND_PLACE, checksum_of
 from safeckpt.pretrained import adapters, conversion, embeddings
 from safeckpt.runtime.log import logger
 
@@ -121,8 +122,14 @@ def _embedding_model(model: Any, state: dict[str, Any], *, with_card: bool) -> l
             dropped = {prefix + key for key in own if not export.in_full(key)}
             whole.name_prefix, whole.in_full = prefix, functools.partial(_is_not_among, dropped)
             configs |= export.configs
-    if configs.keys() & set(WEIGHT_NAMES):  # the first module has written weights in its own way
-        whole.subfolder, whole.configs, whole.beside = SECOND_PLACE, {}, configs
+    # The first module may have written weights in its own way.
+    first = f"{next(iter(dict(model.named_children())))}."
+    if WEIGHTS in configs and all(first + name in state for name in safetensors.torch.load(configs[WEIGHTS])):
+        whole.name_prefix = first
+        del configs[WEIGHTS]
+    elif theirs := next((name for name in WEIGHT_NAMES if name in configs), None):
+        whole.subfolder, whole.beside = SECOND_PLACE, configs
+        whole.configs = {SAVED_BESIDE: checksum_of(configs[theirs]).encode()}
     return [whole, *others]
 
 

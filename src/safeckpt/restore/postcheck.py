@@ -128,6 +128,8 @@ class Handover:
             self._note_arrival(old, new)
             if isinstance(saved, Tensor) and isinstance(new, Tensor) and _overflows(saved, new, old):
                 self._findings.overflow(path, new.dtype)
+        elif _is_nothing(saved) and _is_nothing(new):  # as LambdaLR has it for a function, and for a partial
+            return
         elif old is not _ABSENT and same(old, new) and not was_written:
             self._stale.append((path, saved, new))
         else:
@@ -172,6 +174,10 @@ class Handover:
                 is_label = all(type(each) is str for each in leaves) or _OF_THE_WRITER.search(keys[-1]) is not None
                 is_meant = is_read or is_label or bool(put_by) or self._has_adapted or not self._strict
             (self._findings.changed if is_meant else self._findings.lost).append(path or "the state")
+
+
+def _is_nothing(value: Any) -> bool:
+    return value is None or (isinstance(value, Branch) and not value.items)
 
 
 def _line_up(saved: Branch, new: Branch) -> bool:

@@ -122,15 +122,15 @@ def ran(job, script, root=None):
     return job.outcome()
 
 
-@pytest.mark.parametrize("name", ["usual", "stream", *["seedable", "dispatched", "own generator", "workers"] * THOROUGH])
+@pytest.mark.parametrize(
+    "name", ["usual", "stream", *["seedable", "dispatched", "own generator", "workers"] * THOROUGH]
+)
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_it_resumes_exactly(tmp_path, script, name, caplog):
     stock = ran(Job(safe=False, **SETTINGS[name]()), script)
     assert_same(ran(Job(**SETTINGS[name]()), script, tmp_path), stock)
     steps = range(1, 17) if THOROUGH else (1, 4, 6, 10, 12)
     for path in (path for step in steps if (path := tmp_path / f"step_{step}").exists()):
-        if script == "endless" and path.name == "step_6":  # which test_a_wrong_guess has
-            continue
         resumed = ran(Job(1, **SETTINGS[name]()).resumed(path), script)
         assert_same({path.name: resumed}, {path.name: stock})
     assert not [record.message for record in caplog.records if record.name == "safeckpt"]
@@ -144,9 +144,14 @@ def test_a_resumed_run_resumes_again(tmp_path):
 
 
 def test_a_wrong_guess_at_what_follows_the_first_epoch_is_mentioned(tmp_path, caplog):
-    ran(Job(), "endless", tmp_path)
-    assert ran(Job(1).resumed(tmp_path / "step_6"), "endless")[-1] == EPOCHS * LENGTH
-    assert "than was assumed" in caplog.text
+    ran(Job(), "arithmetic", tmp_path)
+    job = Job(1).resumed(tmp_path / "step_6")
+    for epoch in range(1, EPOCHS):
+        for batch in job.loader:
+            job.step(batch)
+        if epoch == 100:
+            evaluate(job)
+    assert job.progress.step == EPOCHS * LENGTH and "than was assumed" in caplog.text
 
 
 def test_the_look_at_the_epoch_keeps_no_tensor_alive():

@@ -1,4 +1,6 @@
+import copy
 import inspect
+import pickle
 
 import pytest
 import safetensors.torch
@@ -36,6 +38,15 @@ def test_attach_after_prepare_and_detach(tmp_path):
     assert (set(vars(job.accelerator)), type(job.loader)) == before
     assert (job.accelerator.save_state(tmp_path / "stock") / "optimizer.bin").exists()
     assert_same(Job(1, tied=False).resumed(tmp_path / "step_3").train().outcome(), unbroken)
+
+
+def test_a_copy_is_a_plain_accelerator(tmp_path):
+    job = Job()
+    job.accelerator.save_state(tmp_path)
+    job.resumed(tmp_path).accelerator._custom_objects.clear()
+    for each in (pickle.loads(pickle.dumps(job.accelerator)), copy.copy(job.accelerator)):
+        assert each.is_main_process and not vars(each).keys() & {"save_state", "__getstate__"}
+    assert job.accelerator.save_state.__self__ is not job.accelerator
 
 
 def test_a_version_that_does_not_fit():

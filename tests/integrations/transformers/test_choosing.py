@@ -72,7 +72,9 @@ def test_a_refusal_names_a_way_on_that_works(tmp_path, prepare, by_name, monkeyp
 
     def resume():
         made = trainer(tmp_path, lambda: Plain(awkward=prepare is not stock_without_optimizer), seed=1, max_steps=6)
-        made.add_callback(on("on_train_begin", lambda step: began.append((step, made.model.head.bias.detach().clone()))))
+        made.add_callback(
+            on("on_train_begin", lambda step: began.append((step, made.model.head.bias.detach().clone())))
+        )
         made.train(resume_from_checkpoint=path if by_name else True)
         return made
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from safeckpt.core.rng import GlobalRandomState
 from safeckpt.dataloader import prepared
 from safeckpt.dataloader.tracker import length_of
-from safeckpt.integrations.accelerate import epochs, registries
-from safeckpt.integrations.accelerate.passes import PreparedTracker
+from safeckpt.integrations.accelerate import registries, script_loop
+from safeckpt.integrations.accelerate.passes import Habits, PreparedTracker
 from safeckpt.runtime.log import logger
 
 STEM = "dataloader"
@@ -73,12 +73,14 @@ class Loaders:
         for tracker in self._trackers.values():
             tracker.stop()
 
-    def after_load(self, restored: list[PreparedTracker]) -> None:
+    def after_load(self, habits: Mapping[str, Habits]) -> None:
+        """`habits` has those of each loader whose position was restored."""
         _take_over_copies()
         _after_load.add(self)
-        for tracker in restored:
-            tracker.after_load()
-        self._places = {tracker: tracker.pending for tracker in restored if tracker.pending}
+        restored = {key: tracker for key, tracker in self.by_entry().items() if key in habits}
+        for key, tracker in restored.items():
+            tracker.after_load(habits[key])
+        self._places = {tracker: tracker.pending for tracker in restored.values() if tracker.pending}
 
     def rest_of(self, loader: Any, skipped: int) -> Rest | None:
         tracker = self._trackers.get(id(loader))
@@ -142,7 +144,7 @@ class Loaders:
         return put_back
 
     def registered_epoch(self) -> int | None:
-        return epochs.of_registered(registries.custom_objects(self._accelerator))
+        return script_loop.epoch_of(registries.custom_objects(self._accelerator))
 
     def others_of(self, tracker: PreparedTracker) -> dict[str, PreparedTracker]:
         return {

@@ -14,7 +14,7 @@ from accelerate.utils import recursively_apply
 
 from safeckpt.dataloader.reading import END
 from safeckpt.dataloader.tracker import Tracker, length_of
-from safeckpt.integrations.accelerate import epochs
+from safeckpt.integrations.accelerate import script_loop
 from safeckpt.runtime.log import logger
 
 
@@ -26,6 +26,8 @@ class Habits:
     """The most batches that it has taken with no backward pass or step in between. 0 if none has followed any."""
     epoch: int | None = None
     """Its own number for the latest pass."""
+    length: int = 0
+    """Of its latest whole pass, for a stream."""
     between: list[list[Any]] | None = None
     """The entry and the number of batches of each other loader's pass between the latest two of this one."""
 
@@ -33,11 +35,15 @@ class Habits:
 @dataclass
 class _Loaded:
     state: dict[str, Any]
+    epoch: int | None
+    """The script's number for the saved pass."""
     rewind: Callable[[], None]
     """Puts back what else the load had restored, such as the random state."""
     updates: int
     skipped_passes: int = 0
     was_epoch_read: bool = False
+    has_ended_epoch: bool = False
+    """Whether it has had the empty rest of an epoch that was saved at its last batch."""
 
 
 class Script(Protocol):
@@ -89,17 +95,13 @@ class PreparedTracker(Tracker):
 
         return super()._overrides() | ({"iteration": property(read, write)} if self._epoch() is not None else {})
 
-    def state_dict(self) -> dict[str, Any]:
+    def habits_to_save(self) -> dict[str, Any]:
         self._note_use()
-        return super().state_dict() | {"habits": asdict(self.habits)}
+        return asdict(self.habits)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.loaded = None
-        super().load_state_dict(state)
-        self.habits, self._log, self._has_had_a_pass = Habits(**state.get("habits", {})), _Log(), False
-
-    def after_load(self) -> None:
-        self.loaded = _Loaded(self.state_dict(), self._script.checkpoint(), self._script.updates)
+    def after_load(self, habits: Habits) -> None:
+        self.habits, self._log, self._has_had_a_pass = habits, _Log(), False
+        self.loaded = _Loaded(self.state_dict(), habits.epoch, self._script.checkpoint(), self._script.updates)
 
     def skip(self, count: int) -> None:
         """The script has said where it wants to go on."""
@@ -113,7 +115,7 @@ class PreparedTracker(Tracker):
         return self._pending is not None and self._pending.exhausted
 
     def iterate(self) -> Iterator[Any]:
-        epoch, loaded, script = epochs.of_the_loop(), self.loaded, self._script
+        epoch, loaded, script = script_loop.epoch(), self.loaded, self._script
         was_epoch_read, taken = loaded is not None and loaded.was_epoch_read, [0]
         self._note_start()
         batches = self._iterate() if loaded is None else self._first_pass(loaded, epoch)
@@ -125,6 +127,8 @@ class PreparedTracker(Tracker):
                         other._log.passes.append((self, taken))
                 taken[0], self._log.passes, self._has_had_a_pass = taken[0] + 1, [], True
                 self._ahead, self._updates = self._ahead + (self.loaded is None), script.updates
+                if self._positions and self._positions[-1].exhausted:
+                    self.habits.length = self._positions[-1].taken
                 yield batch
                 self._note_use()
         except GeneratorExit:
@@ -147,19 +151,19 @@ class PreparedTracker(Tracker):
             return
         names = {id(tracker): name for name, tracker in self._script.others_of(self).items()}
         passes = [[names[id(other)], taken[0]] for other, taken in self._log.passes if id(other) in names]
-        if self._log.assumed not in (None, passes):
+        if self._log.assumed is not None and dict(self._log.assumed).keys() != dict(passes).keys():
             logger.warning(
-                "The resume was not exact. The script went on with a new epoch, and other loaders run between its "
-                "epochs than was assumed, so the random numbers differ from an unbroken run's."
+                "The resume may not be exact. The script went on with a new epoch, and other loaders run between its "
+                "epochs than was assumed, which changes the random numbers."
             )
         self.habits.between, self._log.assumed = passes, None
 
     def _end_epoch(self) -> None:
         """The script leaves out what followed the saved epoch, such as an evaluation, whose loader draws a seed."""
         others, passes = self._script.others_of(self), self.habits.between
-        if passes is None:  # the first epoch. The usual script evaluates after each, unless it has done so within it
-            unused = [] if any(other._has_run for other in others.values()) else list(others.items())[:1]
-            passes = [[name, length] for name, other in unused if (length := length_of(other.loader))]
+        if passes is None:  # the first epoch, so only the script's code can tell
+            unused = {name: other.loader for name, other in others.items() if not other._has_run}
+            passes = [[name, length_of(each) or 1] for name, each in unused.items() if script_loop.uses(each)]
             self._log.assumed = passes
         for name, count in passes:
             if name in others:
@@ -171,46 +175,53 @@ class PreparedTracker(Tracker):
         self.go_on_after(0)
 
     def _rewind(self, loaded: _Loaded) -> None:
+        self.loaded = None
         self.load_state_dict(loaded.state)
         self.loaded = loaded
 
-    def _epochs_ahead(self, epoch: int | None) -> int | None:
+    def _epochs_ahead(self, loaded: _Loaded, epoch: int | None) -> int | None:
         """How far the script is ahead of the saved pass, if that shows."""
-        saved = self.loaded and self.loaded.state
-        if saved and saved["epoch"] != self._epoch():  # it has called set_epoch
-            return int(self._epoch() - saved["epoch"]) + (self._pending is None)
-        if epoch is not None and self.habits.epoch is not None:
-            return epoch - self.habits.epoch
-        if self.loaded and (self.loaded.was_epoch_read or self._script.registered_epoch() == self._epoch()):
-            return int(self._pending is None)
-        return None
+        saved, now = loaded.state["epoch"] or 0, self._epoch() or 0
+        if loaded.skipped_passes:
+            return None
+        if saved != now:  # it has called set_epoch
+            return int(now - saved) + (self._pending is None)
+        if epoch is not None and loaded.epoch is not None:
+            return epoch - loaded.epoch
+        return int(self._pending is None) if loaded.was_epoch_read or self._script.registered_epoch() == now else None
 
     def _first_pass(self, loaded: _Loaded, epoch: int | None) -> Generator[Any, None, None]:
         if loaded.skipped_passes:
             loaded.rewind()
-        ahead, place, saved_epoch = self._epochs_ahead(epoch), self.pending, loaded.state["epoch"] or 0
-        is_trained_on = self.habits.most_ahead > 0
-        if self._is_at_last_batch and ahead != 0:
+        ahead = None if loaded.has_ended_epoch else self._epochs_ahead(loaded, epoch)
+        place, saved_epoch = self.pending, loaded.state["epoch"] or 0
+        if self._is_at_last_batch and ahead == 0:
+            # Its pass is empty, so that the code after the loop runs. The script may still skip it in the next.
+            yield from self._iterate()
+            self.after_load(self.habits)
+            assert self.loaded is not None
+            self.loaded.has_ended_epoch = True
+            return
+        if self._is_at_last_batch:
             self._end_epoch()
             place, saved_epoch = 0, saved_epoch + 1
         elif place and (ahead or 0) > 0:
             self.go_on_after(0)
             self.loader.set_epoch(saved_epoch + (ahead or 0))
             place = 0
-        elif place and (ahead or 0) < 0:  # it counts its epochs from the start again
+        if (ahead or 0) < 0 or loaded.skipped_passes:  # it counts its epochs from the start again
             self.loader.set_epoch(saved_epoch)
-        # A loop that starts from its first epoch may skip whole passes too.
+        # Such a loop may skip whole passes too.
         whole_passes = saved_epoch - loaded.skipped_passes if ahead is None or ahead < (place == 0) else 0
-        length = length_of(self.loader)
-        skips_all = whole_passes > 0 and length is not None
-        most = length if skips_all and length else place
-        if not is_trained_on or not most or self._is_at_last_batch:
+        length = length_of(self.loader) or self.habits.length
+        most = length if whole_passes > 0 and length else place
+        if self.habits.most_ahead and most:
+            yield from self._probing(loaded, most, place, skips_all=whole_passes > 0 and not loaded.has_ended_epoch)
+        else:
             self.loaded = None
             yield from self._iterate()
-            return
-        yield from self._probing(loaded, most, place, skips_all)
 
-    def _probing(self, loaded: _Loaded, most: int, place: int, skips_all: bool) -> Generator[Any, None, None]:
+    def _probing(self, loaded: _Loaded, most: int, place: int, *, skips_all: bool) -> Generator[Any, None, None]:
         """Go on from the saved place. If the script drops those batches, give it the first again until it uses one."""
         script, state, rewind = self._script, self.state_dict(), self._script.checkpoint()
         was_left = self._pending is not None and not self._pending.is_open
@@ -228,7 +239,7 @@ class PreparedTracker(Tracker):
             if script.work == work and 0 < handed <= most and self.habits.most_ahead <= most:
                 if handed > 1 or was_left:
                     batches.close()
-                    Tracker.load_state_dict(self, state)
+                    self.load_state_dict(state)
                     rewind()
                     self.go_on_after(place)
                     first = next(batches := self._iterate(), END)

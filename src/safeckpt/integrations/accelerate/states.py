@@ -15,6 +15,7 @@ from safeckpt.integrations.accelerate import registries
 from safeckpt.integrations.accelerate.hooks import after_hooks
 from safeckpt.integrations.accelerate.loaders import STEM, Loaders
 from safeckpt.integrations.accelerate.participation import Participation
+from safeckpt.integrations.accelerate.passes import Habits
 from safeckpt.layouts.base import Layout
 from safeckpt.layouts.huggingface import holds_weights
 from safeckpt.runs.base import SaveDir
@@ -131,7 +132,8 @@ class States:
             with run.saving(step, since) as staged:
                 weights = after_hooks(accelerator, run.ranks, models, staged)
                 state = weights | registries.all_but_models_and_loaders(accelerator) | self.loaders.by_entry()
-                state[_OWN] = {"step": accelerator.step}
+                habits = {key: tracker.habits_to_save() for key, tracker in self.loaders.by_entry().items()}
+                state[_OWN] = {"step": accelerator.step, "habits": habits}
                 is_taken = run.ranks.run_on_first("save_state()", lambda: holds_weights(staged))
                 request = SaveRequest(state, _wrapped(models.values()), SECOND_PLACE * is_taken, with_base=True)
                 if is_first:
@@ -193,12 +195,13 @@ class States:
         accelerator.step = (state.get(_OWN) or load.framework_random_state).get("step", accelerator.step)
         load.ready_for_training()
         load.restore_random_state()
-        restored = [tracker for key, tracker in trackers.items() if key in state]
+        saved_habits = (state.get(_OWN) or {}).get("habits", {})
+        habits = {key: Habits(**saved_habits.get(key, {})) for key in trackers if key in state}
         # Ranks must come to the same verdict on the loop, since starting a pass may be collective.
-        ahead = run.ranks.exchange("load_state()", [tracker.habits.most_ahead for tracker in restored])
-        for tracker, *each in zip(restored, *ahead, strict=False):
-            tracker.habits.most_ahead = max(each)
-        self.loaders.after_load(restored)
+        ahead = run.ranks.exchange("load_state()", {key: each.most_ahead for key, each in habits.items()})
+        for key, each in habits.items():
+            each.most_ahead = max(of_rank.get(key, 0) for of_rank in ahead)
+        self.loaders.after_load(habits)
 
     def _checkpoint_to_load(self, input_dir: Any) -> Layout:
         run, settings = self._run, self._accelerator.project_configuration

@@ -1,7 +1,6 @@
 """Lightning's FSDP, DeepSpeed and model-parallel strategies, which write folders of their own past any plugin."""
 
 import functools
-import importlib
 import os
 import shutil
 from collections.abc import Callable

@@ -19,6 +19,7 @@ from safeckpt.integrations.transformers import exporting, sharding
 from safeckpt.integrations.transformers.checkpointing import Checkpointing
 from safeckpt.integrations.transformers.choosing import FallBack
 from safeckpt.integrations.transformers.settings import Settings
+from safeckpt.layouts.detect import detect
 
 _Stock: Any = Trainer
 
@@ -86,7 +87,7 @@ class Layer(_Stock):  # type: ignore[misc]
         while choice is not None and choice.path is not None:
             with contextlib.suppress(FallBack):
                 if older := choice.fall_back():
-                    self._safeckpt.load_model(older, self.model, to_train=True)
+                    self._safeckpt_load(older, self.model, to_train=True)
                 return super()._inner_training_loop(
                     batch_size, *args, **kwargs | {"resume_from_checkpoint": choice.path}
                 )
@@ -186,13 +187,15 @@ class Layer(_Stock):  # type: ignore[misc]
 
     def _load_from_checkpoint(self, resume_from_checkpoint: Any, model: Any = None, *_: Any, **__: Any) -> None:
         with contextlib.suppress(FallBack):  # which comes in `_inner_training_loop`
-            self._safeckpt.load_model(
-                os.fspath(resume_from_checkpoint), self.model if model is None else model, to_train=True
-            )
+            path = os.fspath(resume_from_checkpoint)
+            self._safeckpt_load(path, self.model if model is None else model, to_train=True)
 
     def _load_best_model(self, *_: Any, **__: Any) -> None:
         self._safeckpt.wait()
-        self._safeckpt.load_model(self.state.best_model_checkpoint, self.model)
+        self._safeckpt_load(self.state.best_model_checkpoint, self.model, to_train=False)
+
+    def _safeckpt_load(self, path: str, model: Any, *, to_train: bool) -> None:
+        self._safeckpt.load_model(path, model, to_train=to_train)
 
     def _load_optimizer_and_scheduler(self, checkpoint: Any, *_: Any, **__: Any) -> None:
         if checkpoint is not None:
@@ -272,8 +275,16 @@ def _above_embeddings(base: type) -> type:
         Layer._load_best_model(trainer)
         trainer.model.model_card_data.set_best_model_step(trainer.state.best_global_step)
 
+    def load(trainer: Any, path: str, model: Any, *, to_train: bool) -> None:
+        if detect(path).has_manifest:
+            Layer._safeckpt_load(trainer, path, model, to_train=to_train)
+        else:  # only the library knows which module each of its own files belongs to
+            vars(base)["_load_from_checkpoint"](trainer, path)
+
     ours = {name: vars(Layer)[name] for name in ("_save", "_load_from_checkpoint", "_push_from_checkpoint")}
-    return type(base)(base.__name__, (base, Layer), ours | {"_load_best_model": load_best_model})
+    return type(base)(
+        base.__name__, (base, Layer), ours | {"_load_best_model": load_best_model, "_safeckpt_load": load}
+    )
 
 
 def install(trainer: Any, settings: Settings) -> None:
