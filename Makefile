@@ -53,7 +53,8 @@ wheel-check:
 	bash .ci/check-wheel $(PYTHON)
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/python -m pytest $(ARGS)
+	$(subst $(BIN),.venv-oldest/bin,$(PYTEST)) -m '$(MARKS)$(if $(MARKS), and )not scripts' $(ARGS)
+	$(if $(ARGS),,PYTHONPATH=$(CURDIR)/.venv-oldest/hub .venv-oldest/bin/python -m pytest tests/layouts/test_hub.py)
 
 # torch goes first, so that no other package pulls in a different build of it.
 .venv/ready: pyproject.toml requirements/dev.txt requirements/vision.txt requirements/embeddings.txt requirements/scripts.txt requirements/transformers4.txt
@@ -82,4 +83,5 @@ test-oldest: .venv-oldest/ready
 .venv-oldest/ready: pyproject.toml requirements/oldest.txt
 	$(OLDEST_PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet --no-compile --requirement requirements/oldest.txt --editable .
+	.venv-oldest/bin/pip install --quiet --no-compile huggingface_hub==0.30.0 --no-deps --upgrade --target .venv-oldest/hub
 	touch $@

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import weakref
 import zipfile
 
 import pytest
@@ -67,6 +68,14 @@ def test_every_accelerator_gets_the_plugin_once(tmp_path):
             assert_same(Job(1, safe=safe).resumed(tmp_path / "step_4").train().outcome(), unbroken)
         (job := Job(safe=False)).accelerator.save(job.models[0], tmp_path / "whole.pt")
         assert type(torch.load(tmp_path / "whole.pt", weights_only=False)) is torch.nn.Sequential
+
+
+def test_the_next_accelerator_frees_the_models_of_a_dropped_one():
+    accelerate = pytest.importorskip("accelerate")
+    with safeckpt.install():
+        model = weakref.ref(accelerate.Accelerator(cpu=True).prepare(torch.nn.Linear(1, 1)))
+        accelerate.Accelerator(cpu=True)
+    assert model() is None
 
 
 def test_every_lightning_trainer_gets_the_plugin_and_the_callback_once(tmp_path, caplog):

@@ -1,6 +1,7 @@
 import argparse
 import errno
 import io
+import mmap
 import os
 import pickle
 import tempfile
@@ -130,6 +131,13 @@ def test_torch_load_may_be_pointed_at_ours(path, installed, monkeypatch):
     torch.save({"w": torch.ones(2)}, path)
     monkeypatch.setattr(torch, "load", safeckpt.load)
     assert_same(torch.load(path), {"w": torch.ones(2)})
+
+
+def test_a_shared_mapping_is_refused(path):
+    torch.save(torch.ones(2), path)
+    shared = torch.serialization.set_default_mmap_options(mmap.MAP_SHARED)
+    with shared, pytest.raises(safeckpt.UnsupportedValueError, match=r"MAP_SHARED.*torch\.serialization\.save"):
+        torch.load(path, mmap=True)
 
 
 def test_skip_data_stays_stock(path):

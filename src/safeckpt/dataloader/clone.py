@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from safeckpt.core.internals.processes import stop_persistent_workers
 from safeckpt.dataloader import prepared
 from safeckpt.dataloader.batch_digest import digest_of
 from safeckpt.dataloader.position import FETCHED_AGAIN, LoaderPosition, Workers
@@ -42,6 +43,10 @@ class LoaderClone:
     def reset(self, lasting_workers: Workers | None = None) -> None:
         self._kept.clear()
         self.lasting_workers = lasting_workers
+
+    def stop_workers(self) -> None:
+        for clone in self._kept:
+            stop_persistent_workers(clone)
 
     def batches(self, position: LoaderPosition, skipped: int) -> Iterator[Any]:
         workers = dict(position.workers[-1][1])

@@ -5,6 +5,7 @@ it. So this notes the random state as batches are fetched, and a resume fetches 
 """
 
 import copy
+import weakref
 from collections.abc import Generator, Iterator
 from itertools import chain, islice, repeat, takewhile
 from typing import Any
@@ -45,6 +46,9 @@ class Tracker:
         self._unclaimed: States = {}
         """Loaded states of generators that the loader has not made yet."""
         self.taken_since_resume = 0
+        if self._has_state and self._base is not loader and self._base.num_workers:
+            # It keeps its workers, and within a cycle of garbage torch would wait five seconds for each.
+            weakref.finalize(self, id, self._base)
         prepared.set_class(loader, type(self._class.__name__, (self._class,), self._overrides()))
 
     def _overrides(self) -> dict[str, Any]:

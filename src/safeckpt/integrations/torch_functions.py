@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import mmap as mmap_flags
 import os
 import stat
 import zipfile
@@ -10,11 +11,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch.utils.serialization import config
 
 from safeckpt.api import loading
 from safeckpt.core.flatten import flatten
-from safeckpt.core.internals.serialization import skips_data
+from safeckpt.core.internals.serialization import maps_by_default, skips_data
 from safeckpt.core.tensors.devices import Placement, local_rank
 from safeckpt.errors import UnsupportedValueError
 from safeckpt.format.header import SIGNED_BYTES, is_signed
@@ -85,13 +85,20 @@ def load(
 ) -> Any:
     if is_ours(f):
         is_path = isinstance(f, (str, os.PathLike))
-        mmap = config.load.mmap if kwargs.get("mmap") is None else kwargs["mmap"]
+        mmap = maps_by_default() if kwargs.get("mmap") is None else kwargs["mmap"]
         place = _absolute(f) if is_path else f
+        name = place if is_path else stream_name(f)
         if skips_data():
             raise UnsupportedValueError(
                 "torch.load cannot make fake tensors of a safeckpt file. Load it outside that mode, with "
                 "map_location='meta'.",
-                path=place if is_path else stream_name(f),
+                path=name,
+            )
+        if mmap and torch.serialization.get_default_mmap_options() == getattr(mmap_flags, "MAP_SHARED", object()):
+            raise UnsupportedValueError(
+                "writes through MAP_SHARED would break this file's checksums.",
+                path=name,
+                advice="Write it with torch.serialization.save.",
             )
         state = loading.load(place, map_location, mmap=mmap and is_path, progress=settings.get("progress"))
         return hyperparameters.decoded(state)

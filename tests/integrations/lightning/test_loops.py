@@ -1,4 +1,5 @@
 import functools
+import multiprocessing
 
 import pytest
 import torch
@@ -121,7 +122,9 @@ def test_the_callback_works_with_lightnings_own_files_and_without_it_they_still_
 
 
 def test_nothing_of_ours_stays_on_the_trainer(tmp_path):
-    trainer = fit(tmp_path)
+    before = multiprocessing.active_children()
+    trainer = fit(tmp_path, data=lambda: shuffled(num_workers=1, persistent_workers=True))
+    assert multiprocessing.active_children() == before
     assert type(trainer.train_dataloader) is DataLoader
     assert not any(isinstance(value, functools.partial) for value in vars(trainer.fit_loop.epoch_loop).values())
 

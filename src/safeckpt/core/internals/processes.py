@@ -21,6 +21,12 @@ def when_loader_worker_starts(action: Callable[[], None]) -> None:
     hooks._set_worker_signal_handlers = set_handlers
 
 
+def stop_persistent_workers(loader: Any) -> None:
+    """Now, and not when its iterator is collected."""
+    if loader._iterator is not None:
+        loader._iterator._shutdown_workers()
+
+
 def before_children_are_joined(action: Callable[[], None]) -> None:
     """Unlike an `atexit` handler, this also comes in time in a process that multiprocessing started."""
     multiprocessing.util.Finalize(None, action, exitpriority=0)

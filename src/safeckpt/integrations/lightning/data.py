@@ -17,6 +17,10 @@ from safeckpt.dataloader.tracker import Tracker, length_of
 class _EagerTracker(Tracker):
     is_eager = True
 
+    def stop(self) -> None:
+        self._clone.stop_workers()  # as Lightning does at the end of a fit
+        super().stop()
+
 
 class Data:
     def __init__(self, fit_loop: Any) -> None:
