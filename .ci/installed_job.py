@@ -2,6 +2,7 @@
 
 import importlib
 import pathlib
+import subprocess
 import sys
 from functools import partial
 
@@ -51,4 +52,8 @@ for extra, use in needs.items():
         assert f"pip install 'safeckpt[{extra}]'" in str(error), error
     else:
         raise AssertionError(f"{extra} is installed")
+# With PYTHONPATH gone, only the installed .pth file can switch safeckpt on.
+saving = [sys.executable, "-E", "-c", "import torch; torch.save(1, 'one.pt')"]
+subprocess.run([sys.executable, "-m", "safeckpt", "run", *saving], check=True)
+assert safeckpt.inspect("one.pt").format == "safeckpt"
 print(f"safeckpt {safeckpt.__version__} resumes bit for bit, and names each extra that it lacks.")

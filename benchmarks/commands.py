@@ -10,6 +10,7 @@ import torch
 import safeckpt
 from benchmarks import workloads
 from benchmarks.measure import evict, interleaved, report_ratio, warm
+from safeckpt.installation.environment import for_children
 
 
 def python(*arguments: object) -> None:
@@ -61,3 +62,18 @@ def listing(folder: Path, rounds: int, _: object) -> None:
     }
     medians = interleaved(contenders, lambda _: None, rounds)
     report_ratio(medians | {"one second": 1.0}, "safeckpt list, the whole process", ["one second"], target=1)
+
+
+def startup(_folder: Path, rounds: int, _: object) -> None:
+    variables = for_children(dict.fromkeys(("strict", "resume", "background"), True), None)
+    print("A Python process that imports nothing")
+    contenders = {
+        "under safeckpt run": lambda: subprocess.run([sys.executable, "-c", "pass"], check=True, env=variables),
+        "without it": lambda: python("-c", "pass"),
+        "safeckpt run itself, with that process": lambda: subprocess.run(
+            [sys.executable, "-m", "safeckpt", "run", sys.executable, "-c", "pass"], check=True, capture_output=True
+        ),
+    }
+    medians = interleaved(contenders, lambda _: None, rounds)
+    added = {"added": medians["under safeckpt run"] - medians["without it"], "50 ms": 0.05}
+    report_ratio(added, "added", ["50 ms"], target=1)

@@ -27,6 +27,7 @@ SUITES = {
     "trainer": trainer.pause,
     "commands": commands.answers,
     "list": commands.listing,
+    "startup": commands.startup,
     "remote": remote.over_a_network,
     "sharded": sharded.on_ranks,
     "many_ranks": many_ranks.planning,

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
-from safeckpt.integrations.lightning import SafeCheckpointIO
+from safeckpt.integrations.lightning import SafeCheckpointCallback, SafeCheckpointIO
 
 
 class Tuner(lightning.LightningModule):
@@ -29,7 +29,8 @@ class Tuner(lightning.LightningModule):
 
 def fit(folder: str, resume: str | None = None) -> Tuner:
     saving = ModelCheckpoint(folder, "{epoch}", save_top_k=-1, enable_version_counter=False)
-    trainer = lightning.Trainer(max_epochs=2, devices=1, logger=False, callbacks=[saving], plugins=[SafeCheckpointIO()])
+    safe = {"callbacks": [saving, SafeCheckpointCallback()], "plugins": [SafeCheckpointIO()]}
+    trainer = lightning.Trainer(max_epochs=2, devices=1, logger=False, **safe)
     trainer.fit(module := Tuner(), DataLoader(corpus.rows(4), 2), ckpt_path=resume)
     return module
 
@@ -38,9 +39,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         unbroken = fit(folder)
         fit(folder, resume=f"{folder}/epoch=0.ckpt")
-
-        # In place of load_from_checkpoint.
-        checkpoint = SafeCheckpointIO().load_checkpoint(f"{folder}/epoch=1.ckpt")
-        resumed = Tuner(**checkpoint["hyper_parameters"])
-        resumed.load_state_dict(checkpoint["state_dict"])
+        resumed = Tuner.load_from_checkpoint(f"{folder}/epoch=1.ckpt")
         corpus.report(unbroken, resumed)

@@ -25,6 +25,7 @@ import pytest
 import safeckpt
 from tests.integrations.conftest import fresh_accelerate  # noqa: F401
 from tests.support.processes import ROOT, environment
+from tests.support.versions import is_older
 
 for name in ("transformers", "accelerate", "lightning"):
     pytest.importorskip(name)
@@ -56,7 +57,7 @@ def servers_for(text, request, monkeypatch):
 def run_commands(text, cli):
     for line in text.replace("\\\n", " ").splitlines():
         program, *arguments = shlex.split(line, comments=True) or ["#"]
-        if program == "safeckpt":
+        if program == "safeckpt" and arguments[0] != "run":  # which replaces its process
             expected = re.search(r"# exits with (\d)", line)
             assert cli(*arguments).status == int(expected[1] if expected else 0), line
         elif "make" in (program, *arguments):
@@ -85,6 +86,8 @@ def code_of(page):
     ],
 )
 def test_its_code_runs(page, tmp_path, request, monkeypatch, cli):
+    if "fully_shard" in code_of(page) and is_older("torch", "2.7"):
+        pytest.skip("this torch cannot step FSDP2 on a CPU")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))

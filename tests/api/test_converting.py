@@ -76,7 +76,7 @@ def test_a_pickled_model_folder_becomes_one_that_from_pretrained_opens(tmp_path)
     model.config.save_pretrained(tmp_path / "old")
     torch.save(model.state_dict(), tmp_path / "old" / "pytorch_model.bin")
     safeckpt.convert(tmp_path / "old", tmp_path / "new", dtype=torch.bfloat16, max_shard_size="8KB")
-    assert_same(snapshot(type(model).from_pretrained(tmp_path / "new")), snapshot(model.bfloat16()))
+    assert_same(snapshot(type(model).from_pretrained(tmp_path / "new", dtype="auto")), snapshot(model.bfloat16()))
 
 
 def test_prefixes_go_from_every_state_dict_and_its_versions(path, tmp_path):

@@ -6,9 +6,11 @@ from torch import nn
 import safeckpt
 from tests.support.compare import assert_same, shares_memory
 from tests.support.models import HasChildCalledModule, Tied, WithExtraState
+from tests.support.versions import needs
 
 
 @pytest.mark.parametrize("dedupe", [True, False])
+@needs("safetensors", "0.7", "has no complex numbers")
 def test_the_stock_writer_takes_what_normalize_returns(dedupe):
     base, flat = torch.rand(3, 4), torch.rand(8)
     state = {"w": base, "tie": base.detach(), "t": base.t(), "q": flat[:4], "k": flat[4:], "e": torch.empty(0)}

@@ -9,11 +9,13 @@ import safeckpt
 from tests.support.compare import assert_same
 from tests.support.files import split
 from tests.support.models import Tied, WithExtraState
+from tests.support.versions import is_older, needs
 
 BOTH = [stock, safeckpt]
 
 
 @pytest.mark.parametrize("name", ["save_file", "load_file", "save_model", "load_model"])
+@needs("safetensors", "0.8", "has other signatures")
 def test_signatures(name):
     def described(module):
         return [(p.name, p.kind, p.default) for p in inspect.signature(getattr(module, name)).parameters.values()]
@@ -41,7 +43,10 @@ def test_save_file_raises_value_error_as_stock_does(path, tensors):
 def test_models_with_ties_go_both_ways(path, writer, reader):
     model, fresh = Tied(), Tied()
     writer.save_model(model, path)
-    assert reader.load_model(fresh, path) == (set(), [])
+    assert reader.load_model(fresh, path) == (
+        set(),
+        set() if reader is stock and is_older("safetensors", "0.7") else [],
+    )
     assert_same(fresh.state_dict(), model.state_dict())
 
 
@@ -51,6 +56,7 @@ def test_save_model_records_ties_as_stock_does_and_leaves_the_metadata_alone(pat
     assert split(path)[0]["__metadata__"]["head.weight"] == "embed.weight" and metadata == {"note": "x"}
 
 
+@needs("safetensors", "0.8", "returns other types")
 def test_load_model_reports_what_differs(path):
     safeckpt.save_model(nn.ModuleDict({"a": nn.Linear(1, 1), "b": nn.Linear(1, 1, bias=False)}), path)
     target = nn.ModuleDict({"a": nn.Linear(1, 1), "c": nn.Linear(1, 1, bias=False)})

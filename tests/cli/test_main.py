@@ -21,7 +21,7 @@ SHOWN = r"[bold red]a[/]:smile:\x1b]0;title\x07\x1b[2J\x9b31m\r\nb\u202e"
 @pytest.mark.parametrize("name", commands.commands)
 def test_each_command_has_json_and_an_example(cli, name):
     status, out, _ = cli(name, "--help")
-    assert status == 0 and "--json" in out and f"safeckpt {name} " in out.partition("Examples:")[2]
+    assert status == 0 and ("--json" in out) == (name != "run") and f"safeckpt {name} " in out.partition("Examples:")[2]
     assert max(map(len, out.splitlines())) <= 80
 
 

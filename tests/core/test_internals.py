@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from safeckpt.core import internals
 from safeckpt.core.internals import groups, libraries, offloading, processes, quantized
 from tests.support.models import tiny
+from tests.support.versions import is_older
 
 CLASSES = [*internals.WRAPPERS, internals.DTENSOR, internals.SHARDED_TENSOR, internals.FAKE_TENSOR]
 CLASSES += [internals.ZERO_OPTIMIZER, internals.PRETRAINED_MODEL, internals.PEFT_MODEL, internals.HUB_MIXIN]
@@ -81,7 +82,11 @@ def test_restricted_loader_internals():
 
 def test_transformers_internals():
     model = tiny("GPT2Model")
-    assert "attn.bias" in libraries.ignorable_keys(model)[1]
+    assert (
+        libraries.ignorable_keys(model) == ([], [])
+        if is_older("transformers", "5")
+        else "attn.bias" in libraries.ignorable_keys(model)[1]
+    )
     assert not libraries.has_remote_code(model) and not libraries.has_own_adapters(model)
     model.add_adapter(pytest.importorskip("peft").LoraConfig(fan_in_fan_out=True))
     assert libraries.has_own_adapters(model)

@@ -5,6 +5,7 @@ from torch import nn
 import safeckpt
 from tests.support.gpus import GIB, by_code, data_parallel, with_gpus_of
 from tests.support.models import tiny
+from tests.support.versions import needs
 
 
 def bert(task, **settings):
@@ -26,6 +27,7 @@ def test_a_masked_language_model_under_data_parallel(monkeypatch):
     assert safeckpt.diagnose(model, tokens(8)) == []
 
 
+@needs("transformers", "5", "cannot run BERT on the meta device")
 def test_a_token_classifier_on_four_small_gpus(monkeypatch):
     with_gpus_of(monkeypatch, 11 * GIB)
     with torch.device("meta"):

@@ -106,9 +106,9 @@ def test_a_failed_pickle_keeps_the_old_file(path, monkeypatch):
 def test_buffers_and_torchs_own_files_stay_stock(tmp_path, caplog):
     with safeckpt.install(strict=True):
         torch.save(Tied(), buffer := io.BytesIO())
-        dcp.save(state := {"w": torch.rand(3)}, checkpoint_id=tmp_path, no_dist=True)
+        dcp.save(state := {"w": torch.rand(3)}, checkpoint_id=tmp_path)
     assert zipfile.is_zipfile(buffer) and zipfile.is_zipfile(tmp_path / "__0_0.distcp")
-    dcp.load(loaded := {"w": torch.zeros(3)}, checkpoint_id=tmp_path, no_dist=True)
+    dcp.load(loaded := {"w": torch.zeros(3)}, checkpoint_id=tmp_path)
     assert_same(loaded, state)
 
 

@@ -8,6 +8,7 @@ import safeckpt
 from tests.support.compare import assert_same
 from tests.support.files import stock_tensors
 from tests.support.models import tiny
+from tests.support.versions import needs
 
 peft = pytest.importorskip("peft")
 TOKENS = torch.arange(8)[None]
@@ -114,6 +115,7 @@ def test_a_setting_that_changes_what_the_weights_mean_is_a_mismatch(tmp_path, me
         safeckpt.load_into(adapted(method, **others), tmp_path)
 
 
+@needs("peft", "0.18", "does not load VeRA projections")
 def test_other_settings_may_differ(tmp_path, caplog):
     from tests.sweeps.adapters import adapted
 

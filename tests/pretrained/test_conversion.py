@@ -4,10 +4,12 @@ import torch
 import safeckpt
 from tests.support.compare import assert_same
 from tests.support.models import snapshot, tiny
+from tests.support.versions import needs
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 @pytest.mark.parametrize("name", ["MixtralForCausalLM", "ViTModel", "GPTNeoXForCausalLM", "LlamaForCausalLM"])
+@needs("transformers", "5", "renames no keys")
 def test_keys_that_transformers_renames_or_fuses(tmp_path, name, device):
     saved = tiny(name)
     saved.save_pretrained(tmp_path, max_shard_size="20KB")

@@ -11,8 +11,10 @@ from tests.support.compare import assert_same
 from tests.support.files import stock_tensors
 from tests.support.models import snapshot, tiny
 from tests.support.processes import python, run
+from tests.support.versions import needs
 
 
+@needs("transformers", "5", "ties an untied head again")
 def test_from_pretrained_opens_every_value_in_a_process_without_safeckpt(tmp_path):
     own_tie, untied, strided = tiny("GPT2LMHeadModel"), tiny("GPT2LMHeadModel"), tiny("BertForMaskedLM")
     own_tie.transformer.h[1].mlp.c_fc.weight = own_tie.transformer.h[0].mlp.c_fc.weight
@@ -34,13 +36,14 @@ def test_from_pretrained_opens_every_value_in_a_process_without_safeckpt(tmp_pat
         import torch, transformers
         for folder in sys.argv[1:]:
             cls = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
-            found, expected = cls.from_pretrained(folder).state_dict(), torch.load(folder + ".pt")
+            found, expected = cls.from_pretrained(folder, dtype="auto").state_dict(), torch.load(folder + ".pt")
             torch.testing.assert_close(found, expected, rtol=0, atol=0)
             print("same")
     """
     assert run(python(code, *(tmp_path / str(n) for n in range(len(models))))).split() == ["same"] * len(models)
 
 
+@needs("transformers", "5", "does not declare its ties")
 def test_only_declared_ties_are_dropped(tmp_path):
     model = tiny("GPT2LMHeadModel")
     model.transformer.h[1].ln_1.weight = model.transformer.h[0].ln_1.weight

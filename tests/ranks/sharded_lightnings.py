@@ -12,7 +12,9 @@ from tests.support.cases import case, count, folder, logged, rank, run_cases
 from tests.support.compare import assert_same
 from tests.support.files import flip
 from tests.support.lightnings import Net, fit, lightning
+from tests.support.old_torch import let_fsdp2_step_on_a_cpu
 
+let_fsdp2_step_on_a_cpu()
 strategies = lightning.pytorch.strategies
 
 

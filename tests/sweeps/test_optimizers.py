@@ -10,12 +10,13 @@ import pytest
 
 from tests.support.depth import THOROUGH
 from tests.support.processes import run
+from tests.support.versions import is_older
 from tests.sweeps import optimizers
 
 SAMPLES = {
     "torch": ["AdamW-fused", "NAdam-bf16", "LBFGS", "Adafactor", "SequentialLR", "WarmUp"],
     "pytorch_optimizer": ["Lookahead", "TRAC", "SAM", "adafactor", "galore", "soap", "spam", "flashadamw-bf16"],
-    "transformers": ["Adafactor", "greedy"],
+    "transformers": ["Adafactor", "cosine" if is_older("transformers", "5") else "greedy"],
     "bitsandbytes": ["AdamW8bit", "PagedLion8bit-bf16"],
     "torchao": ["AdamW8bit", "Adam4bit-bf16"],
     "galore_torch": ["GaLoreAdamW"],

@@ -47,6 +47,8 @@ class Load:
     """Modules that are loaded already, or the wrappers of those in `state`."""
     verify_all: bool = False
     """Whether to check also every file and entry that `state` has no use for."""
+    verify_unused: bool = False
+    """Whether to check also the unused tensors of the files that it opens, such as a tie's second name."""
     strict: bool = True
     to_train: bool = False
     """For a model whose optimizer is loaded later."""
@@ -173,7 +175,7 @@ class Load:
             }
             for name in (*self.manifest.side_files, *sorted(of_absent_ranks)):
                 check_file(self._plan.checkpoint.name, self.manifest, name)
-        self._plan.read(check_the_rest=self.verify_all)
+        self._plan.read(check_the_rest=self.verify_all or self.verify_unused)
 
     def _finish(self) -> None:
         self._plan.confirm()

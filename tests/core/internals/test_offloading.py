@@ -5,6 +5,7 @@ from torch import nn
 import safeckpt
 from tests.support.compare import assert_same
 from tests.support.models import Tied, snapshot, tiny, tokens
+from tests.support.versions import needs
 
 accelerate = pytest.importorskip("accelerate")
 BATCH, CPU = tokens()[0], torch.device("cpu")
@@ -57,6 +58,7 @@ def test_a_misfit_changes_nothing(tmp_path, path):
 
 
 @pytest.mark.parametrize("has_folder", [True, False])
+@needs("transformers", "5", "cannot run a tied head from a disk")
 def test_the_files_that_from_pretrained_offloads_to_stay_as_they_are(tmp_path, has_folder):
     old, new = (tiny("LlamaForCausalLM", tie_word_embeddings=True) for _ in range(2))
     old.save_pretrained(tmp_path / "old")

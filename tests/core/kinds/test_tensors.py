@@ -5,6 +5,7 @@ from torch import nn
 import safeckpt
 from tests.support.compare import assert_same, bits, shares_memory
 from tests.support.files import stock_tensors
+from tests.support.versions import is_older
 
 ALL_DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
 QUANTIZED = [dtype for dtype in ALL_DTYPES if str(dtype).startswith("torch.q")]
@@ -12,6 +13,9 @@ QUANTIZED = [dtype for dtype in ALL_DTYPES if str(dtype).startswith("torch.q")]
 
 @pytest.mark.parametrize("dtype", [dtype for dtype in ALL_DTYPES if dtype not in QUANTIZED], ids=str)
 def test_every_dtype_in_every_layout(round_trip, dtype):
+    if is_older("safetensors", "0.8") and str(dtype).endswith(("complex64", "fnuz")):
+        pytest.skip("the stock reader does not know this dtype")
+
     def grid():
         top = 2 if dtype is torch.bool else 256
         return torch.randint(top, (24 * dtype.itemsize,), dtype=torch.uint8).view(dtype).view(4, 6)

@@ -16,6 +16,8 @@ class Stream(IterableDataset):
 
 
 def configured(**settings):
+    if settings.get("use_stateful_dataloader"):
+        pytest.importorskip("torchdata")
     return {"dataloader_config": accelerate.DataLoaderConfiguration(**settings)}
 
 

@@ -9,6 +9,7 @@ from tests.support.accelerators import Job, Progress, SafeCheckpointPlugin, acce
 from tests.support.compare import assert_same
 from tests.support.files import flip, full_disk
 from tests.support.trainers import lora, pickles_in
+from tests.support.versions import needs
 
 SEEDED = {"loader": {}, "data": torch.rand(22, 4, generator=torch.Generator().manual_seed(0))}
 
@@ -59,6 +60,7 @@ def test_a_folder_in_use_keeps_its_other_files_and_loses_stale_state(tmp_path, m
     assert_same(Job(1, tied=False).resumed(".").outcome(), job.outcome())
 
 
+@needs("numpy", "1.25", "has a random state that Accelerate cannot load")
 def test_a_stock_folder_and_the_way_back(tmp_path):
     def go_on(job, path):
         job.resumed(path)

@@ -64,7 +64,8 @@ def test_a_version_with_new_optional_arguments(tmp_path, monkeypatch):
 
 def test_a_trainer_can_be_pickled(tmp_path):
     made = trainer(tmp_path)
-    assert type(copy := pickle.loads(pickle.dumps(made))) is type(made)
+    copy = pickle.loads(pickle.dumps(made))
+    assert type(copy) is type(made)
     copy.train()
     assert safeckpt.verify(tmp_path / "checkpoint-4").unchecked == []
 

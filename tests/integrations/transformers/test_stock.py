@@ -11,6 +11,7 @@ from tests.support.files import flip
 from tests.support.models import tiny
 from tests.support.runs import steps_in
 from tests.support.trainers import Plain, Rows, assert_resumes, gpt2, lora, trained, trainer, transformers, weights
+from tests.support.versions import needs
 
 QUIET = {"data": Rows(noisy=False)}
 
@@ -83,6 +84,7 @@ def test_a_stock_trainer_stops_at_our_checkpoint(tmp_path, only_model):
 
 
 @pytest.mark.parametrize("model", [Plain, gpt2, mixtral, lora])
+@needs("accelerate", "1.12", "loses the epoch when it skips batches")
 def test_the_way_back(tmp_path, model):
     ours = trained(tmp_path, model, **QUIET)
     safeckpt.convert(tmp_path / "checkpoint-8", tmp_path / "back", layout="stock")

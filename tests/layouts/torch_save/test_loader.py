@@ -184,7 +184,9 @@ def test_a_torch_with_a_known_hole_is_pointed_out(path, monkeypatch):
 
 def test_torch_load_is_restricted_but_for_trusted_pickles():
     calls = {
-        f"{path.parent.name}/{path.name}": re.findall(r"^[^\"#\n]*torch\.load\((.*)", path.read_text(), re.MULTILINE)
+        f"{path.parent.name}/{path.name}": re.findall(
+            r"^[^\"#\n]*(?<![.\w])torch\.(?:serialization\.)?load\((.*)", path.read_text(), re.MULTILINE
+        )
         for path in (ROOT / "src").rglob("*.py")
     }
     assert sorted(name for name, found in calls.items() if found) == ["torch_save/loader.py", "torch_save/trusted.py"]

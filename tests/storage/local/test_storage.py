@@ -52,7 +52,7 @@ def test_a_limit_is_no_damage_to_a_pickle(path, monkeypatch, error):
         raise error
 
     torch.save(torch.ones(2), path)
-    monkeypatch.setattr(torch, "load", load)
+    monkeypatch.setattr(torch.serialization, "load", load)
     for read in (safeckpt.load, safeckpt.verify):
         with pytest.raises(OSError, match="not at fault"):
             read(path)

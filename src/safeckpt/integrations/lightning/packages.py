@@ -11,7 +11,7 @@ FABRICS = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightn
 
 def _first() -> str:
     """One that is in use already, since each takes seconds to import."""
-    installed = (name for name in FABRICS if importlib.util.find_spec(name.partition(".")[0]))
+    installed = (name for name, fabric in FABRICS.items() if importlib.util.find_spec(fabric.partition(".")[0]))
     return next((name for name in FABRICS if name in sys.modules), None) or next(installed, "lightning.pytorch")
 
 

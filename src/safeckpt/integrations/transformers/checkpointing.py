@@ -264,8 +264,11 @@ class Checkpointing:
         if not (checkpoint := loadable(path)).files:  # what save_model wrote
             load_into(model, path, progress=self._options.progress, timeout=self._options.timeout)
             return
+        is_unchecked = (
+            self.choice is not None and self.choice.is_open and not (checkpoint.manifest and checkpoint.manifest.places)
+        )
         with self._with_run() as run, self._loading(path):
-            run.restore(checkpoint.folder, {MODEL: model}, to_train=to_train)
+            run.restore(checkpoint.folder, {MODEL: model}, to_train=to_train, verify_unused=is_unchecked)
 
     def _loading(self, path: str) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self.choice is None else self.choice.loading(path)

@@ -31,6 +31,11 @@ class Choice:
     def path(self) -> str | None:
         return None if self._chosen is None else self._chosen.folder
 
+    @property
+    def is_open(self) -> bool:
+        """Whether the load is to check the chosen checkpoint."""
+        return self._damaged is not None
+
     def make(self, wanted: Any, settings: Settings, *, is_trial: bool) -> str | None:
         """`wanted` is `resume_from_checkpoint`."""
         is_optional = settings.resume and not is_trial
