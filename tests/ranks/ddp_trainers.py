@@ -15,7 +15,7 @@ import safeckpt
 from tests.support.cases import case, folder, rank, run_cases
 from tests.support.compare import assert_same
 from tests.support.depth import if_thorough
-from tests.support.files import full_disk
+from tests.support.files import flip, full_disk
 from tests.support.runs import steps_in
 from tests.support.trainers import IS_VERSION_4, MODELS, Rows, Stream, assert_resumes, gpt2, on, trained, weights
 
@@ -36,6 +36,19 @@ def resumes_bit_for_bit(kind):
 @case(ranks=3)
 def a_stream_resumes():
     assert_resumes(folder / "stream", [6, *if_thorough(3)], gpt2, **DDP, data=Stream(24), max_steps=8)
+
+
+@case(ranks=3)
+def damage_that_one_rank_finds_sends_all_back(root):
+    unbroken = weights(trained(root, gpt2, **DDP))
+    if rank == 0:
+        flip(max(root.glob("checkpoint-8/state/safeckpt_rng*")), -1)
+        flip(root / "checkpoint-6/state/optimizer.safetensors", -1)
+    dist.barrier()
+    began = []
+    resumed = trained(root, gpt2, **DDP, seed=1, resumes=True, callbacks=[on("on_train_begin", began.append)])
+    assert began == [3]
+    assert_same(weights(resumed), unbroken)
 
 
 @case(ranks=3)

@@ -151,7 +151,7 @@ class PreparedTracker(Tracker):
             return
         names = {id(tracker): name for name, tracker in self._script.others_of(self).items()}
         passes = [[names[id(other)], taken[0]] for other, taken in self._log.passes if id(other) in names]
-        if self._log.assumed is not None and dict(self._log.assumed).keys() != dict(passes).keys():
+        if self._log.assumed is not None and {each[0] for each in self._log.assumed} != {each[0] for each in passes}:
             logger.warning(
                 "The resume may not be exact. The script went on with a new epoch, and other loaders run between its "
                 "epochs than was assumed, which changes the random numbers."
