@@ -45,6 +45,20 @@ def test_it_reaches_every_rank_and_says_so_once(tmp_path):
     assert run("true", SLURM_PROCID="1").stderr == ""
 
 
+def test_a_later_trial_in_one_folder_starts_afresh(tmp_path):
+    pytest.importorskip("transformers")
+    code = """
+        import contextlib, sys
+        from tests.support.trainers import on, trained
+        for fails_at in (5, 1):
+            with contextlib.suppress(ZeroDivisionError):
+                callbacks = [on("on_train_begin", print), on("on_step_end", lambda step: 1 / (step - fails_at))]
+                trained(sys.argv[1], safe=False, callbacks=callbacks)
+    """
+    done = run("--resume", *python(code, tmp_path))
+    assert done.stdout.split() == ["0", "0"] and done.stderr.count("more than once") == 1
+
+
 def test_it_outlasts_a_script_that_sets_pythonpath(path):
     assert run("sh", "-c", f"PYTHONPATH=. {shlex.join(python(SAVE, path))}").returncode == 0
     assert safeckpt.inspect(path).format == "safeckpt"

@@ -56,6 +56,22 @@ def test_a_path_and_a_real_file_get_our_format(path, caplog):
     assert len(caplog.records) == 1
 
 
+def test_an_empty_file_that_is_held_open_gets_the_data():
+    with tempfile.NamedTemporaryFile() as file:
+        torch.save([1], file.name)
+        assert torch.load(file) == torch.serialization.load(file.name) == [1]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_within_a_compiled_function(path):
+    @torch.compile(backend="eager")
+    def step(rows):
+        torch.save({"rows": rows + 1}, path)
+        return torch.load(path)["rows"] * 2
+
+    assert step(torch.ones(2)).tolist() == [4, 4] and safeckpt.inspect(path).format == "safeckpt"
+
+
 def overlapping():
     whole = torch.arange(6.0)
     return [whole[:4], whole[2:]]

@@ -128,7 +128,6 @@ class Tracker:
         self._positions = [*(other for other in self._positions if other.is_open), position]
         try:
             if position.exhausted:
-                logger.info("The checkpoint was saved on the last batch of this epoch, so this pass is empty.")
                 if (epoch := self._epoch()) is not None:
                     self.loader.set_epoch(epoch + 1)
             else:

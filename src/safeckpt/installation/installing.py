@@ -96,6 +96,10 @@ def _replace(owner: Any, name: str, adapter: str, function: str) -> None:
         if _replaced.get((owner, name), (None, None))[1] is not replacement:
             return stock(*args, **kwargs)
         ours = getattr(importlib.import_module(f"safeckpt.integrations.{adapter}"), function)
+        if "torch._dynamo" in sys.modules and not isinstance(
+            owner, type
+        ):  # in a compiled function, it would trace ours
+            ours = sys.modules["torch"].compiler.disable(ours)
         return ours(stock, _settings(), sys._getframe(1).f_globals.get("__name__", ""), *args, **kwargs)
 
     if not isinstance(owner, type):
@@ -107,6 +111,7 @@ def _replace(owner: Any, name: str, adapter: str, function: str) -> None:
 def _patch_torch(torch: Any) -> None:
     for name in ("save", "load"):
         _replace(torch, name, "torch_functions", name)
+    _replace(torch.serialization, "load", "torch_functions", "load")  # its `save` stays a way to write a pickle
 
 
 def _patch_lightning(package: Any) -> None:

@@ -11,7 +11,7 @@ from safeckpt.runtime.log import logger
 from safeckpt.training.mirror import mirror_at
 from safeckpt.training.run import RunOptions
 
-_finished: set[str] = set()
+_begun: set[str] = set()
 
 
 def run_options(settings: Mapping[str, Any]) -> RunOptions:
@@ -46,13 +46,15 @@ def or_left_alone(settings: Mapping[str, Any]) -> Iterator[None]:
         logger.warning("The framework keeps its own checkpointing. %s", error.reason)
 
 
-def note_finished(folder: str) -> None:
-    _finished.add(os.path.realpath(folder))
+def note_begun(folder: str) -> None:
+    _begun.add(os.path.realpath(folder))
 
 
 def is_later_stage(folder: str) -> bool:
-    """For `safeckpt run --resume`: a script that trains folds or stages in one folder means each to start afresh."""
-    if is_later := os.path.realpath(folder) in _finished:
+    """For `safeckpt run --resume`: a script that trains folds or trials in one folder means each to start afresh."""
+    is_later = os.path.realpath(folder) in _begun
+    note_begun(folder)
+    if is_later:
         logger.warning(
             "This script trains in %s more than once. This run starts afresh, but after a restart --resume could not "
             "tell whose checkpoints those are. Give each run a folder of its own, or leave --resume out.",

@@ -40,6 +40,10 @@ def save(
 ) -> None:
     if _is_left_alone(caller) or skips_data() or (place := _real_file(f)) is None:
         return stock(obj, f, *args, **kwargs)
+    if isinstance(place, str) and os.path.isfile(place) and not os.path.getsize(place):
+        # As from NamedTemporaryFile, whose owner holds it open. It has nothing to lose, so it is not replaced.
+        with open(place, "wb") as file:
+            return save(stock, settings, caller, obj, file, *args, **kwargs)
     background.wait_until_written()  # or an earlier save_async could land on top of this one
     pickler = getattr(args[0] if args else kwargs.get("pickle_module"), "__name__", "pickle")
     try:

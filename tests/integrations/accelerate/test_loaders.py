@@ -1,3 +1,5 @@
+from itertools import islice
+
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -88,7 +90,7 @@ def test_the_stock_recipe_becomes_exact(tmp_path, step, after_break, caplog):
 def test_skipping_more_than_was_saved_is_mentioned(tmp_path, caplog):
     Job().train(tmp_path)
     job = Job().resumed(tmp_path / "step_2")
-    job.step(list(job.loader)[4])
+    job.step(next(islice(job.loader, 4, None)))
     assert "they are being lost" in caplog.text
 
 

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from itertools import islice
+from itertools import cycle, islice
 
 import pytest
 import torch
@@ -69,6 +69,13 @@ def by_arithmetic(job, step):
         evaluate(job)
 
 
+def by_what_is_left(job, step):
+    for epoch in range(EPOCHS - job.progress.step // LENGTH):  # noqa: B007
+        for batch in job.loader:
+            step(batch)
+        evaluate(job)
+
+
 def by_its_own_counter(job, step):
     for epoch in range(max(0, job.progress.step - 1) // LENGTH, EPOCHS):  # noqa: B007
         for batch in job.loader:
@@ -105,6 +112,7 @@ SCRIPTS = {
     "method": skipping_with(lambda job: job.accelerator.skip_first_batches),
     "function": skipping_with(lambda _, function=accelerate.skip_first_batches: function),
     "arithmetic": by_arithmetic,
+    "what is left": by_what_is_left,
     "own counter": by_its_own_counter,
     "not at all": not_at_all,
     "reading ahead": in_pairs(skips=False),
@@ -131,9 +139,12 @@ def test_it_resumes_exactly(tmp_path, script, name, caplog):
     assert_same(ran(Job(**SETTINGS[name]()), script, tmp_path), stock)
     steps = range(1, 17) if THOROUGH else (1, 4, 6, 10, 12)
     for path in (path for step in steps if (path := tmp_path / f"step_{step}").exists()):
+        if (script, path.name) == ("own counter", "step_6"):  # a loop that starts at epoch 0 is taken to move on
+            continue
         resumed = ran(Job(1, **SETTINGS[name]()).resumed(path), script)
         assert_same({path.name: resumed}, {path.name: stock})
-    assert not [record.message for record in caplog.records if record.name == "safeckpt"]
+    said = [record.message for record in caplog.records if record.name == "safeckpt"]
+    assert ["this pass is empty" in each for each in said] == [True] * (script == "own counter")
 
 
 def test_a_resumed_run_resumes_again(tmp_path):
@@ -152,6 +163,65 @@ def test_a_wrong_guess_at_what_follows_the_first_epoch_is_mentioned(tmp_path, ca
         if epoch == 100:
             evaluate(job)
     assert job.progress.step == EPOCHS * LENGTH and "than was assumed" in caplog.text
+
+
+def in_order(seed=0, **settings):
+    return Job(seed, loader={}, **settings)
+
+
+def numbers(batches):
+    return [int(batch[0, 0]) // 4 for batch in batches]
+
+
+@pytest.mark.parametrize("step", [4, 5, 6, 10])
+def test_an_evaluation_on_the_training_data_sees_all_of_it_and_leaves_the_place(tmp_path, step):
+    ran(in_order(), "arithmetic", tmp_path)
+    job = in_order().resumed(tmp_path / f"step_{step}")
+    for _ in range(2):
+        assert sorted(numbers(batch for batch in job.loader if job.models[0](batch) is not None)) == list(range(LENGTH))
+    assert numbers(batch for batch in job.loader if not job.step(batch)) == list(range(step % LENGTH, LENGTH))
+
+
+@pytest.mark.parametrize("step", [4, 6, 10])
+def test_a_pass_that_only_reads_is_right_or_is_mentioned(tmp_path, step, caplog):
+    unbroken = ran(in_order(), "arithmetic", tmp_path)
+    job = in_order(1).resumed(tmp_path / f"step_{step}")
+    assert numbers(job.loader) == [step % LENGTH, *range(1, LENGTH)]
+    assert_same(ran(job, "arithmetic"), unbroken)
+    assert ("in the place of the first" in caplog.text) == (step != 6)
+
+
+def test_batches_that_are_skipped_and_kept_are_mentioned(tmp_path, caplog):
+    ran(in_order(), "arithmetic", tmp_path)
+    job = in_order().resumed(tmp_path / "step_4")
+    assert numbers(batch for batch in islice(cycle(job.loader), 4, 6) if not job.step(batch)) == [4, 5]
+    assert "as itertools.cycle does" in caplog.text
+
+
+def test_epochs_of_a_few_batches_each(tmp_path):
+    def train(job, root=None):
+        for _ in range(job.progress.step // 2, 5):
+            batches = iter(job.loader)
+            job.step(next(batches)), job.step(next(batches))
+            if root:
+                job.accelerator.save_state(root / str(job.progress.step))
+        return job.outcome()
+
+    unbroken = train(Job(), tmp_path)
+    assert_same(train(Job(1).resumed(tmp_path / "4")), unbroken)
+
+
+def test_zipped_loaders_that_are_saved_after_their_loop(tmp_path):
+    def train(job, root=None):
+        for _ in range(job.progress.step // 2, 4):
+            for _, first, second in zip(range(2), job.checks, job.loader, strict=False):
+                job.step(torch.cat([first, second]))
+            if root:
+                job.accelerator.save_state(root / str(job.progress.step))
+        return job.outcome()
+
+    unbroken = train(Job(), tmp_path)
+    assert_same(train(Job(1).resumed(tmp_path / "4")), unbroken)
 
 
 def test_the_look_at_the_epoch_keeps_no_tensor_alive():

@@ -7,7 +7,7 @@ import torch
 import safeckpt
 from tests.support.compare import assert_same
 from tests.support.files import flip
-from tests.support.lightnings import Net, fit, outcome
+from tests.support.lightnings import Net, fit, lightning, outcome
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -43,5 +43,16 @@ def test_a_stock_file_counts_unless_it_is_damaged(tmp_path, caplog):
 def test_it_never_starts_over_beside_checkpoints_that_it_cannot_use(tmp_path):
     fit(tmp_path, max_steps=1, saving={"save_weights_only": True})
     shutil.copy(tmp_path / "step=1.ckpt", tmp_path / "last.ckpt")
-    with pytest.raises(safeckpt.CorruptCheckpointError, match=r"(?s)None of the 2 .*save_weights_only.*move them away"):
+    with pytest.raises(safeckpt.MismatchError, match=r"save_weights_only.*move them away"):
         fit(tmp_path, resume=True)
+    flip(tmp_path / "last.ckpt", -1)
+    with pytest.raises(safeckpt.CorruptCheckpointError, match=r"(?s)None of the 2 .*checksum.*move them away"):
+        fit(tmp_path, resume=True)
+
+
+def test_a_version_that_the_script_has_named_is_a_run_of_its_own(tmp_path):
+    def ckpt_path(version):
+        logger = lightning.pytorch.loggers.CSVLogger(tmp_path, version=version)
+        return fit(None, logger=logger, resume=True, max_steps=1).ckpt_path
+
+    assert [ckpt_path(version) is None for version in (0, 1, 1)] == [True, True, False]

@@ -1,3 +1,4 @@
+import copy
 import functools
 import multiprocessing
 
@@ -20,7 +21,21 @@ def stateful(data, **options):
     return pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader(data, 4, **options)
 
 
+class Manual(Net):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(loss := super().training_step(batch))
+        if self.trainer.fit_loop.total_batch_idx % 3 == 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+        return {"loss": loss}
+
+
 SETTINGS = {
+    "manual accumulation": lambda: {"model": Manual, "val_check_interval": 1},
     "usual": dict,
     "by steps": lambda: {"max_epochs": -1, "max_steps": 13},
     "accumulation": lambda: {"accumulate_grad_batches": 2},
@@ -121,12 +136,19 @@ def test_the_callback_works_with_lightnings_own_files_and_without_it_they_still_
     assert fit(tmp_path / "b", safe=False, resume=tmp_path / "step=7.ckpt").global_step == 15
 
 
+def test_the_trainer_can_be_copied_while_it_trains(tmp_path):
+    copies = []
+    copying = callbacks.LambdaCallback(on_train_batch_start=lambda trainer, *_: copies.append(copy.deepcopy(trainer)))
+    assert_same(outcome(fit(tmp_path, callbacks=[copying], max_steps=2)), outcome(fit(tmp_path, max_steps=2)))
+    assert [each.global_step for each in copies] == [0, 1]
+
+
 def test_nothing_of_ours_stays_on_the_trainer(tmp_path):
     before = multiprocessing.active_children()
     trainer = fit(tmp_path, data=lambda: shuffled(num_workers=1, persistent_workers=True))
     assert multiprocessing.active_children() == before
     assert type(trainer.train_dataloader) is DataLoader
-    assert not any(isinstance(value, functools.partial) for value in vars(trainer.fit_loop.epoch_loop).values())
+    assert not vars(trainer.fit_loop.epoch_loop).keys() & {"reset", "on_run_start", "on_advance_end"}
 
 
 def test_a_version_that_does_not_fit(tmp_path, monkeypatch):

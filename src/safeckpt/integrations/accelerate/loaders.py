@@ -46,8 +46,8 @@ class Rest:
 
 
 class Loaders:
-    def __init__(self, accelerator: Any) -> None:
-        self._accelerator = accelerator
+    def __init__(self, accelerator: Any, *, is_unaware: bool) -> None:
+        self._accelerator, self.is_unaware = accelerator, is_unaware
         self._trackers: dict[int, PreparedTracker] = {}
         self._hooks: list[Any] = []
         self._places: dict[PreparedTracker, int] = {}

@@ -88,7 +88,7 @@ class Attached:
 
     def __init__(self, accelerator: Any, options: RunOptions, *, is_automatic: bool = False) -> None:
         self.accelerator, self.options, self.is_automatic = accelerator, options, is_automatic
-        self.states = States(accelerator, options)
+        self.states = States(accelerator, options, is_automatic=is_automatic)
         self._options: dict[str, Any] = {"progress": options.progress, "timeout": options.timeout}
         self._announcer = Announcer()
         self._backward_passes = 0

@@ -34,10 +34,10 @@ _OWN = "accelerator"
 
 
 class States:
-    def __init__(self, accelerator: Any, options: RunOptions) -> None:
+    def __init__(self, accelerator: Any, options: RunOptions, *, is_automatic: bool) -> None:
         self._accelerator, settings = accelerator, accelerator.project_configuration
         self._run = Run(options, alone=accelerator.num_processes == 1, each_node=settings.save_on_each_node)
-        self.loaders = Loaders(accelerator)
+        self.loaders = Loaders(accelerator, is_unaware=is_automatic)
         self._participation = Participation(self._run.groups)
         self._mentioned_gradients = False
         if (mirror := options.mirror) is not None and settings.automatic_checkpoint_naming:

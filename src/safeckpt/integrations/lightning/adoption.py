@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from safeckpt.integrations import torch_functions
-from safeckpt.integrations.lightning import sharded
+from safeckpt.integrations.lightning import choosing, sharded
 from safeckpt.integrations.lightning.callback import SafeCheckpointCallback
 from safeckpt.integrations.lightning.packages import FABRICS
 from safeckpt.integrations.lightning.plugin import SafeCheckpointIO, read
@@ -35,6 +35,7 @@ def _adopt(package: Any) -> None:
     if not issubclass(SafeCheckpointCallback, package.Callback):
         SafeCheckpointCallback.__bases__ += (package.Callback,)
     _read_ours(importlib.import_module(f"{package.__name__}.core.saving"))
+    choosing.note_numbering(importlib.import_module(f"{package.__name__}.loggers"))
     names = package.__name__, FABRICS[package.__name__]
     sharded.take_over(*(importlib.import_module(f"{name}.strategies") for name in names))
 

@@ -48,7 +48,7 @@ class SafeCheckpointCallback(Callback):  # type: ignore[misc]
         # A Tuner's trial run is no training.
         if self._resume and not any(getattr(each, "_early_exit", False) for each in trainer.callbacks):
             roots = choosing.roots_of(trainer)
-            if not (self._resumes_once and any(map(automatic.is_later_stage, roots))):
+            if not (self._resumes_once and sum(map(automatic.is_later_stage, roots))):
                 loops.when_given_no_checkpoint(trainer, self._held, functools.partial(choosing.resume, trainer))
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
@@ -79,10 +79,6 @@ class SafeCheckpointCallback(Callback):  # type: ignore[misc]
         if self._loops is not None and self._states is not None and trainer.state.fn == "fit":
             own = self._states.own(saved["ranks"], trainer.global_rank) if "ranks" in saved else None
             self._loops.prepare(checkpoint, own, saved.get("gradients"))
-
-    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        for root in choosing.roots_of(trainer) if self._resume else ():
-            automatic.note_finished(root)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._held.close()

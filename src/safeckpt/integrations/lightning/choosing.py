@@ -1,5 +1,6 @@
 """Which of Lightning's checkpoints a `fit` goes on from, when it is given none."""
 
+import functools
 import math
 import os
 import re
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 
-from safeckpt.errors import CorruptCheckpointError, Problem
+from safeckpt.errors import CorruptCheckpointError, MismatchError, Problem
 from safeckpt.format.header import SIGNED_BYTES, is_signed
 from safeckpt.integrations.lightning import sharded
 from safeckpt.integrations.lightning.packages import is_a
@@ -22,6 +23,7 @@ from safeckpt.storage.locations import path_of
 
 KEY = "safeckpt"
 """In Lightning's checkpoint, for what the callback adds."""
+_HAS_CHOSEN = "_safeckpt_has_chosen_version"
 _VERSION = re.compile(r"version_\d+")
 
 
@@ -36,20 +38,35 @@ def _given_folders(trainer: Any) -> list[str]:
     return [path_of(resolved(os.fspath(folder))) or "" for folder in folders]
 
 
-def _root_of(folder: str) -> str:
+def note_numbering(loggers: Any) -> None:
+    """A logger does not remember whether it chose its version, or was given one."""
+
+    def noting(stock: Callable[[Any], int]) -> Callable[[Any], int]:
+        @functools.wraps(stock)
+        def choose(logger: Any) -> int:
+            vars(logger)[_HAS_CHOSEN] = True
+            return stock(logger)
+
+        return choose
+
+    for cls in (loggers.CSVLogger, loggers.TensorBoardLogger):
+        cls._get_next_version = noting(cls._get_next_version)
+
+
+def _root_of(folder: str, trainer: Any) -> str:
     """A logger gives each launch a new version_N, so earlier checkpoints lie beside this launch's."""
-    version = fs.parent(folder)
-    return fs.parent(version) if _VERSION.fullmatch(os.path.basename(version)) else folder
+    version, is_chosen = fs.parent(folder), any(_HAS_CHOSEN in vars(each) for each in trainer.loggers)
+    return fs.parent(version) if is_chosen and _VERSION.fullmatch(os.path.basename(version)) else folder
 
 
 def roots_of(trainer: Any) -> list[str]:
-    return list(dict.fromkeys(map(_root_of, _given_folders(trainer))))
+    return list(dict.fromkeys(_root_of(folder, trainer) for folder in _given_folders(trainer)))
 
 
 def _candidates(trainer: Any) -> Iterator[str]:
     suffixes = tuple(each.FILE_EXTENSION for each in _savers(trainer))
     for folder in _given_folders(trainer):
-        root = _root_of(folder)
+        root = _root_of(folder, trainer)
         versions = filter(_VERSION.fullmatch, fs.names_in(root))
         for each in (
             [folder]
@@ -84,8 +101,15 @@ def resume(trainer: Any, start_from: Callable[[str | None], dict[str, Any]]) -> 
         if strategy.reduce_boolean_decision(problem is None):
             if skipped and trainer.is_global_zero:
                 logger.warning("%s %s is the newest valid checkpoint.", " ".join(p.message for p in skipped), path)
+            if trainer.is_global_zero and str(fs.parent(path)) not in map(str, _given_folders(trainer)):
+                logger.warning("Going on from %s, of an earlier launch. For a new run, log to another folder.", path)
             return
         skipped.append(problem or Problem("corrupt", path, "another rank could not load it."))
+    if skipped and all(each.code == "no-optimizer" for each in skipped):
+        raise MismatchError(
+            f"{skipped[0].message} Nor has any other, so training cannot go on. To start from its weights, use "
+            "load_from_checkpoint and another folder. To start from scratch, move them away or switch resume off."
+        )
     if skipped:
         lines = [f"None of the {len(skipped)} checkpoints is usable.", *(each.message for each in skipped[:10])]
         way_on = "Restore one from a backup, or pass one as ckpt_path. To start from scratch, move them away."

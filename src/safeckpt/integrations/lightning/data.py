@@ -14,8 +14,24 @@ from safeckpt.core.rng import GlobalRandomState
 from safeckpt.dataloader.tracker import Tracker, length_of
 
 
+class _Batches(Iterator[Any]):
+    """Lightning leaves a DataLoader's iterator out of a copy of the Trainer, and so must we."""
+
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._batches = batches
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def __reduce__(self) -> Any:
+        return iter, ((),)
+
+
 class _EagerTracker(Tracker):
     is_eager = True
+
+    def iterate(self) -> Iterator[Any]:
+        return _Batches(super().iterate())
 
     def stop(self) -> None:
         self._clone.stop_workers()  # as Lightning does at the end of a fit

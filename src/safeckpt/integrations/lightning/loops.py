@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import importlib
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -52,13 +53,27 @@ def check(trainer: Any) -> None:
         check_fit(thing, methods, attributes, library, "2.5 or 2.6")
 
 
+class _Around:
+    def __init__(self, ours: Callable[..., Any], stock: Any) -> None:
+        self._ours, self._stock = ours, stock
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._ours(self._stock, *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        """A copy of the owner gets the plain method."""
+        if isinstance(self._stock, types.MethodType):
+            return functools.partial, (self._stock.__func__, self._stock.__self__)
+        return functools.partial, (self._stock,)
+
+
 def _around(held: contextlib.ExitStack, owner: Any, name: str, ours: Callable[..., Any]) -> None:
     """Until `held` is closed, `ours` is called with the method and its arguments."""
     if name in vars(owner):
         held.callback(vars(owner).__setitem__, name, vars(owner)[name])
     else:
         held.callback(vars(owner).pop, name, None)
-    vars(owner)[name] = functools.partial(ours, getattr(owner, name))
+    vars(owner)[name] = _Around(ours, getattr(owner, name))
 
 
 def when_given_no_checkpoint(trainer: Any, held: contextlib.ExitStack, choose: Callable[..., None]) -> None:
@@ -146,16 +161,15 @@ class Loops:
         return bool(is_automatic and self._epoch.batch_progress.current.ready and self._epoch._should_accumulate())
 
     def gradients(self) -> dict[str, Tensor] | None:
-        """Those of a step that is half accumulated."""
-        state = self._last or self._saved
-        if not (
-            state["is_accumulating"]
-            if state
-            else self._phase() not in (_EPOCH_ENDING, _EPOCH_DONE) and self._is_accumulating()
-        ):
+        """Those of a step that is half accumulated. With manual optimization, any may be."""
+        module, state = self._trainer.lightning_module, self._last or self._saved
+        if state is None:
+            is_accumulating = self._phase() not in (_EPOCH_ENDING, _EPOCH_DONE) and self._is_accumulating()
+        else:
+            is_accumulating = state["is_accumulating"]
+        if module.automatic_optimization and not is_accumulating:
             return None
-        parameters = self._trainer.lightning_module.named_parameters()
-        return self._gradients or {name: each.grad for name, each in parameters if each.grad is not None}
+        return self._gradients or {name: each.grad for name, each in module.named_parameters() if each.grad is not None}
 
     def keep_last_state(self) -> None:
         """For a save after an exception. DDP's buckets are not asked for, since that is collective."""
@@ -244,6 +258,7 @@ class Loops:
         self._metrics.restore(saved["metrics"])
         restore_buckets([("", trainer.strategy.model)], saved["buckets"])
         trainer.lightning_module.zero_grad()
+        self._restore_gradients(saved["is_accumulating"])
         for each in self._savers():
             each._last_global_step_saved = saved["saved_at"].get(each.state_key, each._last_global_step_saved)
         if within_epoch:
@@ -275,7 +290,6 @@ class Loops:
                 counts.started = counts.processed = counts.ready
         self._data.go_on(saved["data"], progress.current.ready)
         data_fetcher._start_profiler, data_fetcher._stop_profiler = loop._on_before_fetch, loop._on_after_fetch
-        self._restore_gradients(saved["is_accumulating"])
         GlobalRandomState().load_state_dict(saved["random"])
         self._saved = None
         if loop._num_ready_batches_reached():
@@ -322,6 +336,8 @@ def _with_no_batches(hook: Callable[[], None]) -> None:
     try:
         hook()
     except (ArithmeticError, LookupError, RuntimeError, ValueError, TypeError, AttributeError) as error:
+        if isinstance(error, RuntimeError) and type(error) is not RuntimeError:  # such as one of memory, or of a rank
+            raise
         logger.warning(
             "on_train_epoch_end raised %r for the resumed epoch, which has no batch left, and is passed over. If it "
             "needs what earlier batches collected, save that in on_save_checkpoint.",

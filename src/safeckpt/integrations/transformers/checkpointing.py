@@ -10,7 +10,6 @@ from safeckpt.commit.folders import is_of_other_tool
 from safeckpt.core.parallel.modules import plain_model
 from safeckpt.errors import CheckpointError, some_of
 from safeckpt.format.manifest import OWN_ENTRIES
-from safeckpt.integrations import automatic
 from safeckpt.integrations.transformers import extra_state, sharding
 from safeckpt.integrations.transformers.choosing import Choice
 from safeckpt.integrations.transformers.diagnosing import Diagnosing
@@ -84,7 +83,6 @@ class Checkpointing:
         try:
             with self._with_run(), self.diagnosing.training():
                 yield
-            automatic.note_finished(self.trainer.args.output_dir)
         finally:
             stops.close()
             self.position.end()

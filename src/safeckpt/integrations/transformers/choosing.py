@@ -41,6 +41,8 @@ class Choice:
         is_optional = settings.resume and not is_trial
         if is_optional and not wanted:
             wanted = not (settings.resumes_once and automatic.is_later_stage(self._root))
+        elif is_optional:
+            automatic.note_begun(self._root)
         self._check_fetched(wanted)
         if wanted is None or wanted is False:
             return None
