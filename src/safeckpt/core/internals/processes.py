@@ -25,6 +25,7 @@ def stop_persistent_workers(loader: Any) -> None:
     """Now, and not when its iterator is collected."""
     if loader._iterator is not None:
         loader._iterator._shutdown_workers()
+        loader._iterator = None
 
 
 def before_children_are_joined(action: Callable[[], None]) -> None:
