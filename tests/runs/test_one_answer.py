@@ -1,5 +1,7 @@
 """`latest`, `doctor`, `resume()` and the adapters choose the same checkpoint, in any folder."""
 
+import contextlib
+import functools
 import math
 import os
 import random
@@ -101,10 +103,12 @@ def by_resume(root, patch):
     return loaded[0] if loaded else None
 
 
-def by_adapter(resume, nothing, patch):
+def by_adapter(resume, nothing, patch, *, checks_by_loading=False):
     from safeckpt.training import resuming
 
-    def choose(path):
+    def choose(path, real=resuming.loadable):
+        if checks_by_loading and (layout := real(path)).has_manifest:
+            return layout
         raise Chosen(path)
 
     patch.setattr(resuming, "loadable", choose)
@@ -117,9 +121,22 @@ def by_adapter(resume, nothing, patch):
 
 
 def by_trainer(root, patch):
-    from tests.support.trainers import trainer
+    from tests.support.trainers import trainer  # isort: skip
+    from safeckpt.integrations.transformers.choosing import FallBack
+    from safeckpt.integrations.transformers.layer import Layer
 
-    return by_adapter(lambda: trainer(root).train(resume_from_checkpoint=True), ValueError, patch)
+    def load(made, path):
+        """The Trainer leaves the checksums to its load. These checkpoints hold another state than its own."""
+        choice = made._safeckpt.choice
+        while True:
+            with contextlib.suppress(FallBack), choice.loading(path):
+                made._safeckpt._run.restore(path, small_state(-1), verify_all=True)
+                raise Chosen(path)
+            path = choice.fall_back()
+
+    patch.setattr(Layer, "_load_from_checkpoint", load)
+    resume = functools.partial(trainer(root).train, resume_from_checkpoint=True)
+    return by_adapter(resume, ValueError, patch, checks_by_loading=True)
 
 
 def by_accelerate(root, patch):

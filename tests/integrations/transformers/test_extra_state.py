@@ -4,7 +4,7 @@ from torch.optim.swa_utils import AveragedModel
 
 import safeckpt
 from tests.support.compare import assert_same
-from tests.support.trainers import Plain, SafeCheckpointCallback, on, trained, trainer, weights
+from tests.support.trainers import IS_VERSION_4, Plain, SafeCheckpointCallback, on, trained, trainer, weights
 
 
 def with_average(root, **settings):
@@ -45,6 +45,7 @@ def test_state_that_cannot_be_saved_is_refused_early(tmp_path):
         trained(tmp_path, state={"code": print}, save_steps=1000, callbacks=[on("on_epoch_end", pytest.fail)])
 
 
+@pytest.mark.skipif(IS_VERSION_4, reason="its own layerwise scheduler fails on this torch")
 def test_a_layerwise_optimizer_is_warned_of_at_the_start(tmp_path, caplog):
     pytest.importorskip("galore_torch")
     settings = {"optim": "galore_adamw_layerwise", "optim_target_modules": ["head"], "optim_args": "rank=2"}
