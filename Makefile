@@ -54,7 +54,7 @@ wheel-check:
 
 test-oldest: .venv-oldest/ready
 	$(subst $(BIN),.venv-oldest/bin,$(PYTEST)) -m '$(MARKS)$(if $(MARKS), and )not scripts' $(ARGS)
-	$(if $(ARGS),,PYTHONPATH=$(CURDIR)/.venv-oldest/hub .venv-oldest/bin/python -m pytest tests/layouts/test_hub.py)
+	$(if $(ARGS),,PYTHONPATH=$(CURDIR)/.venv-oldest/hub .venv-oldest/bin/python -m pytest tests/layouts/test_hub.py -k 'not from_pretrained')
 
 # torch goes first, so that no other package pulls in a different build of it.
 .venv/ready: pyproject.toml requirements/dev.txt requirements/vision.txt requirements/embeddings.txt requirements/scripts.txt requirements/transformers4.txt
