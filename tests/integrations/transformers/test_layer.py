@@ -62,6 +62,22 @@ def test_a_version_with_new_optional_arguments(tmp_path, monkeypatch):
     assert safeckpt.latest(trained(tmp_path, max_steps=4).args.output_dir).endswith("checkpoint-4")
 
 
+def test_a_subclass_that_calls_the_loop_by_position(tmp_path):
+    class Own(Trainer):
+        def _inner_training_loop(self, batch_size=None, args=None, resume_from_checkpoint=None, **kwargs):
+            return super()._inner_training_loop(batch_size, args, resume_from_checkpoint, **kwargs)
+
+    trained(tmp_path, max_steps=4)
+    made = trainer(tmp_path, safe=False, max_steps=8)
+    made.__class__ = Own
+    SafeCheckpointCallback().attach(made)
+    steps = []
+    step = made.training_step
+    made.training_step = lambda *args: steps.append(made.state.global_step) or step(*args)
+    made.train(resume_from_checkpoint=True)
+    assert set(steps) == {4, 5, 6, 7}
+
+
 def test_a_trainer_can_be_pickled(tmp_path):
     made = trainer(tmp_path)
     copy = pickle.loads(pickle.dumps(made))

@@ -82,16 +82,16 @@ class Layer(_Stock):  # type: ignore[misc]
         finally:
             self._safeckpt_at_work = None
 
-    def _inner_training_loop(self, batch_size: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def _inner_training_loop(
+        self, batch_size: Any = None, args: Any = None, resume_from_checkpoint: Any = None, *rest: Any, **kwargs: Any
+    ) -> Any:
         choice = self._safeckpt.choice
         while choice is not None and choice.path is not None:
             with contextlib.suppress(FallBack):
                 if older := choice.fall_back():
                     self._safeckpt_load(older, self.model, to_train=True)
-                return super()._inner_training_loop(
-                    batch_size, *args, **kwargs | {"resume_from_checkpoint": choice.path}
-                )
-        return super()._inner_training_loop(batch_size, *args, **kwargs)
+                return super()._inner_training_loop(batch_size, args, choice.path, *rest, **kwargs)
+        return super()._inner_training_loop(batch_size, args, resume_from_checkpoint, *rest, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Its class has no name by which pickle could find it."""
