@@ -26,7 +26,7 @@ class Progress:
 
 class Job:
     def __init__(self, seed=0, *, safe=True, data=None, loader=None, plugin=None, tied=True, **settings):
-        self.accelerator = accelerate.Accelerator(cpu=True, **settings)
+        self.accelerator = accelerate.Accelerator(**{"cpu": True} | settings)
         seed_all(seed + self.accelerator.process_index)
         self.plugin = SafeCheckpointPlugin(**plugin or {}).attach(self.accelerator) if safe else None
         models = [
@@ -45,7 +45,7 @@ class Job:
 
     def step(self, batch):
         with self.accelerator.accumulate(*self.models):
-            tokens = torch.cat([batch[:, 0].long() % 10, torch.randint(10, (2,))])
+            tokens = torch.cat([batch[:, 0].long() % 10, torch.randint(10, (2,)).to(batch.device)])
             self.accelerator.backward(self.models[0](batch).square().mean() + self.models[1](tokens).square().mean())
             for optimizer, scheduler in zip(self.optimizers, self.schedulers, strict=True):
                 optimizer.step()
