@@ -12,8 +12,10 @@ from safeckpt.errors import (
 )
 
 if TYPE_CHECKING:
+    from safeckpt.api.averaging import average
     from safeckpt.api.converting import convert
     from safeckpt.api.diffing import diff
+    from safeckpt.api.exporting import export
     from safeckpt.api.inspecting import inspect
     from safeckpt.api.latest import latest
     from safeckpt.api.listing import checkpoints
@@ -43,10 +45,12 @@ __all__ = [
     "ResumableLoader",
     "UnsafePickleError",
     "UnsupportedValueError",
+    "average",
     "checkpoints",
     "convert",
     "diagnose",
     "diff",
+    "export",
     "inspect",
     "install",
     "latest",
@@ -72,10 +76,12 @@ _HOMES = {
     "Checkpointer": "training.checkpointer",
     "Installation": "installation.installing",
     "ResumableLoader": "dataloader.loader",
+    "average": "api.averaging",
     "checkpoints": "api.listing",
     "convert": "api.converting",
     "diagnose": "diagnostics.diagnosing",
     "diff": "api.diffing",
+    "export": "api.exporting",
     "inspect": "api.inspecting",
     "install": "installation.installing",
     "latest": "api.latest",

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 RESTORE = "Restore it from a backup, or use an earlier checkpoint."
 _LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ENOSPC, errno.EDQUOT)
+OTHER_TOOL = "other-tool"
+"""The code for a checkpoint that may well be whole, in a layout that safeckpt does not read."""
 TRUST = "convert it once with `safeckpt convert --trust-pickle OLD NEW`"
 
 

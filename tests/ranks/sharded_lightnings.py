@@ -13,6 +13,7 @@ from tests.support.compare import assert_same
 from tests.support.files import flip
 from tests.support.lightnings import Net, fit, lightning
 from tests.support.old_torch import let_fsdp2_step_on_a_cpu
+from tests.support.sharded import weights_of
 
 let_fsdp2_step_on_a_cpu()
 strategies = lightning.pytorch.strategies
@@ -151,6 +152,20 @@ def validates_from_a_folder(kind):
         model.validation_step = lambda batch: scores.append(model.loss(batch))
         trainer.validate(model, torch.utils.data.DataLoader(rows, 4), ckpt_path=path, verbose=False)
     assert torch.equal(scores[0], Plain.load_from_checkpoint(path).eval().loss(rows[:4]))
+
+
+@case("fsdp-sharded", "parallel", "zero2", "zero3")
+def a_stock_folder_loads(root, kind):
+    expected = weights_of(trained(root, kind, safe=False, max_epochs=1).strategy.model)
+    dist.barrier()
+    path, model = max(root.iterdir()), Plain()
+    assert path.is_dir() and safeckpt.verify(path).ok and safeckpt.inspect(path).step == 3
+    optimizer = torch.optim.AdamW(model.parameters())
+    weights, moments = ("state_dict" if kind == "parallel" else "model"), ("optimizer" + "_0" * ("zero" not in kind))
+    safeckpt.load_into({weights: model, moments: optimizer}, path)
+    assert_same(weights_of(model), expected)
+    assert_same(weights_of(Plain.load_from_checkpoint(path)), expected)
+    assert {int(each["step"]) for each in optimizer.state.values()} == {3}
 
 
 if __name__ == "__main__":

@@ -15,24 +15,25 @@ from tests.support.engines_on_cpu import assert_runs_under, deepspeed_config, en
 from tests.support.files import flip
 from tests.support.runs import steps_in
 from tests.support.sharded import weights_of
-from tests.support.trainers import IS_VERSION_4, gpt2, lora, on, pickles_in, trained, transformers
+from tests.support.trainers import IS_VERSION_4, Rows, gpt2, lora, on, pickles_in, trained, transformers
 from tests.support.versions import is_older
 
 peft = pytest.importorskip("peft")
 
 
-def run(kind, root, model=gpt2, deepspeed=None, **settings):
+def run(kind, root, model=gpt2, deepspeed=None, fsdp=None, **settings):
     usual = {"per_device_train_batch_size": 2, "num_train_epochs": 1.5, "save_steps": 3, "timeout": 60}
     if kind.startswith("zero"):
         usual |= {"deepspeed": deepspeed_config(kind, **deepspeed or {}), "bf16": kind.endswith("bf16")}
     else:
-        config = {"version": int(kind[-1]), "sync_module_states": False}
+        config = {"version": int(kind[-1]), "sync_module_states": False} | (fsdp or {})
         usual |= {"fsdp": "full_shard auto_wrap" if IS_VERSION_4 else True, "fsdp_config": config}
     with engine_on_cpu(kind):
         made = trained(root, model, **usual | settings)
         assert_runs_under(kind, made.model_wrapped)
         made.weights = weights_of(made.model_wrapped)
-        made.save_model(root / "out")
+        if settings.get("safe", True):
+            made.save_model(root / "out")
     dist.barrier()
     return made
 
@@ -138,6 +139,58 @@ def goes_on_under(saved, kind):
         safeckpt.convert(source, folder / "fp32", entry="model", dtype=torch.float32)
         for name, value in safeckpt.load(folder / "fp32").items():
             assert_same(at_start[name], value.to(at_start[name].dtype))
+
+
+STOCK = {
+    "zero2-bf16": {},
+    "zero3-bf16": {},
+    "zero3-fp32-lora": {},
+    "zero2-fp32-lora": {},
+    "fsdp2": {"fsdp": {"state_dict_type": "SHARDED_STATE_DICT"}},
+    "fsdp2-full": {"fsdp": {"state_dict_type": "FULL_STATE_DICT"}},
+    "fsdp2-lora": {"fsdp": {"state_dict_type": "SHARDED_STATE_DICT"}},
+}
+
+
+def engine_of(name):
+    return name.removesuffix("-lora").removesuffix("-full")
+
+
+@case(*STOCK)
+def a_stock_checkpoint_resumes_exactly(name):
+    root, settings = folder / f"stock-{name}", STOCK[name] | {"data": Rows(noisy=False)}
+    if "lora" in name:
+        settings["model"] = lambda: lora(unfreeze=False)
+    unbroken = run(engine_of(name), root, safe=False, **settings)
+    if rank == 0:
+        torch.save(unbroken.weights, root / "live.pt")
+    resumed = run(engine_of(name), root / "ours", resume=root / "checkpoint-6", seed=1, **settings)
+    assert_same(resumed.weights, unbroken.weights)
+    assert safeckpt.latest(root) == str(root / "checkpoint-9") and safeckpt.verify(root / "checkpoint-9").ok
+    assert safeckpt.load(root / "checkpoint-9")["optimizer"]["state"]
+
+
+@case(("zero3-bf16", "fsdp2"), ("fsdp2", "zero2-fp32"), ("fsdp2-full", "fsdp1"), ("zero2-bf16", "zero3-bf16"), ranks=3)
+def a_stock_checkpoint_goes_on_under(saved, kind):
+    source, seen = folder / f"stock-{saved}" / "checkpoint-3", folder / f"seen-{saved}"
+
+    class Looking(transformers.TrainerCallback):
+        def on_train_begin(self, args, state, control, model, optimizer, lr_scheduler, **_):
+            safeckpt.save({"model": model, "optimizer": optimizer, "scheduler": lr_scheduler}, seen)
+
+    assert run(kind, folder / f"on-{saved}", resume=source, seed=1, callbacks=[Looking()]).state.global_step == 6
+    found, expected = (as_plain(path) for path in (seen, source))
+    assert_same(found, expected)
+
+
+def as_plain(path):
+    transformers.integrations.deepspeed.unset_hf_deepspeed_config()
+    named = list((model := gpt2()).named_parameters())
+    groups = [[each for _, each in named if (each.dim() > 1) == decays] for decays in (True, False)]
+    optimizer = torch.optim.AdamW([{"params": each} for each in groups])
+    safeckpt.load_into({"model": model, "optimizer": optimizer}, path)
+    states = [dict(sorted(optimizer.state[each].items())) for _, each in named]
+    return model.state_dict(), states, safeckpt.load(path, keys="scheduler")["scheduler"]["last_epoch"]
 
 
 if __name__ == "__main__":

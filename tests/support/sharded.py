@@ -75,9 +75,9 @@ def two_dimensions(model):
     return fsdp2(tensor_parallel(model, mesh["tensor"]), mesh["data"])
 
 
-def fsdp1(model, **options):
+def fsdp1(model, memory_format=torch.channels_last, **options):
     options |= {"device_id": torch.device("cpu")}
-    model.conv.to(memory_format=torch.channels_last)
+    model.conv.to(memory_format=memory_format)
     model.mlp, model.frozen = (FullyShardedDataParallel(part, **options) for part in (model.mlp, model.frozen))
     return FullyShardedDataParallel(model, **options)
 
@@ -92,6 +92,7 @@ WRAPPERS = {
     "tp": tensor_parallel,
     "fsdp1": lambda model: fsdp1(model, use_orig_params=True),
     "fsdp1-flat": fsdp1,
+    "fsdp1_contiguous": lambda model: fsdp1(model, torch.contiguous_format, use_orig_params=True),
     "fsdp1-grads": lambda model: fsdp1(model, use_orig_params=True, sharding_strategy=ShardingStrategy.SHARD_GRAD_OP),
     "fsdp1-whole": lambda model: fsdp1(model, use_orig_params=True, sharding_strategy=ShardingStrategy.NO_SHARD),
     "hsdp": lambda model: fsdp2(model, mesh_of_replicas()),

@@ -1,29 +1,26 @@
 """`convert`."""
 
-import json
 import os
-import re
+import posixpath
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import torch
 
 from safeckpt.api.saving import folder_of, store_beside
-from safeckpt.commit.weights_folder import store_folder
 from safeckpt.conversion import embeddings
+from safeckpt.conversion.destination import refuse_overwriting, refuse_shadowing, write_folder
 from safeckpt.conversion.differences import check_copy
-from safeckpt.conversion.extract import CASTABLE, extract
+from safeckpt.conversion.extract import checked_dtype, extract
+from safeckpt.conversion.model_files import model_files, with_dtype
 from safeckpt.conversion.stock_layout import write_stock
 from safeckpt.conversion.stripping import stripped
-from safeckpt.core.flat import Flat
+from safeckpt.conversion.weights import may_have_masters
 from safeckpt.core.flatten import every_name
-from safeckpt.core.kinds.torch_values import constant, name_of
-from safeckpt.errors import CheckpointError
+from safeckpt.core.kinds.torch_values import name_of
 from safeckpt.format import index
 from safeckpt.format.header import checked_metadata
-from safeckpt.layouts import hub
-from safeckpt.layouts.detect import detect
-from safeckpt.layouts.opening import open_checkpoint, ready_to_read, under
+from safeckpt.layouts.opening import open_checkpoint, under
 from safeckpt.restore import round_robin
 from safeckpt.restore.locating import Subtree
 from safeckpt.restore.masters import with_masters
@@ -34,9 +31,6 @@ from safeckpt.storage.locations import PathOrFile, StorageOptions, on_disk, path
 from safeckpt.tensorio import in_flight
 from safeckpt.tensorio.read.checkpoint import Checkpoint
 from safeckpt.tensorio.write.flat_file import store_file
-
-# What PEFT and diffusers look for.
-_OTHER_STEMS = ("adapter_model", "diffusion_pytorch_model")
 
 
 def convert(
@@ -59,7 +53,7 @@ def convert(
 
     Args:
         src: As for `load`.
-        dst: As for `save`. A folder gets every name in full, and the configs of a source folder.
+        dst: As for `save`. A folder gets every name in full, and a source folder's configs, tokenizer and processor.
         entry: The dotted path of the part to keep. From a training checkpoint, a folder gets "model" unless
             this is given; "" is everything.
         dtype: A floating-point dtype for the floating-point tensors. Optimizer state keeps its own. Where a
@@ -87,27 +81,25 @@ def convert(
         with shown("Converting", src, progress):
             write_stock(source, target)
         return
-    if dtype is not None and name_of(dtype) not in CASTABLE:
-        raise ValueError(f"dtype is {dtype!r}. Pass one of {', '.join(CASTABLE)}.")
-    cast = None if dtype is None else constant(name_of(dtype))
+    cast = checked_dtype(dtype)
     folder = folder_of(dst, max_shard_size)
     shard_size = None if max_shard_size is None else index.parse_size(max_shard_size)
     is_wide = cast is not None and cast.itemsize > 2
-    wanted = None if is_wide and _is_sharded(src) else under(entry)
+    wanted = None if is_wide and may_have_masters(src) else under(entry)
     with (
         shown("Converting", src, progress),
         open_checkpoint(src, wanted=wanted, trust_pickle=trust_pickle) as checkpoint,
     ):
         round_robin.with_true_order(checkpoint)
-        _refuse_overwriting(checkpoint, path_of(dst), folder)
-        _refuse_shadowing(checkpoint, path_of(dst), folder, is_same=not (entry or cast or prefixes))
+        refuse_overwriting(checkpoint, path_of(dst), folder)
+        refuse_shadowing(checkpoint, path_of(dst), folder, is_same=not (entry or cast or prefixes))
         is_run = checkpoint.has_entry_files and "model" in checkpoint.structure.by_label(checkpoint.root)
         if entry is None and folder is not None and is_run:
             logger.info("%s gets the entry 'model' of %s.", folder, checkpoint.name)
             entry = "model"
         whole_model = entry == "model" if checkpoint.has_entry_files else not entry
         if folder is not None and whole_model and not prefixes and embeddings.holds_embedding_model(checkpoint.folder):
-            _convert_modules(checkpoint, folder, checked_metadata(metadata), cast, trust_pickle)
+            convert_modules(checkpoint, folder, checked_metadata(metadata), cast, trust_pickle)
             return
         part = Subtree(checkpoint.structure.subtree(entry or ""), entry or "")
         part = with_masters(checkpoint, part, every_name) if is_wide else part
@@ -118,27 +110,13 @@ def convert(
             store_file(flat, dst, merged, durable=True)
             written = path_of(dst)
         else:
-            configs = _configs(checkpoint.folder, cast) if whole_model and checkpoint.folder else {}
-            written = _write_folder(checkpoint, flat, folder, merged, configs, shard_size)
+            configs = _files_beside(checkpoint.folder, cast) if whole_model and checkpoint.folder else {}
+            written = write_folder(checkpoint, flat, folder, merged, configs, shard_size)
         if written is not None and not fs.is_device(written):
             check_copy(checkpoint, node, written, cast)
 
 
-def _write_folder(
-    source: Checkpoint, flat: Flat, folder: str, metadata: dict[str, str], configs: dict[str, bytes], limit: int | None
-) -> str:
-    """Returns the path of the weights, or of their index."""
-    stem = re.split(r"[.-]", os.path.basename(source.parts[0].name))[0]
-    name = f"{stem}.safetensors" if configs and stem in _OTHER_STEMS else index.WEIGHTS
-    if name == index.WEIGHTS and b'"_diffusers_version"' in configs.get("config.json", b""):
-        name = index.DIFFUSERS_WEIGHTS
-    if name == index.ADAPTER_WEIGHTS and limit is not None:
-        logger.warning("%s gets one file: %s is not written in shards.", folder, name)
-        limit = None
-    return store_folder(flat, folder, metadata, name=name, configs=configs, shard_size=limit, durable=True)
-
-
-def _convert_modules(
+def convert_modules(
     source: Checkpoint, folder: str, metadata: dict[str, str], cast: torch.dtype | None, trust_pickle: bool
 ) -> None:
     assert source.folder is not None
@@ -147,57 +125,13 @@ def _convert_modules(
         inner = os.path.dirname(name)
         with open_checkpoint(fs.join(source.folder, name), trust_pickle=trust_pickle) as part:
             flat = extract(part, part.root, every_name=True, dtype=cast, name_prefix=embeddings.name_prefix_in(part))
-            configs = _configs(fs.join(source.folder, inner), cast)
-            written = _write_folder(part, flat, fs.join(folder, inner) if inner else folder, metadata, configs, None)
+            configs = _files_beside(fs.join(source.folder, inner), cast)
+            written = write_folder(part, flat, fs.join(folder, inner) if inner else folder, metadata, configs, None)
             check_copy(part, part.root, written, cast)
-        others = [each for each in others if os.path.dirname(each) != inner or os.path.basename(each) not in configs]
+        others = [each for each in others if each not in {posixpath.join(inner, name) for name in configs}]
     for name in others:
         store_beside(folder, {name: fs.read(fs.join(source.folder, name))})
 
 
-def _is_sharded(src: PathOrFile) -> bool:
-    manifest = None if hub.is_named_by(src) else detect(ready_to_read(src)).manifest
-    return manifest is not None and bool(manifest.places)
-
-
-def _refuse_overwriting(checkpoint: Checkpoint, path: str | None, folder: str | None) -> None:
-    if path is None or not fs.exists(path):
-        return
-    replaced = [path]
-    if folder is not None and fs.is_folder(folder):
-        usual = [name for name in index.WEIGHT_NAMES if ".safetensors" in name]
-        names = [name for name in fs.listdir(folder) if name in usual or index.SHARD_NAME.fullmatch(name)]
-        replaced = [fs.join(folder, name) for name in names]
-    sources = {fs.real(name) for name in (checkpoint.name, *(part.name for part in checkpoint.parts))}
-    if checkpoint.has_entry_files:  # not all of whose files are open
-        sources |= {fs.real(fs.join(checkpoint.name, name)) for name in fs.files_in(checkpoint.name)}
-    if not sources.isdisjoint(fs.real(name) for name in replaced if not fs.is_folder(name)):
-        raise CheckpointError("converting would replace the source. Choose another destination.", path=path)
-
-
-def _refuse_shadowing(checkpoint: Checkpoint, path: str | None, folder: str | None, *, is_same: bool) -> None:
-    """A source folder must keep its meaning. Its pickled weights may get safetensors beside them."""
-    if path is None or checkpoint.folder is None:
-        return
-    if fs.real(folder or fs.parent(path) or os.curdir) != fs.real(checkpoint.folder):
-        return
-    name = index.WEIGHTS if folder is not None else os.path.basename(path)
-    is_of_model = os.path.basename(checkpoint.parts[0].name).startswith("pytorch_model") or folder is not None
-    is_same_weights = is_same and checkpoint.format == "torch.save" and is_of_model
-    if (name in index.WEIGHT_NAMES and not is_same_weights) or (folder is None and fs.exists(path)):
-        raise CheckpointError("converting would change the source folder. Choose another destination.", path=path)
-
-
-def _configs(folder: str, dtype: torch.dtype | None) -> dict[str, bytes]:
-    configs = {}
-    for name in index.CONFIGS:
-        if fs.is_file(path := fs.join(folder, name)):
-            configs[name] = fs.read(path)
-    if dtype is not None and "config.json" in configs:  # or from_pretrained would cast the weights back
-        try:
-            config = json.loads(configs["config.json"])
-        except ValueError as error:
-            raise CheckpointError(f"config.json is not valid JSON ({error}). Fix or remove it.", path=folder) from error
-        config |= {key: name_of(dtype) for key in ("dtype", "torch_dtype") if key in config}
-        configs["config.json"] = json.dumps(config, indent=2).encode() + b"\n"
-    return configs
+def _files_beside(folder: str, dtype: torch.dtype | None) -> dict[str, bytes]:
+    return with_dtype(model_files([folder]), None if dtype is None else name_of(dtype), folder)

@@ -31,7 +31,8 @@ class TensorInfo:
 @dataclass(frozen=True)
 class Summary:
     format: str
-    """`safeckpt`, `safetensors`, `torch.save`, or `training folder` for a plain Trainer's or Accelerate's."""
+    """`safeckpt`, `safetensors`, `torch.save`, `DeepSpeed ZeRO`, `torch.distributed.checkpoint`, `DTensor files`, or
+    `training folder` for a plain Trainer's or Accelerate's."""
     files: dict[str, int]
     """The size of each file."""
     checksummed: bool
@@ -67,7 +68,7 @@ def inspect(f: PathOrFile, *, entry: str | None = None, storage_options: Storage
                 summary.tensors[path] = _described(checkpoint, structure.data(node), path, holders)
             else:
                 summary.values[path] = plain_value(node)
-    steps = (summary.values.get(key) for key in ("global_step", "step"))
+    steps = (summary.values.get(key) for key in ("global_step", "global_steps", "step"))
     step = next((each for each in steps if type(each) is int and each.bit_length() < 64), None)
     return summary if summary.step is not None else dataclasses.replace(summary, step=step)
 

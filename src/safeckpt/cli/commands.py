@@ -1,23 +1,18 @@
-"""The commands on one checkpoint, and the group of all. Each returns its exit status."""
+"""The commands that look at a checkpoint, and the group of all. Each returns its exit status."""
 
 import dataclasses
-import errno
 import os
-import sys
 from typing import Any
 
 import click
 
 import safeckpt
 from safeckpt.api.verifying import problems_in, report_of
-from safeckpt.cli import launching, run_commands, views
+from safeckpt.cli import launching, run_commands, views, writing_commands
 from safeckpt.cli.options import COULD_NOT_RUN, DAMAGED, OK, examples, usual_options
-from safeckpt.cli.output import counted, say, show_json, styled, working
+from safeckpt.cli.output import say, show_json, styled, working
 from safeckpt.errors import CheckpointError
-from safeckpt.format.index import CONFIGS, WEIGHT_NAMES
 from safeckpt.format.keys import is_secret
-from safeckpt.runtime.log import size_of
-from safeckpt.storage import fs
 
 _HIDDEN = "<hidden>"
 
@@ -29,7 +24,7 @@ def message_of(error: BaseException) -> str:
 
 
 @click.group(
-    commands=[launching.run, *run_commands.ALL],
+    commands=[launching.run, *run_commands.ALL, *writing_commands.ALL],
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog=examples("safeckpt doctor runs/a", "safeckpt convert last.ckpt weights/ --entry state_dict"),
 )
@@ -105,58 +100,3 @@ def diff(a: str, b: str, entry: str | None, everything: bool, as_json: bool) -> 
     else:
         views.show_differences(a, b, report, everything=everything)
     return OK if report.equal else DAMAGED
-
-
-@commands.command(
-    epilog=examples(
-        "safeckpt convert pytorch_model.bin model.safetensors",
-        "safeckpt convert runs/a/checkpoint-500 weights/ --max-shard-size 5GB",
-        "safeckpt convert last.ckpt out/ --entry state_dict --strip-prefix model.",
-    )
-)
-@click.argument("src")
-@click.argument("dst")
-@click.option("--entry", metavar="NAME", help="Keep only this part, by its dotted path.")
-@click.option("--dtype", metavar="DTYPE", help="Cast to float16, bfloat16, float32 or float64.")
-@click.option("--strip-prefix", metavar="TEXT", multiple=True, help="Remove this from the start of keys. Repeatable.")
-@click.option("--max-shard-size", metavar="SIZE", help="Write a folder of shards, such as of 5GB.")
-@click.option("--stock-layout", is_flag=True, help="Write what a Trainer or Accelerate resumes without safeckpt.")
-@click.option("--trust-pickle", is_flag=True, help="Open a pickle that is refused otherwise. This runs its code.")
-@click.option("--overwrite", is_flag=True, help="Replace a checkpoint that is at DST.")
-@usual_options
-def convert(src: str, dst: str, stock_layout: bool, overwrite: bool, as_json: bool, **options: Any) -> int:
-    """Write any checkpoint as safetensors, and check the result.
-
-    DST is a folder if it is one already, ends in a slash, or is to be sharded. SRC is never changed.
-    """
-    if not overwrite and not stock_layout and _is_taken(dst, src):
-        raise FileExistsError(errno.EEXIST, "A checkpoint is there already. To replace it, pass --overwrite", dst)
-    if options["trust_pickle"]:
-        sys.path.append(os.getcwd())  # where the project that wrote the pickle most likely has its classes
-    with working("Converting"):
-        safeckpt.convert(src, dst, layout="stock" if stock_layout else "safeckpt", progress=False, **options)
-    files = _files_written(dst, everything=stock_layout)
-    if as_json:
-        show_json({"source": src, "path": dst, "files": files})
-    else:
-        amount = f"{counted(len(files), 'file')}, {size_of(sum(files.values()))}"
-        say(f"Wrote {dst} ({amount}), and checked it against {src}.")
-    return OK
-
-
-def _is_taken(dst: str, src: str) -> bool:
-    """A pickle may get its safetensors beside it."""
-    is_beside = fs.real(dst) in (fs.real(src), fs.real(fs.parent(src) or os.curdir))
-    return _holds_checkpoint(dst) or (not is_beside and not {*WEIGHT_NAMES, *CONFIGS}.isdisjoint(fs.names_in(dst)))
-
-
-def _holds_checkpoint(path: str) -> bool:
-    replaced = (fs.join(path, name) for name in WEIGHT_NAMES if ".safetensors" in name)
-    return any(map(fs.is_file, (path, *replaced)))
-
-
-def _files_written(path: str, *, everything: bool) -> dict[str, int]:
-
-    if everything:
-        return {file: fs.size_of(file) or 0 for file in (fs.join(path, name) for name in fs.files_in(path))}
-    return safeckpt.inspect(path).files if _holds_checkpoint(path) else {}

@@ -6,6 +6,7 @@ import torch
 
 from safeckpt.core.kinds.torch_values import name_of
 from safeckpt.errors import CorruptCheckpointError, some_of
+from safeckpt.format.deferred import refuse_unreadable
 from safeckpt.format.tree import MAPPINGS, Node, pairs, plain_value, tag_of
 from safeckpt.layouts.opening import open_checkpoint
 from safeckpt.runtime import progress
@@ -64,10 +65,18 @@ def check_copy(source: Checkpoint, node: Node, path: str, cast: torch.dtype | No
 def _leaves(checkpoint: Checkpoint, root: Node) -> dict[str, Node]:
     leaves: dict[str, Node] = {}
     for path, node in checkpoint.structure.leaves(root):
+        if checkpoint.unreadable:  # two such values would pass for equal
+            _refuse_unreadable_within(checkpoint, node, path)
         while path in leaves:  # as for the keys 1 and "1"
             path += "~"
         leaves[path] = node
     return leaves
+
+
+def _refuse_unreadable_within(checkpoint: Checkpoint, node: Node, path: str) -> None:
+    refuse_unreadable(node := checkpoint.structure.resolve(node), checkpoint.name, path)
+    for part in node[1:] if tag_of(node) else ():
+        _refuse_unreadable_within(checkpoint, part, path)
 
 
 class _Comparison:

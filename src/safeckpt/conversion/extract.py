@@ -10,6 +10,7 @@ from safeckpt.core.internals import quantized
 from safeckpt.core.kinds.torch_values import constant, name_of
 from safeckpt.core.tensors import transfer
 from safeckpt.errors import UnsupportedValueError
+from safeckpt.format.deferred import refuse_unreadable
 from safeckpt.format.entries import Entry
 from safeckpt.format.structure import joined
 from safeckpt.format.tree import MAPPINGS, Node, tag_of
@@ -17,6 +18,12 @@ from safeckpt.tensorio.read.checkpoint import Checkpoint
 from safeckpt.tensorio.read.compare import StoredBytes
 
 CASTABLE = ("float16", "bfloat16", "float32", "float64")
+
+
+def checked_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    if dtype is not None and name_of(dtype) not in CASTABLE:
+        raise ValueError(f"dtype is {dtype!r}. Pass one of {', '.join(CASTABLE)}.")
+    return None if dtype is None else constant(name_of(dtype))
 
 
 def extract(
@@ -97,6 +104,7 @@ class _Extraction:
             ]
         if tag is None:
             return node
+        refuse_unreadable(node, self._checkpoint.name, path)
         return [self._walk(part, path, castable=castable and tag in ("parameter", "variable")) for part in node]
 
     def _entry(self, name: str, leaf: Leaf) -> Entry:

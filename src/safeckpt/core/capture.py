@@ -22,10 +22,11 @@ from safeckpt.core.sharing import storage_key
 from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.sharded import Sharded
 from safeckpt.errors import UnsupportedValueError
+from safeckpt.format.deferred import Deferred, NamedState, Unreadable
 from safeckpt.format.json_text import is_unicode
 from safeckpt.format.limits import MAX_NESTING
 from safeckpt.format.structure import joined
-from safeckpt.format.tree import MAPPINGS, STATEFUL, Node, tag_of
+from safeckpt.format.tree import MAPPINGS, STATEFUL, TRAINABLE, Node, tag_of
 
 _EXACT_IN_JSON = 2**53
 
@@ -35,7 +36,7 @@ AsPlain: TypeAlias = Callable[[Any, str], Any]
 
 @dataclass(slots=True, eq=False)
 class Leaf:
-    """A plain tensor or a blob. It stands in the structure until it is known how it will be stored."""
+    """A plain tensor, a deferred one or a blob. It stands in the structure until it is known how it will be stored."""
 
     path: str
     value: Any
@@ -92,6 +93,9 @@ class Capture:
         self.leaves: list[Leaf] = []
         self.repeated: set[int] = set()
         """The ids of the nodes that stand in more than one place."""
+        self.unreadable: dict[str, Unreadable] = {}
+        self.reduced: dict[str, str] = {}
+        """By path, the class of each object that stands for its state."""
         self._every_name = every_name
         # By id. The object is held too, so that a temporary's id is not reused.
         self._seen: dict[int, tuple[object, Node]] = {}
@@ -176,6 +180,15 @@ class Capture:
             return [cls.__name__, *items], True
         if cls is int or cls is float:
             return self._split(standard.INT if cls is int else standard.FLOAT, value, path), False
+        if isinstance(value, Deferred):
+            self.leaves.append(Leaf(path, value))
+            return self.leaves[-1], True
+        if cls is NamedState:
+            names = ([TRAINABLE, *name] for name in value.names)
+            return ["optimizer", ["list", *names], *self._pairs(value.state, path)], True
+        if isinstance(value, Unreadable):
+            self.unreadable[path] = value
+            return value.node, False
         if isinstance(value, Tensor) and not registry.is_registered(value):
             if dtensors.is_distributed(value):
                 if self._as_pickled:
@@ -243,7 +256,7 @@ class Capture:
             raise Refusal(_unsupported(value))
         if self._as_pickled:
             raise Refusal(f"it is a whole {type(value).__name__}, which only a pickle can hold. Save its state_dict()")
-        self._live[id(value)] = value
+        self._live[id(value)], self.reduced[path] = value, type(value).__name__
         self._owners.append(value)
         value = self._state_index.view_of(value) if is_optimizer(value) else value
         node = self._node(state_of(value, path), path)

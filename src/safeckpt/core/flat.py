@@ -1,7 +1,7 @@
 """A state as flat records: a table of entries, the values behind them, and the tree."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from safeckpt.core.capture import Leaf
 from safeckpt.core.state_index import memory_of
 from safeckpt.core.tensors.sharded import Sharded
+from safeckpt.format.deferred import Unreadable
 from safeckpt.format.entries import HOST, Entry
 from safeckpt.format.header import METADATA
 from safeckpt.format.json_text import is_unicode
@@ -27,6 +28,9 @@ class Flat:
     tree: Tree
     dropped: dict[str, str]
     """Each name that has no entry of its own, and the entry that holds its values."""
+    unreadable: dict[str, Unreadable] = field(default_factory=dict)
+    reduced: dict[str, str] = field(default_factory=dict)
+    """With `unreadable`, as `Capture` has them."""
 
     @property
     def sharded(self) -> list[int]:

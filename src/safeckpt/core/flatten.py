@@ -11,6 +11,7 @@ from safeckpt.core.kinds.base import Blob, Refusal
 from safeckpt.core.kinds.torch_values import name_of
 from safeckpt.core.sharing import Home, find_homes, first_overlap
 from safeckpt.core.state_index import StateIndex
+from safeckpt.format.deferred import Deferred
 from safeckpt.format.dtypes import DTYPES
 from safeckpt.format.entries import HOST, Entry
 from safeckpt.format.strides import is_dense, row_major, without_gaps
@@ -66,13 +67,15 @@ def _flattened(capture: Capture, state: Any, in_full: Callable[[str], bool] | No
         raise Refusal(f"{error}. Flatten it").at("") from None
     values = [leaf.value.array if isinstance(leaf.value, Blob) else leaf.value for leaf in stored]
     dropped = {leaf.path: entries[node[1]].name for leaf, node in borrowed.items() if leaf not in indices}
-    return Flat(entries, values, tree, dropped)
+    return Flat(entries, values, tree, dropped, capture.unreadable, capture.reduced)
 
 
 def _entry(name: str, leaf: Leaf) -> Entry:
     value = leaf.value
     if isinstance(value, Blob):
         return Entry(name, value.dtype, value.shape, device=HOST)
+    if isinstance(value, Deferred):
+        return Entry(name, value.dtype, value.shape, device=value.device)
     dtype, shape, strides = name_of(value.dtype), tuple(value.shape), value.stride()
     if dtype not in DTYPES:
         raise Refusal(f"safeckpt does not know {value.dtype}. Upgrade safeckpt, or save a view as uint8").at(leaf.path)

@@ -15,6 +15,7 @@ from safeckpt.core.kinds.records import check_key
 from safeckpt.core.kinds.torch_values import constant
 from safeckpt.core.sharing import view_of
 from safeckpt.errors import CheckpointError, damaged, raise_if_out_of_resources
+from safeckpt.format.deferred import refuse_unreadable
 from safeckpt.format.entries import Entry
 from safeckpt.format.structure import joined
 from safeckpt.format.tree import MAPPINGS, STATEFUL, Node, Tree, tag_of, view_fields
@@ -68,6 +69,7 @@ class Rebuilder:
             if tag == "view":
                 return self._view(node)
             if tag not in kinds.BY_TAG:
+                refuse_unreadable(node, self._name, path)
                 raise Refusal(f"it is of the kind {tag!r}, which this safeckpt does not know. Upgrade safeckpt")
             return self._joined(kinds.BY_TAG[tag], node[1:], path)
         except Refusal as refusal:

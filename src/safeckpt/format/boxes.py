@@ -28,6 +28,12 @@ class Box(NamedTuple):
         """The same elements, counted from the corner of `outer`."""
         return Box(tuple(own - corner for own, corner in zip(self.offsets, outer.offsets, strict=True)), self.sizes)
 
+    def narrowed(self, dim: int, start: int, size: int) -> "Box":
+        """`start` counts from its own corner."""
+        offsets, sizes = list(self.offsets), list(self.sizes)
+        offsets[dim], sizes[dim] = offsets[dim] + start, size
+        return Box(tuple(offsets), tuple(sizes))
+
     def span(self, shape: Sequence[int]) -> tuple[int, int]:
         """From its first element to past its last, in the row-major order of a tensor of `shape`."""
         strides = row_major(tuple(shape))

@@ -47,6 +47,12 @@ class Entry:
         self.nbytes, self.first_chunk = math.prod(shape) * DTYPES[dtype].itemsize, 0
 
 
+def checked_device(text: object) -> str:
+    if type(text) is not str or text == HOST or not _DEVICE.fullmatch(text):
+        raise ValueError("a device is malformed")
+    return text
+
+
 def place(entries: Sequence[Entry]) -> None:
     """Give each entry its offset. Falling element size keeps every tensor aligned without padding."""
     offset = 0

@@ -15,6 +15,10 @@ _HARMLESS = re.compile(r"(^|_)(bos|eos|pad|unk|sep|cls|mask|stop|per)_token$")
 HUB_TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}")
 
 
+def without_wrappers(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in WRAPPER_NAMES)
+
+
 def names_a_secret(key: str) -> bool:
     return key.isidentifier() and bool(SECRET.search(key)) and not _HARMLESS.search(key)
 

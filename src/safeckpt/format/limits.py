@@ -12,3 +12,13 @@ MAX_DIMENSIONS = 64
 
 # Sizes and strides are signed 64-bit integers in torch.
 MAX_SIZE = 2**63 - 1
+
+# Of a compressed pickle without its tensors, and of the metadata of torch.distributed.checkpoint.
+MAX_PICKLE_BYTES = 2**30
+
+# In a pickle, the elements that `expand` adds to its tensors. Every reader has to spell them out.
+MAX_EXPANDED_ELEMENTS = 2**30
+
+# In a pickle, the items that come from using a tuple again: this many, and so many more for each byte.
+REPEATS_ALLOWED = 2**20
+REPEATS_PER_BYTE = 16

@@ -21,6 +21,9 @@ MAPPINGS = {"dict": 1, "OrderedDict": 2, "optimizer": 2}
 STATEFUL = "stateful"
 """The tag around the state of a live object that stood within another's state."""
 
+UNREADABLE = "unreadable"
+"""The tag of a value in another tool's file that cannot be loaded. It is never stored."""
+
 # Among an optimizer's names: the tag of a name whose parameter required gradients, and the tag around the values of a
 # parameter that has no name.
 TRAINABLE = "list"

@@ -6,8 +6,9 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
 
-from safeckpt.errors import Problem
+from safeckpt.errors import CheckpointError, Problem
 from safeckpt.format.manifest import Manifest
+from safeckpt.layouts.engines.names import EngineFiles
 from safeckpt.layouts.files.opener import Opener, Wanted
 from safeckpt.storage import fs
 from safeckpt.tensorio.read.checkpoint import Checkpoint
@@ -117,6 +118,21 @@ class Layout(ABC):
     def manifest(self) -> Manifest | None:
         """Raises if there is one, and it is damaged."""
         return None
+
+    @cached_property
+    def engines(self) -> list[EngineFiles]:
+        """Where DeepSpeed or FSDP keeps the state, in a layout of its own."""
+        return []
+
+    @property
+    def unread_variant(self) -> CheckpointError | None:
+        """Why no run can go on from it, where the names of its files show that."""
+        return next(filter(None, (each.unread_variant for each in self.engines)), None)
+
+    @property
+    def sharded_entries(self) -> list[str]:
+        """Those that ranks wrote in shards, among which there may be master weights."""
+        return list(self.manifest.places) if self.manifest else [key for each in self.engines for key in each.entries]
 
     @property
     def files(self) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from safeckpt.errors import CorruptCheckpointError, Problem
+from safeckpt.errors import OTHER_TOOL, CheckpointError, CorruptCheckpointError, Problem
 from safeckpt.layouts.base import Layout, Purpose, Scope
 from safeckpt.layouts.detect import detect
 from safeckpt.storage.common.retrying import retrying
@@ -18,7 +18,13 @@ def check(layout: Layout, scope: Scope) -> Iterator[Problem]:
                 yield problem
         if scope.warnings and scope.purpose is Purpose.RESUME and all(problem.is_warning for problem in seen):
             yield from layout.warnings(scope)
-    except CorruptCheckpointError as error:
+    except CheckpointError as error:
+        # What is chosen unasked is passed over if it is another tool's. What the user has named is refused.
+        if not isinstance(error, CorruptCheckpointError) and (error.code, scope.purpose) != (
+            OTHER_TOOL,
+            Purpose.RESUME,
+        ):
+            raise
         if error.problem not in seen:
             yield error.problem
 

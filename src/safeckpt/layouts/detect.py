@@ -5,13 +5,20 @@ from safeckpt.layouts.accelerate import AccelerateCheckpoint
 from safeckpt.layouts.base import Layout, Listing
 from safeckpt.layouts.huggingface import WeightsFolder
 from safeckpt.layouts.native import NativeCheckpoint
+from safeckpt.layouts.sharded import ShardedCheckpoint
 from safeckpt.layouts.single_file import SingleFile
 from safeckpt.layouts.trainer import TrainerCheckpoint
 from safeckpt.storage import fs
 from safeckpt.storage.locations import PathOrFile, path_of
 
 # The first that matches wins. The last matches any folder.
-FOLDER_LAYOUTS: tuple[type[Layout], ...] = (NativeCheckpoint, AccelerateCheckpoint, TrainerCheckpoint, WeightsFolder)
+FOLDER_LAYOUTS: tuple[type[Layout], ...] = (
+    NativeCheckpoint,
+    ShardedCheckpoint,
+    AccelerateCheckpoint,
+    TrainerCheckpoint,
+    WeightsFolder,
+)
 
 
 def detect(f: PathOrFile) -> Layout:

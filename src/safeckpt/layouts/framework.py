@@ -3,19 +3,23 @@
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import cached_property, partial
+from itertools import chain
 
-from safeckpt.errors import RESTORE, Problem, UnsafePickleError, some_of
+from safeckpt.errors import OTHER_TOOL, RESTORE, CheckpointError, Problem, some_of
 from safeckpt.format.index import ADAPTER_WEIGHTS
 from safeckpt.format.manifest import MANIFEST
 from safeckpt.format.structure import Structure
 from safeckpt.format.tree import Node
+from safeckpt.layouts import finding
 from safeckpt.layouts.base import Depth, Listing, Purpose, Scope, View
+from safeckpt.layouts.engines.names import DCP, ZERO, EngineFiles
 from safeckpt.layouts.files import weight_checks
 from safeckpt.layouts.files.checks import archive_problems, file_problems, unchecked
 from safeckpt.layouts.files.opener import Opener, Wanted
 from safeckpt.layouts.huggingface import WeightsFolder
+from safeckpt.runtime.log import logger
 from safeckpt.runtime.switches import as_is_advice, is_taken_as_is
 from safeckpt.storage import fs
 from safeckpt.tensorio.read.checkpoint import Checkpoint, OnDamage, combined
@@ -26,28 +30,21 @@ _STATE_FILE = re.compile(
     r"\.(pt|pth|bin|pkl)"
 )
 # Accelerate's second and later models. Safetensors comes last, so that it wins.
-_FURTHER_MODELS = (re.compile(r"pytorch_(?P<key>model_\d+)\.bin"), re.compile(r"(?P<key>model_\d+)\.safetensors"))
+_FURTHER_MODELS = (
+    re.compile(r"pytorch_(?P<key>model(_fsdp)?_\d+)\.bin"),
+    re.compile(r"(?P<key>model_\d+)\.safetensors"),
+)
 _INCOMPLETE = "checkpoint-is-incomplete.txt"
-# DeepSpeed and FSDP keep the state in files and folders that start like this.
-_SHARDED = ("global_step", "pytorch_model_fsdp", "zero_to_fp32.py")
+_FSDP_WEIGHTS = "pytorch_model_fsdp.bin"
 _RANDOM = ("rng_state", "random_states")
-
-
-def refuse_sharded_pickles(listing: Listing) -> None:
-    if found := [name for name in listing.names if name.startswith(_SHARDED)]:
-        raise UnsafePickleError(
-            f"DeepSpeed or FSDP wrote {found[0]!r} in a layout of its own, which needs pickle and which safeckpt does "
-            "not open.",
-            path=listing.path,
-            advice="Finish that run without safeckpt, or start a new one from its weights.",
-        )
 
 
 def _state_files(listing: Listing) -> dict[str, str]:
     """The names of those beside the weights, by entry. Empty for a folder that no framework has saved to."""
     names = listing.names
     files = {match["key"]: match[0] for match in map(_STATE_FILE.fullmatch, names) if match}
-    models = {match["key"]: match[0] for model in _FURTHER_MODELS for match in map(model.fullmatch, names) if match}
+    further = filter(None, (model.fullmatch(name) for model in _FURTHER_MODELS for name in names))
+    models = {match["key"].replace("_fsdp", ""): match[0] for match in further}
     return models | files if files else {}
 
 
@@ -64,7 +61,13 @@ class FrameworkCheckpoint(WeightsFolder):
 
     def __init__(self, listing: Listing) -> None:
         super().__init__(listing)
-        self.is_training, self.is_finished = bool(_state_files(listing)), self.LAST_FILE in listing.names
+        self.is_finished = self.LAST_FILE in listing.names
+        self.is_training = bool(_state_files(listing) or (self.engines and not self.usual_weights))
+        self.has_checkpoint_files |= bool(self.engines)
+
+    @cached_property
+    def engines(self) -> list[EngineFiles]:
+        return finding.of_framework(self.listing)
 
     @abstractmethod
     def _required_entries(self, *, exact: bool) -> list[str]: ...
@@ -87,49 +90,109 @@ class FrameworkCheckpoint(WeightsFolder):
         return {} if self._is_our_state else self._files
 
     @cached_property
-    def _files(self) -> dict[str, str]:
-        if not (names := _state_files(self.listing)):
+    def _side_files(self) -> dict[str, str]:
+        return {key: fs.join(self.path, name) for key, name in _state_files(self.listing).items()}
+
+    @cached_property
+    def _plain_files(self) -> dict[str, str]:
+        """By entry, those that are not an engine's."""
+        if not self._side_files and not (self.engines and self.is_finished):
             return {}
         # PEFT's place for an adapter that is not called `default`.
         adapters = (fs.join(self.path, name, ADAPTER_WEIGHTS) for name in self.listing.names)
-        weights = self.usual_weights or next(filter(fs.is_file, adapters), None)
-        return ({"model": weights} if weights else {}) | {key: fs.join(self.path, name) for key, name in names.items()}
+        gathered = [fs.join(self.path, _FSDP_WEIGHTS)] * (_FSDP_WEIGHTS in self.listing.names)
+        weights = self.usual_weights or next(filter(fs.is_file, chain(gathered, adapters)), None)
+        return ({"model": weights} if weights else {}) | self._side_files
+
+    @property
+    def _files(self) -> dict[str, str]:
+        if not self._plain_files and self.usual_weights:
+            return {}
+        return {key: each.folder for each in self.engines for key in each.entries} | self._plain_files
 
     def open(self, opener: Opener, wanted: Wanted | None, view: View) -> Checkpoint:
+        has_weights = self.usual_weights is not None or "model" in self._plain_files or bool(self.engines)
         # Beside weights that safeckpt wrote, another tool's state files are from an earlier save.
-        if not self.files or not (view.to_resume or (self.usual_weights and not self._has_our_weights())):
+        if not self.files or not (view.to_resume or (has_weights and not self._has_our_weights())):
             return super().open(opener, wanted, view)
-        members = {key: opener.file(file) for key, file in self.files.items() if wanted is None or wanted(key)}
+        # To go on from, the engine's weights are better: they have the live model's keys.
+        plain = {
+            key: file for key, file in self._plain_files.items() if not (view.to_resume and key in self.sharded_entries)
+        }
+        members = {key: opener.file(file) for key, file in plain.items() if wanted is None or wanted(key)}
+        if "model" in members and "model" in self.sharded_entries and _has_no_weights(members["model"]):
+            del members["model"]
+        engines = self._open_engines_if_needed(opener, wanted, view, members)
 
-        def make_root(_: Structure, roots: list[Node]) -> Node:
-            nodes = dict(zip(members, roots, strict=True))
-            return ["dict", *(part for key in self.files for part in (key, nodes.get(key)))]
+        def make_root(structure: Structure, roots: list[Node]) -> Node:
+            held = structure.by_label(roots.pop()) if engines else {}
+            nodes = dict.fromkeys(key for key in self.files if key in plain or not engines or key in held) | held
+            nodes |= dict(zip(members, roots, strict=True))
+            return ["dict", *chain(*nodes.items())]
 
-        checkpoint = combined(self.path, "training folder", list(members.values()), make_root)
+        checkpoint = combined(self.path, "training folder", [*members.values(), *filter(None, [engines])], make_root)
         checkpoint.folder, checkpoint.has_entry_files = self.path, True
+        checkpoint.master_names = _first_names(engines) if engines and "model" in members else {}
         return checkpoint
+
+    def _open_engines_if_needed(
+        self, opener: Opener, wanted: Wanted | None, view: View, opened: Container[str]
+    ) -> Checkpoint | None:
+        def is_needed(key: str) -> bool:
+            return key not in opened and (wanted is None or wanted(key))
+
+        implied = ["scheduler"] * any(each.format == ZERO for each in self.engines)
+        if not self.engines or not (any(map(is_needed, [*self.sharded_entries, *implied])) or not self.sharded_entries):
+            return None
+        try:
+            return self._open_engines(opener, is_needed, view)
+        except CheckpointError as error:
+            if error.code != OTHER_TOOL or view.to_resume or "model" not in opened:
+                raise
+            logger.warning("%s So the optimizer is left out.", error.problem.message)
+            return None
+
+    def _open_engines(self, opener: Opener, wanted: Wanted | None, view: View) -> Checkpoint:
+        from safeckpt.layouts.engines.reading import open_engines  # which needs torch
+
+        return open_engines(self.path, self.engines, opener, wanted, view.rank)
+
+    def _problems_of_engines(self, scope: Scope) -> Iterator[Problem]:
+        if not self.engines or not _reads_files(scope):
+            return
+        from safeckpt.layouts.engines.reading import engine_problems
+
+        read_values, to_resume = scope.depth is Depth.BYTES, scope.purpose is Purpose.RESUME
+        try:
+            yield from engine_problems(self.path, self.engines, read_values=read_values, to_resume=to_resume)
+        except CheckpointError as error:
+            if error.code != OTHER_TOOL or not self.is_frameworks:
+                raise
+            # The framework itself can still resume from it.
+            yield unchecked(error.path, f"{error.reason} Only the CRCs of its files were checked.")
+            for each in (each for each in self.engines if each.format != DCP):
+                for name in (name for name in each.names if name.endswith((".pt", ".bin"))):
+                    yield from archive_problems(fs.join(each.folder, name), read_values=read_values)
 
     def problems(self, scope: Scope) -> Iterator[Problem]:
         read_values = scope.depth is Depth.BYTES
         if scope.purpose is Purpose.VERIFY:
             # Without the framework's own marks, it may be a script's folder that was never meant to hold more.
             is_frameworks = self._is_cut_off or (self.is_finished and self.is_training)
-            files = list(self._files.values()) if is_frameworks or self.usual_weights else []
-            yield from self._problems_of_files(files or [self._weights()], read_values)
+            is_frameworks |= bool(self.engines) and (self.is_finished or not self.usual_weights)
+            files = list(self._plain_files.values()) if is_frameworks or self.usual_weights else []
+            yield from self._problems_of_files(
+                files or ([] if is_frameworks and self.engines else [self._weights()]), read_values
+            )
             if not is_frameworks:
                 return
         elif self._is_our_state:
             yield from super().problems(scope)
             return
         yield from self._missing_state(exact=scope.purpose is Purpose.RESUME)
-        if scope.depth in (Depth.HEADERS, Depth.BYTES) and not scope.share.start:  # the first rank reads them all
-            if scope.purpose is not Purpose.VERIFY:
-                yield from self._problems_of_entries(scope)
-            for path in self._sharded_files:
-                if path.endswith((".pt", ".bin")):
-                    yield from archive_problems(path, read_values=read_values)
-                else:
-                    yield unchecked(path, "it is in FSDP's own format, which has no checksums.")
+        if _reads_files(scope) and scope.purpose is not Purpose.VERIFY:
+            yield from self._problems_of_entries(scope)
+        yield from self._problems_of_engines(scope)
         if self.is_finished:
             yield from self._problems_of_last_file(scope)
 
@@ -141,22 +204,19 @@ class FrameworkCheckpoint(WeightsFolder):
             reason = f"it has no {self.LAST_FILE} (nor {MANIFEST}), so it is half written."
             yield Problem("unfinished", self.path, reason)
             return
-        sharded = [path[len(self.path) :] for path in self._sharded_files]
-        held = {*self.files, *(["model"] if sharded or self.usual_weights else [])}
-        if any("optim" in name for name in sharded):
-            held |= {"optimizer", "scheduler"}
+        held = {*self.files, *["model"] * bool(self.usual_weights)}
+        if any(each.format == ZERO for each in self.engines):
+            held.add("scheduler")
         lacking = [key for key in self._required_entries(exact=exact) if key not in held]
         ranks = sorted(
             int(key.rpartition("_")[2] if key[-1].isdigit() else 0) for key in self.files if key.startswith(_RANDOM)
         )
         lacking += ["random"] * (exact and (not ranks or ranks[-1] >= len(ranks)))
-        if 0 < sum(name.endswith("_optim_states.pt") for name in sharded) < len(ranks):
-            lacking.append("optimizer")
         if lacking and ("model" in lacking or not is_taken_as_is(self.path)):
             cause = self.WITHOUT_OPTIMIZER * ("optimizer" in lacking)
-            some = "some of " * bool(sharded or (ranks and "random" in lacking))
+            some = "some of " * bool(ranks and "random" in lacking)
             reason = f"it lacks {some}the {some_of(lacking)} state, so it is incomplete{cause}."
-            advice = "" if "model" in lacking or sharded else f"{RESTORE} {as_is_advice(self.path)}"
+            advice = "" if "model" in lacking else f"{RESTORE} {as_is_advice(self.path)}"
             yield Problem("no-optimizer" if "optimizer" in lacking else "missing-file", self.path, reason, advice)
 
     def _problems_of_entries(self, scope: Scope) -> Iterator[Problem]:
@@ -165,7 +225,7 @@ class FrameworkCheckpoint(WeightsFolder):
         if lost := [key for key in before if key.startswith(_RANDOM) and key not in self.files]:
             reason = f"it lacks {some_of(lost, 3)}, unlike the one before. That is right only if the world size shrank."
             yield Problem("fewer-ranks", self.path, reason, is_warning=True)
-        for key, file in (({"model": self.usual_weights} if self.usual_weights else {}) | self.files).items():
+        for key, file in (({"model": self.usual_weights} if self.usual_weights else {}) | self._plain_files).items():
             if key.startswith("model"):
                 yield from file_problems(file, read_values=read_values, read=partial(self._problems_of_model, scope))
             else:
@@ -174,8 +234,8 @@ class FrameworkCheckpoint(WeightsFolder):
     def _problems_of_model(self, scope: Scope, weights: Checkpoint, on_damage: OnDamage) -> Iterator[Problem]:
         if empty := weight_checks.placeholders(weights):
             reason = f"it has empty ZeRO-3 placeholders for weights, such as {some_of(empty, 2)}."
-            way_on = " DeepSpeed resumes from its own files. For real weights, run zero_to_fp32.py."
-            is_warning = bool(self._sharded_files)
+            way_on = " DeepSpeed's own files have them. For a folder of real weights, run safeckpt export."
+            is_warning = bool(self.engines)
             yield Problem("empty-weights", weights.name, reason + way_on * is_warning, is_warning=is_warning)
         for problem in weight_checks.nan_problems(weights, on_damage) if scope.depth is Depth.BYTES else ():
             yield problem._replace(is_warning=scope.purpose is not Purpose.RESUME)
@@ -189,7 +249,7 @@ class FrameworkCheckpoint(WeightsFolder):
     def warnings(self, scope: Scope) -> Iterator[Problem]:
         if self._is_our_state:
             yield from super().warnings(scope)
-        elif "optimizer" not in self.files and not self._sharded_files:
+        elif "optimizer" not in self.files and not self.engines:
             yield weight_checks.no_optimizer(self.path)
 
     def _entries_of_previous(self) -> list[str]:
@@ -201,12 +261,19 @@ class FrameworkCheckpoint(WeightsFolder):
         previous = fs.join(root, max(earlier)[1]) if earlier else ""
         return list(type(self)(Listing(previous)).files) if previous and fs.is_folder(previous) else []
 
-    @cached_property
-    def _sharded_files(self) -> list[str]:
-        """Those in which DeepSpeed or FSDP keeps the state."""
-        if not any(name.startswith(_SHARDED) for name in self.listing.names):
-            return []
-        starts = (*_SHARDED[:2], "optimizer_", "pytorch_model")
-        tops = [fs.join(self.path, name) for name in self.listing.names if name.startswith(starts)]
-        inner = [fs.join(top, name) for top in tops if fs.is_folder(top) for name in fs.files_in(top)]
-        return sorted([*inner, *(top for top in tops if "_fsdp" in os.path.basename(top) and fs.is_file(top))])
+
+def _first_names(engines: Checkpoint) -> dict[str, str]:
+    """For each of the model's names, the first that its tensor has."""
+    structure, firsts = engines.structure, dict[str, str]()
+    weights = structure.children(structure.by_label(engines.root).get("model"))
+    return {label: firsts.setdefault(repr(node), label) for label, _, node in weights if structure.is_tensor(node)}
+
+
+def _has_no_weights(checkpoint: Checkpoint) -> bool:
+    """As the Trainer leaves it under ZeRO-3."""
+    return not checkpoint.entries or any(entry.shape == (0,) for entry in checkpoint.entries)
+
+
+def _reads_files(scope: Scope) -> bool:
+    """The first rank reads them all."""
+    return scope.depth in (Depth.HEADERS, Depth.BYTES) and not scope.share.start

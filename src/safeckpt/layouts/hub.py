@@ -30,13 +30,26 @@ def behind_cache_entry(folder: str) -> str:
     return fs.join(snapshots, commit) if commit in fs.listdir(snapshots) else folder
 
 
-def download(url: str) -> str:
-    """The local path of the checkpoint. Of a repository, only its configs and one set of weights are fetched."""
+def _parsed(url: str) -> tuple["Repository", str]:
     match = _URL.fullmatch(url)
     if match is None or ".." in url.split("/"):
         raise ValueError(f"{url!r} is not of the form hf://owner/name[@revision][/file].")
-    repository = _Repository(match["repository"], match["revision"] and unquote(match["revision"]))
-    file = (match["file"] or "").strip("/")
+    repository = Repository(match["repository"], match["revision"] and unquote(match["revision"]))
+    return repository, (match["file"] or "").strip("/")
+
+
+def download_matching(url: str, patterns: Iterable[str]) -> str:
+    """The local folder with those files of the repository, or of its subfolder."""
+    repository, file = _parsed(url)
+    folder = posixpath.dirname(file) if file.endswith((".json", ".safetensors", ".bin", ".pt", ".pth")) else file
+    return os.path.join(
+        repository.fetch_matching(posixpath.join(glob.escape(folder), each) for each in patterns), folder
+    )
+
+
+def download(url: str) -> str:
+    """The local path of the checkpoint. Of a repository, only its configs and one set of weights are fetched."""
+    repository, file = _parsed(url)
     for name in repository.likely(([file] if file else []) + [posixpath.join(file, name) for name in WEIGHT_NAMES]):
         path = repository.fetch([name])
         if not os.path.isfile(found := os.path.join(path, name)):
@@ -54,7 +67,7 @@ def download(url: str) -> str:
     )
 
 
-class _Repository:
+class Repository:
     def __init__(self, name: str, revision: str | None) -> None:
         self._name = name
         self._revision = revision
@@ -72,9 +85,11 @@ class _Repository:
 
     def fetch(self, files: Iterable[str]) -> str:
         """Bring those of `files` that exist into the cache, and return the snapshot's folder."""
+        return self.fetch_matching(map(glob.escape, files))
+
+    def fetch_matching(self, patterns: Iterable[str]) -> str:
         from huggingface_hub import snapshot_download
 
-        patterns = [glob.escape(file) for file in files]
-        folder = str(snapshot_download(self._name, revision=self._revision, allow_patterns=patterns))
+        folder = str(snapshot_download(self._name, revision=self._revision, allow_patterns=list(patterns)))
         self._revision = os.path.basename(folder)  # a branch may move between calls; a commit does not
         return folder

@@ -22,6 +22,7 @@ from safeckpt.layouts.base import Depth, Layout, Listing, Purpose, Scope, View
 from safeckpt.layouts.files import weight_checks
 from safeckpt.layouts.files.checks import file_problems, unchecked
 from safeckpt.layouts.files.opener import Opener, Wanted, opened
+from safeckpt.layouts.finding import check_latest
 from safeckpt.layouts.other_tools import other_tool_in
 from safeckpt.storage import fs
 from safeckpt.tensorio.read.checkpoint import Checkpoint
@@ -57,6 +58,7 @@ class WeightsFolder(Layout):
         if shards:
             reason = "it has shards but no index, so a save or a copy did not finish."
             raise CorruptCheckpointError(reason, path=folder, advice="Use an earlier checkpoint.")
+        check_latest(self.listing)
         inner = [name for name in names if fs.is_folder(fs.join(folder, name))]
         hint = f". Pass one of its folders, if you meant that: {some_of(inner)}" if inner else ""
         raise FileNotFoundError(errno.ENOENT, f"There is no checkpoint in this folder{hint}", folder)

@@ -2,10 +2,8 @@
 
 import re
 
-from safeckpt.errors import Problem
+from safeckpt.errors import OTHER_TOOL, Problem
 from safeckpt.storage import fs
-
-OTHER_TOOL = "other-tool"
 
 # The tool, a file that only it writes, and how to make one file of its folder.
 _TOOLS = (

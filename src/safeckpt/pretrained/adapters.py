@@ -43,6 +43,11 @@ def trained_beside(model: Any, state: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def frozen_base_keys(model: Any) -> set[str]:
+    adapter_names, named = set(model.peft_config), model.named_parameters(remove_duplicate=False)
+    return {name for name, each in named if not each.requires_grad and adapter_names.isdisjoint(name.split("."))}
+
+
 def load_adapter(model: Any, values: Mapping[str, Any], name: str) -> None:
     from peft import set_peft_model_state_dict
 

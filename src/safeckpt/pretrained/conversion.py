@@ -84,7 +84,7 @@ def converted(model: Any, saved: Mapping[str, Any]) -> tuple[dict[str, Any], dic
 
     transformers renames and fuses keys only while it builds a model, so this builds a second one.
     """
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"), _quiet():
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), quiet():
         shadow, report = type(model).from_pretrained(
             None,
             config=copy.deepcopy(model.config),
@@ -102,7 +102,7 @@ def converted(model: Any, saved: Mapping[str, Any]) -> tuple[dict[str, Any], dic
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The second model's report would speak of weights that were newly initialized, and then thrown away."""
     from transformers.utils import logging
 

@@ -14,6 +14,7 @@ def with_masters(checkpoint: Checkpoint, weights: Subtree, wanted: Callable[[str
     """The saved state dict, with masters under those keys that have one and are `wanted`."""
     structure = checkpoint.structure
     masters, children = _masters_by_name(checkpoint, weights.path), structure.children(weights.node)
+    masters |= {name: masters[first] for name, first in checkpoint.master_names.items() if first in masters}
     # Tied names have one node, and their parameter goes by the first.
     by_node = {repr(structure.data(c.node)): masters[c.label] for c in children if c.label in masters}
     if not by_node:

@@ -19,7 +19,7 @@ from safeckpt.restore.plan import Plan, loading_into
 from safeckpt.restore.weights import Weights, WeightsLoad
 from safeckpt.runtime.log import logger
 from safeckpt.tensorio.read.checkpoint import Checkpoint
-from safeckpt.tensorio.read.in_memory import MemoryPart
+from safeckpt.tensorio.read.in_memory import as_checkpoint
 from safeckpt.tensorio.read.materialize import build
 
 
@@ -65,10 +65,26 @@ def _plan_with_adapters(plan: Plan, weights: Weights, subtree: Subtree, path: st
     source, node = changed_beside(plan, subtree)
     changed = source.structure.by_label(node)
     if not plan_adapters(plan, weights, subtree, path, changed):
-        return False
+        return _plan_without_base(plan, weights, subtree, path)
     if changed:
         tensors = {name: tensor for name, tensor in weights.live.items() if name in changed}
         WeightsLoad(_bare_weights(plan, tensors, path), source, Subtree(node, subtree.path)).add_to(plan, path)
+    return True
+
+
+def _plan_without_base(plan: Plan, weights: Weights, subtree: Subtree, path: str) -> bool:
+    """DeepSpeed can leave out the frozen parameters. The others keep the live model's keys."""
+    saved = plan.checkpoint.structure.by_label(subtree.node)
+    assert weights.model is not None
+    base = adapters.frozen_base_keys(weights.model)
+    if not base or plan.checkpoint.format == "safeckpt" or not saved.keys() <= weights.live.keys():
+        return False
+    # Of a frozen tie, DeepSpeed leaves out only the first name.
+    firsts = {name for name, _ in weights.model.named_parameters()}
+    if not saved or not (base & firsts).isdisjoint(saved):
+        return False
+    rest = {k: v for k, v in weights.live.items() if k in weights.expected and (k not in base or k in saved)}
+    WeightsLoad(_bare_weights(plan, rest, path), plan.checkpoint, subtree).add_to(plan, path)
     return True
 
 
@@ -131,8 +147,7 @@ def _through_transformers(
     except Exception as error:  # the differences found without it stand, and are reported with this
         plan.hints.append(f"transformers could not convert the checkpoint's keys: {error!r}.")
         return direct
-    flat = flatten(state, unpickled={})
-    converted = Checkpoint(checkpoint.name, checkpoint.format, [MemoryPart(checkpoint.name, flat)], lambda _: flat.tree)
+    converted = as_checkpoint(checkpoint.name, checkpoint.format, flatten(state, unpickled={}))
     load = WeightsLoad(weights, converted, Subtree(converted.root, subtree.path), computed)
     load.ignored += [name for name in direct.ignored if name not in heads]
     load.other_heads |= {name: node for name, node in direct.other_heads.items() if name not in heads}

@@ -96,7 +96,8 @@ class Pairing:
         `fits` says whether the parameter at one position could take the saved state at another. `idle` has the
         positions, in the checkpoint and in the target, of parameters that the other side need not have.
         """
-        identities = self._recorded_identities() or self._own_names() or self._inferred_identities(fits)
+        identities = self._recorded_identities() or self._keys_as_names() or self._own_names()
+        identities = identities or self._inferred_identities(fits)
         saved, own = identities or (
             [None] * sum(len(g["params"]) for g in self._groups),
             [None] * len(self._parameters),
@@ -114,6 +115,10 @@ class Pairing:
             if not nameless and missing.isdisjoint(own[position] for position in unmatched):
                 renamed = [position for position in theirs if saved[position] not in known]
                 nameless = renamed if len(renamed) == len(unmatched) and self._models else []
+            # DeepSpeed takes the frozen parameters out of an optimizer.
+            busy = [n for n in nameless if n not in idle[0]], [n for n in unmatched if n not in idle[1]]
+            if len(nameless) != len(unmatched) and len(busy[0]) == len(busy[1]) and nameless:
+                nameless, unmatched = busy
             if len(nameless) == len(unmatched):
                 sources |= dict(zip(unmatched, nameless, strict=True))
             elif nameless:
@@ -154,9 +159,29 @@ class Pairing:
         own = [self.label(n) if parameter in self._names else None for n, parameter in enumerate(self._parameters)]
         return saved, own
 
+    def _keys_as_names(self) -> _Identities | None:
+        """FSDP and torch.distributed.checkpoint key an optimizer's state by the parameters' names."""
+        saved = [key for group in self._groups for key in group["params"]]
+        if not saved or not all(type(key) is str for key in saved):
+            return None
+        named = [(name, n) for n, each in enumerate(self._parameters) for _, name in self._names.get(each, ())]
+        firsts = {name: joined(*names[0]) for names in self._names.values() for _, name in names}
+        matched = KeyMatch(saved, firsts, str).names
+        if len(dict(named)) == len(named) and any(name in firsts for name in matched.values()):
+            firsts |= {name: self.label(position) for name, position in named}
+            own = [self.label(n) if self.has_name(n) else None for n in range(len(self._parameters))]
+            return [firsts.get(matched[key], key) for key in saved], own
+        is_sorted = len(saved) > 2 and all(list(each["params"]) == sorted(each["params"]) for each in self._groups)
+        if is_sorted and not own_names(self.optimizer.param_groups):  # as FSDP1 has them, whatever their order was
+            self.problem(
+                "has its state under the parameters' names. Load it in one call with the model that has those."
+            )
+        return None
+
     def _own_names(self) -> _Identities | None:
         """From `param_names`, which an optimizer has if it was built from `named_parameters()`."""
         saved, own = own_names(self._groups), own_names(self.optimizer.param_groups)
+        saved = saved or own_names([group | {"param_names": group["params"]} for group in self._groups])
         if not saved:
             return None
         if not own and all(parameter in self._names for parameter in self._parameters):

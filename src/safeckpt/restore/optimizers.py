@@ -103,6 +103,8 @@ class _OptimizerLoad:
         self._were_live = dict(rebuilder.were_live)
         check_groups(self._checkpoint, self._rest["param_groups"], subtree.path)
         self._groups: list[dict[str, Any]] = self._rest["param_groups"]
+        self._lacks_settings = bool(self._masters) and all(group.keys() == {"params"} for group in self._groups)
+        """As in an elastic checkpoint of DeepSpeed."""
         self._keys = [key for group in self._groups for key in group["params"]]
         numbers = set(self._keys)
         self._states: dict[Any, Node] = {}
@@ -235,6 +237,9 @@ class _OptimizerLoad:
                 stand_in.masters.clear()  # or the 16-bit weights would land on them
 
     def _check_type(self) -> None:
+        if self._lacks_settings:
+            self._plan.warn(f"{self._path!r} was saved without its settings, such as lr, and keeps those that it has.")
+            return
         lacking, extra = optimizer_fit.odd_settings(
             self._optimizer, self._groups[0], self._own_groups[0], changes_engine=self._changes_engine
         )
@@ -252,6 +257,7 @@ class _OptimizerLoad:
         view = self._optimizer
         # An optimizer's own loader may know its parameters by other keys than their numbers.
         own_keys = [key for group in self._own_groups for key in group["params"]]
+        is_in_order = is_in_order and set(map(type, self._keys)) == set(map(type, own_keys))
         keys = range(len(own_keys)) if self._is_plain else self._keys if is_in_order else own_keys
         groups = []
         for saved, own, span in zip(self._groups, view.param_groups, spans(view.param_groups), strict=True):

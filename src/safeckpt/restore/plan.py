@@ -99,6 +99,9 @@ class Plan:
             self.problems.append("Nothing at all would be loaded.")
         if not self.problems and not (self.strict and (report.missing or report.unexpected)):
             return
+        unreadable = list(self.checkpoint.unreadable.values())
+        if unreadable and any("would be loaded" in problem for problem in self.problems):
+            raise unreadable[0]
         lines = [f"{self.checkpoint.name} does not fit the target{', and nothing was changed' * is_untouched}."]
         for title, names in (("Missing from", report.missing), ("Unexpected in", report.unexpected)):
             if names:
@@ -106,7 +109,7 @@ class Plan:
         lines += self.problems[:MOST_LISTED]
         if len(self.problems) > MOST_LISTED:
             lines.append(f"And {len(self.problems) - MOST_LISTED} more such differences.")
-        lines += self.hints
+        lines += [*self.hints, *map(str, unreadable[:1])]
         if not self.problems and self.is_lenience_safe:
             lines.append(lenient_way)
         raise MismatchError("\n  ".join(lines))
@@ -165,6 +168,8 @@ class Plan:
     def confirm(self) -> None:
         """Raise unless all that was saved has arrived."""
         self.findings().report(self.checkpoint.name)
+        if unreadable := self.checkpoint.unreadable:
+            self.warn(f"{some_of(unreadable)} cannot be read, and the target was loaded without that.")
         for text in self._warnings:
             logger.warning("%s: %s", self.checkpoint.name, text)
 

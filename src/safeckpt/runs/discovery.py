@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from safeckpt.commit.folders import holds_only_user_files
 from safeckpt.errors import CheckpointError, some_of
 from safeckpt.layouts.detect import detect
+from safeckpt.layouts.trainer import TrainerCheckpoint
 from safeckpt.runs.run_dir import RunDir
 from safeckpt.storage import fs
 from safeckpt.tensorio import in_flight
 
 # What scripts call the folders that they give to Accelerate's save_state.
 _HANDMADE = ("step_", "step-", "epoch_", "epoch-")
+# DeepSpeed's own. One such folder in a Trainer's checkpoint is only a part of that.
+_ZERO_TAG = "global_step"
 
 
 def runs_in(root: str) -> list[RunDir]:
@@ -21,9 +24,13 @@ def runs_in(root: str) -> list[RunDir]:
         run = RunDir(place, prefix)
         if run.has_checkpoints() and (prefix == "checkpoint-" or any(_is_begun(path) for _, path in run.checkpoints())):
             return [run]
-    runs = (RunDir(root, prefix) for prefix in _HANDMADE)
+    runs = (RunDir(root, prefix) for prefix in (*_HANDMADE, *[_ZERO_TAG] * _may_be_zeros(root)))
     found = [run for run in runs if any(detect(path).is_finished for _, path in run.checkpoints())]
     return found or [RunDir(root)]
+
+
+def _may_be_zeros(root: str) -> bool:
+    return RunDir(root, _ZERO_TAG).has_checkpoints() and not isinstance(detect(root), TrainerCheckpoint)
 
 
 def _is_begun(path: str) -> bool:

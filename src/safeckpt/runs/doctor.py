@@ -6,12 +6,11 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from safeckpt.errors import CorruptCheckpointError, Problem, raise_if_out_of_resources
+from safeckpt.errors import OTHER_TOOL, CorruptCheckpointError, Problem, raise_if_out_of_resources
 from safeckpt.layouts.base import Depth, Purpose, Scope
 from safeckpt.layouts.check import check
 from safeckpt.layouts.detect import detect
 from safeckpt.layouts.files.checks import unchecked
-from safeckpt.layouts.other_tools import OTHER_TOOL
 from safeckpt.layouts.torch_save.secrets import holds_secret
 from safeckpt.layouts.trainer import ARGUMENTS
 from safeckpt.runs.discovery import runs_in, without_emptied

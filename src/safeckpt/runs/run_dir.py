@@ -57,7 +57,7 @@ class RunDir(SaveDir):
     @property
     def counts_steps(self) -> bool:
         """Accelerate's automatic names count saves."""
-        return self.prefix.startswith(("checkpoint-", "step"))
+        return self.prefix.startswith(("checkpoint-", "step", "global_step"))
 
     def path(self, step: int) -> str:
         return fs.join(self.root, f"{self.prefix}{step}")

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from safeckpt.commit.in_place import is_leftover
-from safeckpt.errors import CheckpointError, CorruptCheckpointError, Problem
+from safeckpt.errors import OTHER_TOOL, CheckpointError, CorruptCheckpointError, Problem
 from safeckpt.format.manifest import MANIFEST
 from safeckpt.layouts.base import ALL, Depth, Purpose, Scope
 from safeckpt.layouts.check import first_problem
-from safeckpt.layouts.other_tools import OTHER_TOOL
 from safeckpt.runtime.log import logger
 from safeckpt.runtime.progress import shown
 from safeckpt.runtime.switches import as_is_advice

@@ -20,7 +20,6 @@ from safeckpt.format.manifest import BASE, BUCKETS, BUFFERS, CHANGED, OWN_ENTRIE
 from safeckpt.layouts import random_states
 from safeckpt.layouts.base import Layout, View
 from safeckpt.layouts.detect import detect
-from safeckpt.layouts.framework import refuse_sharded_pickles
 from safeckpt.layouts.native import check_file
 from safeckpt.layouts.opening import open_checkpoint
 from safeckpt.restore.plan import Plan
@@ -81,7 +80,7 @@ class Load:
 
     def _plan_it(self) -> None:
         layout = detect(self.path)
-        self.manifest = layout.manifest
+        self.manifest, self._sharded_entries = layout.manifest, layout.sharded_entries
         checkpoint = self._open_third_party(layout) if self.manifest is None else self._open_ours(self.manifest)
         self._plan = plan = Plan(with_true_order(checkpoint), Placement(None), self._files, strict=self.strict)
         plan.prefers_masters, plan.is_resume = self.to_train, True
@@ -112,7 +111,7 @@ class Load:
         )
 
     def _is_wanted(self, entry: str) -> bool:
-        may_hold_masters = self.to_train and self.manifest is not None and entry in self.manifest.places
+        may_hold_masters = self.to_train and entry in self._sharded_entries
         return self.verify_all or may_hold_masters or entry in (*self.state, *self._implied, *self.beside, *OWN_ENTRIES)
 
     def _open_ours(self, manifest: Manifest) -> Checkpoint:
@@ -135,8 +134,8 @@ class Load:
         return checkpoint
 
     def _open_third_party(self, layout: Layout) -> Checkpoint:
-        refuse_sharded_pickles(layout.listing)
-        view, rng = View(to_resume=True), random_states.entry_of(layout.files, self.ranks.rank, self.ranks.count)
+        view = View(self.ranks.rank, to_resume=True)
+        rng = random_states.entry_of(layout.files, self.ranks.rank, self.ranks.count)
         checkpoint = self._files.enter_context(
             open_checkpoint(self.path, wanted=lambda entry: entry == rng or self._is_wanted(entry), view=view)
         )
@@ -175,7 +174,8 @@ class Load:
             }
             for name in (*self.manifest.side_files, *sorted(of_absent_ranks)):
                 check_file(self._plan.checkpoint.name, self.manifest, name)
-        self._plan.read(check_the_rest=self.verify_all or self.verify_unused)
+        # One without a manifest was checked whole when it was chosen.
+        self._plan.read(check_the_rest=(self.verify_all or self.verify_unused) and self.manifest is not None)
 
     def _finish(self) -> None:
         self._plan.confirm()

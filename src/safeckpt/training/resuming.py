@@ -11,7 +11,6 @@ from safeckpt.format.manifest import MANIFEST
 from safeckpt.layouts.base import ALL, Depth, Layout, Purpose, Scope
 from safeckpt.layouts.check import first_problem, require_valid
 from safeckpt.layouts.detect import detect
-from safeckpt.layouts.framework import refuse_sharded_pickles
 from safeckpt.restore.postcheck import PARTLY_WRITTEN
 from safeckpt.runs.discovery import run_in
 from safeckpt.runs.run_dir import RunDir
@@ -85,8 +84,8 @@ def validate(path: str, groups: RankGroups) -> Layout:
 
 def loadable(path: str) -> Layout:
     """So that a framework hears of what cannot be loaded before it begins to."""
-    if not (layout := detect(path)).has_manifest:
-        refuse_sharded_pickles(layout.listing)
+    if variant := (layout := detect(path)).unread_variant:
+        raise variant
     return layout
 
 

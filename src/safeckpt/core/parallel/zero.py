@@ -31,7 +31,7 @@ CHECKED = "masters_checked"
 
 _STAGE_3 = "DeepSpeedZeroOptimizer_Stage3"
 _GROUPS = {"DeepSpeedZeroOptimizer": "bit16_groups", "BF16_Optimizer": "bf16_groups", _STAGE_3: "fp16_groups"}
-_SCALER = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps", "micro_steps")
 _OWN_WAY = "Use the engine's own save_checkpoint"
 
@@ -308,7 +308,7 @@ class ZeroOptimizer(FlatOptimizer):
             getattr(self._zero, "loss_scaler", None),
             getattr(self._zero, "torch_autocast_gradscaler", None),
         )
-        dynamic = {name: getattr(scaler, name) for name in _SCALER} if getattr(scaler, "dynamic", False) else {}
+        dynamic = {name: getattr(scaler, name) for name in SCALER_FIELDS} if getattr(scaler, "dynamic", False) else {}
         return dynamic | ({"autocast": autocast.state_dict()} if autocast else {})
 
     def state_dict(self) -> dict[str, Any]:
@@ -319,7 +319,7 @@ class ZeroOptimizer(FlatOptimizer):
         merged = super().load_state_dict(saved)
         zero, scale = self._zero, saved.get(LOSS_SCALE, {})
         for name in scale.keys() & self._loss_scale().keys():
-            if name in _SCALER:
+            if name in SCALER_FIELDS:
                 setattr(zero.loss_scaler, name, scale[name])
             else:
                 zero.torch_autocast_gradscaler.load_state_dict(scale[name])

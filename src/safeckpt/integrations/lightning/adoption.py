@@ -50,7 +50,8 @@ def _read_ours(module: Any) -> None:
 
     @functools.wraps(stock)
     def pl_load(path: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(path, (str, os.PathLike)) and (torch_functions.is_ours(path) or sharded.is_ours(path)):
+        readers = (torch_functions.is_ours, sharded.is_ours, sharded.is_stock)
+        if isinstance(path, (str, os.PathLike)) and any(takes(path) for takes in readers):
             return read(path, map_location)
         return stock(path, map_location, *args, **kwargs)
 

@@ -114,5 +114,7 @@ def _exists_by_then(exists: Callable[..., bool], filepath: str, trainer: Any) ->
 
 def read(path: PathOrFile, map_location: Any, progress: bool | None = None) -> Any:
     """A checkpoint as Lightning has it in memory."""
+    if sharded.is_stock(path):
+        return sharded.without_optimizers(path, map_location)
     checkpoint = load(path, map_location, progress=progress)
     return hyperparameters.decoded(sharded.joined(checkpoint) if sharded.is_ours(path) else checkpoint)

@@ -11,6 +11,8 @@ from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT, on_each
 from safeckpt.format.manifest import MANIFEST
 from safeckpt.integrations import hyperparameters, torch_functions
 from safeckpt.integrations.lightning.packages import is_a
+from safeckpt.layouts.detect import detect
+from safeckpt.layouts.opening import open_checkpoint
 from safeckpt.runs.named_dir import NamedDir
 from safeckpt.runs.retention import Retention
 from safeckpt.storage import fs
@@ -26,6 +28,18 @@ _WEIGHTS, _OPTIMIZERS = "state_dict", "optimizer_states"
 
 def is_ours(path: PathOrFile) -> bool:
     return (name := path_of(path)) is not None and fs.is_folder(name) and fs.is_file(fs.join(name, MANIFEST))
+
+
+def is_stock(path: PathOrFile) -> bool:
+    """A folder that one of these strategies wrote without safeckpt."""
+    return (name := path_of(path)) is not None and fs.is_folder(name) and bool(detect(name).engines)
+
+
+def without_optimizers(path: PathOrFile, map_location: Any) -> Any:
+    """Lightning's own dict, from such a folder. Its optimizers are in forms that only their engines take."""
+    with open_checkpoint(path, wanted=lambda key: not key.startswith(_OPTIMIZER)) as checkpoint:
+        keys = [key for key in checkpoint.structure.by_label(checkpoint.root) if not key.startswith(_OPTIMIZER)]
+    return {_WEIGHTS if key == MODEL else key: value for key, value in load(path, map_location, keys=keys).items()}
 
 
 def joined(entries: dict[str, Any]) -> Any:

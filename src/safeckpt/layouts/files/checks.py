@@ -30,6 +30,8 @@ def file_problems(
             with opened(f, verify=read_values) as checkpoint:
                 for part in (part for part in checkpoint.parts if part.unchecked):
                     found.append(unchecked(part.name, f"{part.unchecked}, so its values were not checked."))
+                for error in list(checkpoint.unreadable.values())[:1]:
+                    found.append(unchecked(error.path, f"{error.reason} Only its CRCs, if it has any, were checked."))
                 if read is not None:
                     found.extend(list(read(checkpoint, note)))
                 elif read_values:

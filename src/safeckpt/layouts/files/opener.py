@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from safeckpt.errors import CorruptCheckpointError, UnsafePickleError, UnsupportedValueError
+from safeckpt.errors import CheckpointError, CorruptCheckpointError, UnsafePickleError, UnsupportedValueError
 from safeckpt.format.index import WEIGHT_NAMES, parse_index
 from safeckpt.format.limits import MAX_HEADER_BYTES
 from safeckpt.format.sniff import SNIFFED_BYTES, FileKind, sniff
@@ -39,8 +39,13 @@ class Opener:
 
     def file(self, f: PathOrFile, wanted: Wanted | None = None, *, as_shard: bool = False) -> Checkpoint:
         source = self.files.enter_context(open_source(f))
+        if (path := path_of(f) or "").endswith(".distcp") or os.path.basename(path) == ".metadata":
+            reason = "this is only one file of a torch.distributed.checkpoint folder."
+            raise CheckpointError(reason, path=path, advice=f"Pass the folder, {fs.parent(path) or os.curdir}.")
         try:
-            return self._by_content(f, source, as_shard)
+            checkpoint = self._by_content(f, source, as_shard)
+            if not (self.trust_pickle and checkpoint.unreadable):
+                return checkpoint
         except (UnsafePickleError, UnsupportedValueError):
             if not self.trust_pickle:
                 raise

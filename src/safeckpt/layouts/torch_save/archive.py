@@ -2,11 +2,20 @@
 
 import contextlib
 import functools
+import struct
 import zipfile
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, NamedTuple
 
-from safeckpt.errors import CorruptCheckpointError, UnsafePickleError, damaged, raise_if_out_of_resources, some_of
+from safeckpt.errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    UnsupportedValueError,
+    damaged,
+    raise_if_out_of_resources,
+    some_of,
+)
+from safeckpt.layouts.torch_save.records import TooLarge
 from safeckpt.runtime import progress
 from safeckpt.runtime.workers import Workers
 from safeckpt.storage.common.interface import Source
@@ -15,14 +24,25 @@ from safeckpt.storage.common.streams import as_file
 CUT_OR_DAMAGED = "this torch.save file is cut short or damaged"
 
 _CRC_THREADS = 4
+# Before a record's name and its extra field. It ends with their lengths.
+_LOCAL_HEADER = 30
+
+
+class Place(NamedTuple):
+    start: int
+    size: int
+    crc: int | None
 
 
 @contextlib.contextmanager
 def blaming_the_file(name: str, what: str) -> Iterator[None]:
     try:
         yield
-    except (UnsafePickleError, CorruptCheckpointError, MemoryError, Warning):
+    except (CheckpointError, MemoryError, Warning):
         raise
+    except TooLarge as error:
+        advice = "If it is not damaged, save it again with copies in the place of what is shared."
+        raise CorruptCheckpointError(f"{error}.", path=name, advice=advice) from error
     except Exception as error:  # damage fails in as many ways as the zip and pickle readers have
         if isinstance(error, OSError) and error.filename is not None:
             raise
@@ -42,12 +62,33 @@ class Archive:
                 f"{some_of(self.zip.namelist(), 3)}. If a checkpoint is among those, unpack it.",
                 path=source.name,
             )
+        if min(member.header_offset for member in self.zip.infolist()) > 0:  # the zip reader finds only the last
+            raise CorruptCheckpointError(
+                "this is several torch.save files in a row, or a damaged one.",
+                path=source.name,
+                advice="If it is a .distcp file of torch.distributed.checkpoint, pass its folder.",
+            )
         self.is_torchscript = "constants.pkl" in self._records
         has_crcs = any(member.CRC for member in self.zip.infolist())
         self.unchecked = None if has_crcs else "it was saved with its CRCs turned off"
 
     def pickle(self) -> IO[bytes]:
         return self.zip.open(self._records["data.pkl"])
+
+    def places(self) -> dict[str, Place]:
+        """Where each record's bytes lie, by its name within the archive."""
+        places = {}
+        for member in self.zip.infolist():
+            if member.compress_type != zipfile.ZIP_STORED:
+                advice = "Use the file as torch.save wrote it."
+                raise UnsupportedValueError("it was compressed again.", path=self._source.name, advice=advice)
+            lengths = struct.unpack("<HH", self._source.read(member.header_offset + _LOCAL_HEADER - 4, 4))
+            start = member.header_offset + _LOCAL_HEADER + sum(lengths)
+            if self._source.extent(start + member.file_size) < start + member.file_size:
+                raise ValueError(f"record {member.filename!r} passes the end")
+            crc = None if self.unchecked else member.CRC
+            places[member.filename.partition("/")[2]] = Place(start, member.file_size, crc)
+        return places
 
     def check(self) -> None:
         """Check the CRCs, which torch does not."""

@@ -1,4 +1,4 @@
-"""Files written by `torch.save`. torch's restricted loader reads them, unless the user says to trust one."""
+"""Files written by `torch.save`. torch's restricted loader reads them. Of one that it refuses, the rest is read."""
 
 import contextlib
 import threading
@@ -12,15 +12,19 @@ import torch
 from torch import Tensor
 
 from safeckpt.core import internals
+from safeckpt.core.flat import Flat
 from safeckpt.core.flatten import flatten
 from safeckpt.core.kinds.base import Refusal
-from safeckpt.errors import TRUST, UnsafePickleError, UnsupportedValueError, some_of
+from safeckpt.errors import TRUST, CheckpointError, UnsafePickleError, UnsupportedValueError, some_of
 from safeckpt.layouts.torch_save.archive import CUT_OR_DAMAGED, Archive, blaming_the_file
-from safeckpt.layouts.torch_save.stand_ins import StandIns
+from safeckpt.layouts.torch_save.contents import Contents
+from safeckpt.layouts.torch_save.stand_ins import StandIns, name_of_safe_global
+from safeckpt.layouts.torch_save.values import needing_code, value_in
+from safeckpt.runtime.log import logger
 from safeckpt.storage.common.interface import Source
 from safeckpt.storage.common.streams import as_file
 from safeckpt.tensorio.read.checkpoint import Checkpoint
-from safeckpt.tensorio.read.in_memory import MemoryPart
+from safeckpt.tensorio.read.in_memory import as_checkpoint
 
 # Before this release, a crafted file could corrupt memory through the restricted loader (CVE-2026-24747).
 _FIRST_SAFE_TORCH = "2.10"
@@ -31,54 +35,79 @@ _safe_globals_lock = threading.RLock()
 
 
 def open_pickle(source: Source, *, zipped: bool, verify: bool, encoding: str) -> Checkpoint:
-    if torch.__version__ < _FIRST_SAFE_TORCH:
-        warnings.warn(
-            f"{source.name} is a pickle, and the restricted loader of torch {torch.__version__} has a known hole "
-            "(CVE-2026-24747). Open only files that you trust, or upgrade to torch 2.10.",
-            stacklevel=2,
-        )
-    file = as_file(source)
     archive = Archive(source) if zipped else None
-    unchecked = "this older format has no checksums" if archive is None else archive.unchecked
     if archive is not None and verify:
         archive.check()
     if archive is not None and archive.is_torchscript:
         raise UnsafePickleError(
             "this is a TorchScript program, which is code.", advice=f"If you trust it, {TRUST}.", path=source.name
         )
-    stand_ins = StandIns()
-    with _allowing(stand_ins.by_name):
-        state, locations = _restricted_load(source, file, archive, encoding)
+    contents = Contents(source, archive, None)  # which refuses what would keep torch's loader busy for ever
+    if any(name.endswith(".DTensor") for name in contents.pickle.names):  # torch would look for its process group
+        flat = _readable_part(contents)
+    else:
+        try:
+            flat = _loaded_by_torch(source, archive, encoding)
+        except (UnsafePickleError, UnsupportedValueError) as error:
+            flat = _readable_part_or(error, contents)
     if archive is None:
-        source.leave_at(file.tell())
+        source.leave_at(contents.size)
+    if flat.reduced:
+        kinds = some_of([f"{cls} at {path or 'the top'}" for path, cls in flat.reduced.items()], 3)
+        logger.warning("%s: %s is read as its state_dict(), and not as an object.", source.name, kinds)
+    return as_checkpoint(source.name, "torch.save", flat, size=contents.size, unchecked=contents.unchecked)
+
+
+def _readable_part_or(error: CheckpointError, contents: Contents) -> Flat:
+    if contents.pickle.protocol == 2:
+        with contextlib.suppress(UnsafePickleError, UnsupportedValueError):  # `error` says more
+            if (flat := _readable_part(contents)).entries or not flat.unreadable:
+                return flat
+    raise error
+
+
+def _readable_part(contents: Contents) -> Flat:
+    stand_ins = StandIns()
+    return flattened(value_in(contents, stand_ins), stand_ins, contents.name)
+
+
+def flattened(state: Any, stand_ins: StandIns, name: str) -> Flat:
     try:
-        flat = flatten(state, unpickled=stand_ins.real)
+        return flatten(state, unpickled=stand_ins.real)
     except UnsupportedValueError as error:
         if error.refusal:
-            raise Refusal(error.refusal).in_file(source.name, error.key or "") from error
-        raise UnsupportedValueError(error.reason, **error.fields | {"path": source.name}) from error
+            raise Refusal(error.refusal).in_file(name, error.key or "") from error
+        raise UnsupportedValueError(error.reason, **error.fields | {"path": name}) from error
+
+
+def _loaded_by_torch(source: Source, archive: Archive | None, encoding: str) -> Flat:
+    if torch.__version__ < _FIRST_SAFE_TORCH:
+        warnings.warn(
+            f"{source.name} is a pickle, and the restricted loader of torch {torch.__version__} has a known hole "
+            "(CVE-2026-24747). Open only files that you trust, or upgrade to torch 2.10.",
+            stacklevel=3,
+        )
+    stand_ins = StandIns()
+    with _allowing(stand_ins.by_name):
+        state, locations = _restricted_load(source, as_file(source), archive, encoding)
+    flat = flattened(state, stand_ins, source.name)
     for entry, value in zip(flat.entries, flat.values, strict=True):
         if isinstance(value, Tensor):
             entry.device = locations.get(value.untyped_storage(), "cpu")
-    part = MemoryPart(source.name, flat, size=source.extent(2**63) if zipped else file.tell(), unchecked=unchecked)
-    return Checkpoint(source.name, "torch.save", [part], lambda _: flat.tree)
+    return flat
 
 
 @contextlib.contextmanager
 def _allowing(by_name: Mapping[str, Any]) -> Iterator[None]:
     """Add to torch's safe globals, and leave them as they were."""
-
-    def name_of(item: Any) -> str:
-        return str(item[1]) if isinstance(item, tuple) else f"{item.__module__}.{item.__qualname__}"
-
     serialization = torch.serialization
     with _safe_globals_lock:
         theirs = serialization.get_safe_globals()
         # Where the user has allowed one of these names too, torch would pick either at random.
-        displaced = [item for item in theirs if name_of(item) in by_name]
+        displaced = [item for item in theirs if name_of_safe_global(item) in by_name]
         if displaced:
             serialization.clear_safe_globals()
-            serialization.add_safe_globals([item for item in theirs if name_of(item) not in by_name])
+            serialization.add_safe_globals([item for item in theirs if name_of_safe_global(item) not in by_name])
         try:
             with serialization.safe_globals([(value, name) for name, value in by_name.items()]):
                 yield
@@ -105,7 +134,7 @@ def _restricted_load(
     def load(map_location: Any) -> Any:
         file.seek(0)
         options = {} if encoding == "utf-8" else {"encoding": encoding}
-        # Not torch.load, which the user or `install` may have pointed at us.
+        # Not torch.load, which the user may have pointed at us.
         return torch.serialization.load(path or file, map_location, weights_only=True, mmap=bool(path), **options)
 
     with blaming_the_file(source.name, CUT_OR_DAMAGED):
@@ -122,7 +151,7 @@ def _restricted_load(
             raise ValueError(f"{error}. If Python 2 wrote it, pass encoding='latin1'") from error
 
 
-def _unsafe(name: str, file: IO[bytes], archive: Archive | None, error: UnpicklingError) -> UnsafePickleError:
+def _unsafe(name: str, file: IO[bytes], archive: Archive | None, error: UnpicklingError) -> CheckpointError:
     file.seek(0)
     try:
         if archive is None:
@@ -132,12 +161,7 @@ def _unsafe(name: str, file: IO[bytes], archive: Archive | None, error: Unpickli
     except UnpicklingError:  # an instruction that the restricted loader lacks, which `error` names
         classes = set()
     if classes:
-        return UnsafePickleError(
-            f"this pickle needs {some_of(sorted(classes), 20)}, and loading those could run any code.",
-            advice="weights_only=False does not change that here. If you trust the file, allow them with "
-            f"torch.serialization.add_safe_globals, or {TRUST}.",
-            path=name,
-        )
+        return needing_code(sorted(classes)).error(name)
     reason = str(error).rpartition("error:")[2].partition("Check the documentation")[0].strip()
     return UnsafePickleError(
         f"torch's restricted loader cannot read this pickle ({reason}), as with a pickle_protocol other than 2.",

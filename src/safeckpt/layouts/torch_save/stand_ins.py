@@ -37,6 +37,10 @@ _LIGHTNING_HOMES = (
 )
 
 
+def name_of_safe_global(item: Any) -> str:
+    return str(item[1]) if isinstance(item, tuple) else f"{item.__module__}.{item.__qualname__}"
+
+
 class _DType:
     def __init__(self, code: str) -> None:
         self.real: np.dtype[Any] = np.dtype(code)
@@ -81,7 +85,7 @@ class _AttributeDict:
 
 
 class StandIns:
-    """Serves one pickle."""
+    """Serves the pickles of one checkpoint."""
 
     def __init__(self) -> None:
         self.real: dict[int, Callable[[], Any]] = {}

@@ -17,7 +17,7 @@ from safeckpt.runtime.log import logger
 from safeckpt.storage.common.interface import Source
 from safeckpt.storage.common.streams import as_file
 from safeckpt.tensorio.read.checkpoint import Checkpoint
-from safeckpt.tensorio.read.in_memory import MemoryPart
+from safeckpt.tensorio.read.in_memory import as_checkpoint
 
 
 class _Absent:
@@ -77,7 +77,7 @@ def open_trusted(source: Source, wanted: Callable[[str], bool] | None, encoding:
         logger.warning(
             "%s: the objects at %s become dicts of their attributes, or names.", source.name, some_of(reduced)
         )
-    return Checkpoint(source.name, "torch.save", [MemoryPart(source.name, flat)], lambda _: flat.tree)
+    return as_checkpoint(source.name, "torch.save", flat)
 
 
 def _load(source: Source, unpickler: type[pickle.Unpickler], encoding: str) -> Any:

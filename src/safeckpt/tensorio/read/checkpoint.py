@@ -9,8 +9,9 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, TypeAlias
 
-from safeckpt.errors import CorruptCheckpointError, MismatchError, damaged
+from safeckpt.errors import CheckpointError, CorruptCheckpointError, MismatchError, damaged
 from safeckpt.format import json_text
+from safeckpt.format.dtypes import DTYPES
 from safeckpt.format.entries import HOST, Entry
 from safeckpt.format.header import read_header
 from safeckpt.format.manifest import Manifest
@@ -91,6 +92,8 @@ class Checkpoint:
     metadata: dict[str, str] = field(default_factory=dict)
     guessed_ties: frozenset[str] = frozenset()
     """Names that a foreign file's metadata ties to others. Its writer records a mere view in the same way."""
+    master_names: Mapping[str, str] = field(default_factory=dict)
+    """For weights in a file that does not record ties: the name that a tied one has among an optimizer's masters."""
     folder: str | None = None
     """Where its configs would be."""
     has_entry_files: bool = False
@@ -102,6 +105,8 @@ class Checkpoint:
     """The entries whose values an earlier release stored under other names, and how to read those."""
     refused: dict[int, str] = field(default_factory=dict)
     """The entries that an earlier release stored wrongly for good, each with the reason."""
+    unreadable: Mapping[str, CheckpointError] = field(default_factory=dict)
+    """By path, the values of another tool's file that cannot be loaded, each with the error for it."""
 
     def __post_init__(self) -> None:
         self.entries = [entry for part in self.parts for entry in part.entries]
@@ -118,6 +123,17 @@ class Checkpoint:
     @cached_property
     def has_checksums(self) -> bool:
         return any(part.unchecked is None for part in self.parts)
+
+    @cached_property
+    def widest_views(self) -> dict[int, int]:
+        """By entry, the element size of its widest view. Memory that is not aligned for that crashes a kernel."""
+        sizes, nodes = dict[int, int](), [self.root, *self.structure.tree.shared]
+        while nodes:
+            if tag_of(node := nodes.pop()) == "view":
+                sizes[node[1]] = max(sizes.get(node[1], 1), DTYPES[node[3]].itemsize)
+            elif tag_of(node):
+                nodes += node[1:]
+        return sizes
 
     def _locate(self, index: int) -> tuple[int, int]:
         number = bisect.bisect_right(self._firsts, index) - 1
@@ -227,7 +243,9 @@ def combined(
 
     parts = [part for member in members for part in member.parts]
     ties = frozenset().union(*(member.guessed_ties for member in members))
-    return Checkpoint(name, format, parts, make_tree, dict(members[0].metadata) if members else {}, ties)
+    unreadable = {path: error for member in members for path, error in member.unreadable.items()}
+    metadata = dict(members[0].metadata) if members else {}
+    return Checkpoint(name, format, parts, make_tree, metadata, ties, unreadable=unreadable)
 
 
 def _shifted(node: Node, entries: int, shared: int) -> Node:

@@ -129,7 +129,7 @@ def _mapped(checkpoint: Checkpoint, index: int, dtype: torch.dtype) -> Tensor | 
     memory = checkpoint.mapped(index) if entry.nbytes and entry.strides is None else None
     if isinstance(memory, Tensor):
         return memory if not memory.storage_offset() else None
-    if memory is None or address_of(memory) % dtype.itemsize:
+    if memory is None or address_of(memory) % max(dtype.itemsize, checkpoint.widest_views.get(index, 1)):
         return None
     return torch.frombuffer(memory, dtype=torch.uint8).view(dtype).view(entry.shape).detach()
 
