@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import commands, many_ranks, measure, memory, remote, restoring, sharded, single, trainer, training
+from benchmarks import commands, consolidating, many_ranks, measure, memory, remote, restoring, sharded, single, trainer, training
 
 SUITES = {
     "weights": single.weights,
@@ -30,6 +30,7 @@ SUITES = {
     "startup": commands.startup,
     "remote": remote.over_a_network,
     "sharded": sharded.on_ranks,
+    "consolidate": consolidating.stock_checkpoints,
     "many_ranks": many_ranks.planning,
 }
 

@@ -20,12 +20,17 @@ SLACK_MIB = 128
 
 
 def on_ranks(folder: Path, rounds: int, device: str) -> None:
+    launch(__name__, folder, rounds, torch.device(device).type)
+
+
+def launch(module: str, *arguments: object, quiet: bool = False) -> None:
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes", "1", "--nproc-per-node", str(RANKS)]
     loopback = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     threads = str(max(1, (os.cpu_count() or 1) // RANKS))
-    command = [*launcher, *loopback, "-m", __name__, str(folder), str(rounds), torch.device(device).type]
+    command = [*launcher, *loopback, "-m", module, *map(str, arguments)]
     sys.stdout.flush()
-    subprocess.run(command, check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": threads})
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": threads}
+    subprocess.run(command, check=True, env=variables, stdout=subprocess.DEVNULL if quiet else None)
 
 
 def sharded_state(device_type: str) -> dict:

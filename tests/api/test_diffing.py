@@ -1,10 +1,13 @@
 import math
 
 import numpy as np
+from pathlib import Path
+
 import pytest
 import torch
 
 import safeckpt
+from tests.integrations.conftest import fresh_accelerate  # noqa: F401
 
 
 @pytest.fixture
@@ -40,3 +43,22 @@ def test_every_kind_of_difference(diff, large_state):
         "step": ("1 against 1.0", None),
         "n": ("the values differ", None),
     }
+
+
+@pytest.mark.parametrize("safe", [True, False])
+@pytest.mark.parametrize("name", ["unet/model.safetensors", "weights.pt"])
+def test_weights_that_a_save_hook_wrote_count(tmp_path, fresh_accelerate, safe, name):  # noqa: F811
+    from tests.support.accelerators import Job
+
+    def hook(models, weights, folder):
+        (path := Path(folder, name)).parent.mkdir(exist_ok=True)
+        (safeckpt.save if name.endswith("safetensors") else torch.save)(weights[0], path)
+        weights.clear()
+
+    job = Job(safe=safe, tied=False)
+    job.accelerator.register_save_state_pre_hook(hook)
+    for step in range(3):
+        job.models[0][0].bias.data.fill_(step // 2)
+        job.accelerator.save_state(tmp_path / str(step))
+    assert safeckpt.diff(tmp_path / "0", tmp_path / "1").equal
+    assert list(safeckpt.diff(tmp_path / "1", tmp_path / "2").changed) == [f"{name}:0.bias"]

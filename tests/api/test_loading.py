@@ -101,3 +101,11 @@ def test_the_tie_records_of_stock_save_model(path):
     loaded = safeckpt.load(path)
     assert set(loaded) == set(model.state_dict()) and loaded["head.weight"] is loaded["embed.weight"]
     assert safeckpt.load_file(path).keys() == stock.load_file(path).keys()
+
+
+@pytest.mark.parametrize("lead", [1, 2])
+def test_a_mapped_view_is_aligned_for_its_own_dtype(path, lead):
+    base = torch.rand(20, dtype=torch.float64)
+    safeckpt.save([torch.ones(lead, dtype=torch.float64), base, base[2:].view(torch.complex128)], path)
+    view = safeckpt.load(path, mmap=True)[2]
+    assert view.data_ptr() % 16 == 0 and torch.equal(view.clone(), base[2:].view(torch.complex128))

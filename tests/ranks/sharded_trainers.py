@@ -162,12 +162,22 @@ def a_stock_checkpoint_resumes_exactly(name):
     if "lora" in name:
         settings["model"] = lambda: lora(unfreeze=False)
     unbroken = run(engine_of(name), root, safe=False, **settings)
-    if rank == 0:
-        torch.save(unbroken.weights, root / "live.pt")
     resumed = run(engine_of(name), root / "ours", resume=root / "checkpoint-6", seed=1, **settings)
     assert_same(resumed.weights, unbroken.weights)
     assert safeckpt.latest(root) == str(root / "checkpoint-9") and safeckpt.verify(root / "checkpoint-9").ok
     assert safeckpt.load(root / "checkpoint-9")["optimizer"]["state"]
+    if rank == 0:
+        assert_exports(root, settings.get("model", gpt2), unbroken.weights)
+
+
+def assert_exports(root, make, weights):
+    transformers.integrations.deepspeed.unset_hf_deepspeed_config()
+    (model := make()).to(next(iter(weights.values())).dtype).load_state_dict(weights)
+    model.save_pretrained(theirs := root / "theirs")
+    if is_adapter := make is not gpt2:
+        model.unload().save_pretrained(root / "base")
+    safeckpt.export(root / "checkpoint-9", root / "exported", config=theirs, base=root / "base" if is_adapter else None)
+    assert safeckpt.diff(root / "exported", theirs).equal
 
 
 @case(("zero3-bf16", "fsdp2"), ("fsdp2", "zero2-fp32"), ("fsdp2-full", "fsdp1"), ("zero2-bf16", "zero3-bf16"), ranks=3)

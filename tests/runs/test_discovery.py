@@ -32,11 +32,10 @@ def write(root, name):
         ("checkpoint.tar", ["checkpoint.tar"]),
         ("checkpoints/checkpoint_0/model.pt", ["checkpoint_0"]),
         ("step_100/model.pt", ["step_100"]),
-        ("checkpoint-9/", ["checkpoint-9", "DCP", "dcp_to_torch"]),
-        ("checkpoint-9/model/", ["checkpoint-9", "DCP"]),
+        ("checkpoint-9/actor/", ["checkpoint-9", "DCP", "load_into"]),
         ("checkpoints/step-9/", ["step-9", "DCP"]),
-        ("./", ["DCP"]),
-        ("global_step9/mp_rank_00_model_states.pt", ["global_step9", "DeepSpeed", "zero_to_fp32.py"]),
+        ("./", ["one checkpoint", "load_into"]),
+        ("tag9/mp_rank_00_model_states.pt", ["tag9", "DeepSpeed", "load_into"]),
         ("iter_0000009/mp_rank_00/model_optim_rng.pt", ["iter_0000009", "Megatron"]),
         ("set-aside/checkpoint-9/model.safetensors", ["set-aside", "move it back"]),
     ],
@@ -53,7 +52,7 @@ def test_a_warning_names_it_and_the_way_on(tmp_path, caplog, name, words):
 
 
 def test_in_a_store(bucket, caplog):
-    bucket.put("run/global_step9/mp_rank_00_model_states.pt", b"x")
+    bucket.put("run/tag9/mp_rank_00_model_states.pt", b"x")
     assert resumed(bucket / "run", storage_options=bucket.options) == (0, -1) and "DeepSpeed wrote it" in caplog.text
 
 
@@ -64,11 +63,13 @@ def test_logs_and_data_are_no_checkpoints(tmp_path, caplog):
 
 
 def test_another_tools_folder_is_neither_damage_nor_in_the_way(tmp_path, caplog, cli):
-    write(tmp_path, "checkpoint-9/")
-    assert all((told := cli(name, tmp_path)).status == 2 and "DCP" in told.err for name in ("latest", "doctor", "list"))
+    write(tmp_path, "checkpoint-9/mp_rank_00/model_optim_rng.pt")
+    assert all(
+        (told := cli(name, tmp_path)).status == 2 and "Megatron" in told.err for name in ("latest", "doctor", "list")
+    )
     save_steps(tmp_path, [5, 6], keep_last=1)
     assert resumed(tmp_path) == (6, 6) and steps_in(tmp_path) == [6, 9] and "passed over" in caplog.messages[-1]
-    assert (told := cli("doctor", tmp_path)).status == 0 and "DCP" in told.out
+    assert (told := cli("doctor", tmp_path)).status == 0 and "Megatron" in told.out
 
 
 def test_a_trainer_quarantines_another_tools_folder_that_is_in_the_way(tmp_path, caplog):
@@ -76,7 +77,7 @@ def test_a_trainer_quarantines_another_tools_folder_that_is_in_the_way(tmp_path,
 
     write(tmp_path, "checkpoint-4/")
     trained(tmp_path, max_steps=8, save_total_limit=1)
-    assert (tmp_path / "_safeckpt/set-aside/checkpoint-4/.metadata").exists() and "DCP" in caplog.text
+    assert (tmp_path / "_safeckpt/set-aside/checkpoint-4/.metadata").exists() and "quarantined" in caplog.text
 
 
 def test_a_resume_goes_on_from_folders_that_a_script_has_named(tmp_path, caplog):

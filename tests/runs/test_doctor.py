@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import safeckpt
 from safeckpt.runs.doctor import check_run
+from tests.fixtures.contents import STOCK
 from tests.support.files import flip
 from tests.support.runs import save_steps, set_value, small_state
 
@@ -104,15 +105,14 @@ def test_a_token_is_reported_and_never_printed(root, cli, token):
 def test_deepspeeds_own_files_make_up_for_empty_weights(root):
     folder = root / "checkpoint-8"
     rewrite(lambda k, v: (k, torch.empty(0)))(folder)
-    (folder / "global_step8").mkdir()
-    (folder / "optimizer.pt").rename(shard := folder / "global_step8/zero_pp_rank_0_mp_rank_00_optim_states.pt")
+    shutil.copytree(STOCK / "zero3/global_step3", folder / "global_step8")
+    (folder / "optimizer.pt").unlink()
     newest = check_run(str(root), thorough=True).resume
-    assert newest.number == 8 and "zero_to_fp32" in by_code(newest.warnings)["empty-weights"]
-    for rank in (0, 1):
-        shutil.copy(folder / "rng_state.pth", folder / f"rng_state_{rank}.pth")
-    (folder / "rng_state.pth").unlink()
-    assert check_run(str(root), thorough=True).checkpoints[0].problems[0].code == "no-optimizer"
-    (folder / "rng_state_1.pth").unlink()
+    assert newest.number == 8 and "safeckpt export" in by_code(newest.warnings)["empty-weights"]
+    shard = folder / "global_step8/bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt"
+    shard.rename(root / "away")
+    assert check_run(str(root), thorough=True).checkpoints[0].problems[0][:2] == ("missing-file", str(shard))
+    (root / "away").rename(shard)
     flip(shard, 500)
     assert check_run(str(root), thorough=True).resume.number == 4
 

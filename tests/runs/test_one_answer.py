@@ -50,7 +50,9 @@ def originals(tmp_path_factory):
         safeckpt.save(small_state(step), f"{top}/state/checkpoint-{step}/")
         safeckpt.save(small_state(step)["model"], f"{top}/weights/checkpoint-{step}/")
         with pytest.warns(UserWarning, match="single process"):
-            dcp.save(small_state(step)["model"].state_dict(), checkpoint_id=top / f"dcp/checkpoint-{step}")
+            dcp.save(small_state(step), checkpoint_id=top / f"dcp/checkpoint-{step}")
+        (top / f"orbax/checkpoint-{step}").mkdir(parents=True)
+        (top / f"orbax/checkpoint-{step}/_CHECKPOINT_METADATA").write_text("{}")
     return top
 
 
@@ -75,7 +77,7 @@ def spoil(folder, chance):
 def random_root(root, originals, chance):
     root.mkdir(parents=True)
     for step in chance.choices(STEPS, k=chance.randrange(6)):
-        kind = chance.choice(["ours"] * 5 + ["stock"] * 3 + ["nan", "state", "weights", "dcp"])
+        kind = chance.choice(["ours"] * 5 + ["stock"] * 3 + ["nan", "state", "weights", "dcp", "orbax"])
         number = chance.choice(STEPS) if chance.random() < 0.1 else step
         if not (folder := root / chance.choice(NAMES).format(number)).exists():
             shutil.copytree(originals / f"{kind}/checkpoint-{step}", folder)
@@ -156,7 +158,7 @@ def answer(choose, root):
 @pytest.mark.parametrize("choose", [by_resume, by_trainer, by_accelerate])
 def test_in_random_folders(tmp_path, originals, cli, choose):
     answers = set()
-    for seed in range(600 if THOROUGH else 80):
+    for seed in range(600 if THOROUGH else 110):
         root = random_root(tmp_path / str(seed) / "checkpoints", originals, random.Random(seed))
         expected, report = answer(by_latest, root), cli("doctor", root, "--json").json
         by_doctor = report.get("resume_from") and os.path.relpath(report["resume_from"], root)

@@ -74,7 +74,7 @@ def export(
     src, folder = resolve(src, storage_options), folder_path(dst, storage_options)
     cast, shard_size = checked_dtype(dtype), parse_size(_SHARD_SIZE if max_shard_size is None else max_shard_size)
     folder_of(folder, shard_size)  # which refuses a file
-    given = None if config is None else model_files.folder_with_files(path_of(resolve(config, storage_options)) or "")
+    given = None if config is None else model_files.folder_with_files(_text_of(resolve(config, storage_options)))
     with shown("Exporting", src, progress), open_weights(src, entry, cast, takes_live_keys=True) as weights:
         source = weights.checkpoint
         refuse_overwriting(source, folder, folder)
@@ -105,11 +105,10 @@ def export(
 
 def _files_for(src: PathOrFile, source: Checkpoint, given: str | None) -> dict[str, bytes]:
     """The source's own tokenizer may have tokens that were added, so only the configs of `given` come first."""
-    path = path_of(src)
-    if path is None:
+    if hub.is_named_by(src):
+        places = [model_files.folder_with_files(str(src))]
+    elif (path := path_of(src)) is None:
         places = []
-    elif hub.is_named_by(path):
-        places = [model_files.folder_with_files(path)]
     else:
         folder = source.folder or fs.parent(fs.absolute(path))
         first = source.parts[0].name
@@ -122,6 +121,12 @@ def _files_for(src: PathOrFile, source: Checkpoint, given: str | None) -> dict[s
     return files | {name: theirs[name] for name in (CONFIG, ADAPTER_CONFIG) if name in theirs}
 
 
+def _text_of(place: PathOrFile) -> str:
+    if (text := str(place) if hub.is_named_by(place) else path_of(place)) is None:
+        raise TypeError(f"config and base take a folder or a name on the Hub, not a {type(place).__name__}.")
+    return text
+
+
 def _without(files: Mapping[str, bytes], *names: str) -> dict[str, bytes]:
     return {name: content for name, content in files.items() if name not in names}
 
@@ -132,7 +137,7 @@ def _weights_of(name: str, state: Mapping[str, Any]) -> Weights:
 
 
 def _base_of(source: Checkpoint, settings: Mapping[str, Any], given: PathOrFile | None) -> str:
-    name = str(path_of(given) if given is not None else settings.get("base_model_name_or_path") or "")
+    name = str(_text_of(given) if given is not None else settings.get("base_model_name_or_path") or "")
     if not (os.path.isdir(name) or hub.is_named_by(name) or re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
         reason = f"its base model, {name}, is not on this machine." if name else "its config names no base model."
         raise CheckpointError(

@@ -32,15 +32,15 @@ def empty_models(config: dict[str, Any]) -> Iterator[Any]:
     transformers: Any = importlib.import_module("transformers")
     if config.get("model_type") not in transformers.CONFIG_MAPPING or {"auto_map", "quantization_config"} & {*config}:
         return
-    family = transformers.CONFIG_MAPPING[config["model_type"]]
+    family: Any = transformers.CONFIG_MAPPING[config["model_type"]]
     # FSDP2 renames the class.
     names = [name.removeprefix("FSDP") for name in config.get("architectures") or ()]
     if not names:
         home = importlib.import_module(family.__module__.replace(".configuration_", ".modeling_"))
         names = [name for name in home.__all__ if not name.endswith("PreTrainedModel")]
     for name in names:
-        cls: Any = getattr(transformers, name, None)
-        if getattr(cls, "config_class", None) is family:
+        cls: Any = getattr(transformers, name, object)
+        if getattr(cls, "config_class", object) is family:
             with torch.device("meta"), conversion.quiet():
                 model = cls(family.from_dict(copy.deepcopy(config)))
             yield model

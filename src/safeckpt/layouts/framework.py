@@ -111,9 +111,10 @@ class FrameworkCheckpoint(WeightsFolder):
         return {key: each.folder for each in self.engines for key in each.entries} | self._plain_files
 
     def open(self, opener: Opener, wanted: Wanted | None, view: View) -> Checkpoint:
-        has_weights = self.usual_weights is not None or "model" in self._plain_files or bool(self.engines)
+        # A save hook may have put the weights anywhere.
+        is_whole = self.usual_weights or self.engines or (self.is_finished and len(self.files) > 1)
         # Beside weights that safeckpt wrote, another tool's state files are from an earlier save.
-        if not self.files or not (view.to_resume or (has_weights and not self._has_our_weights())):
+        if not self.files or not (view.to_resume or (is_whole and not self._has_our_weights())):
             return super().open(opener, wanted, view)
         # To go on from, the engine's weights are better: they have the live model's keys.
         plain = {

@@ -1,20 +1,25 @@
-"""Recognizing the checkpoints that no layout reads, so that they are taken neither for damage nor for nothing."""
+"""Recognizing the checkpoints that no layout reads or no resume finds, lest they pass for damage or for nothing."""
 
 import re
 
 from safeckpt.errors import OTHER_TOOL, Problem
 from safeckpt.storage import fs
 
-# The tool, a file that only it writes, and how to make one file of its folder.
+_NOT_READ = (
+    "in a layout that safeckpt does not read",
+    "To go on from it, load it with that tool and save once with safeckpt.",
+)
+_NOT_FOUND = (
+    "and no resume finds it under this name",
+    "To go on from it, call safeckpt.load_into(state, path) with the folder that has its files, and set the step "
+    "yourself.",
+)
+# The tool, a file that only it writes, and what to say.
 _TOOLS = (
-    (
-        "torch.distributed.checkpoint (DCP)",
-        re.compile(r"(__\d+)?\.metadata|.*\.distcp"),
-        "python -m torch.distributed.checkpoint.format_utils dcp_to_torch",
-    ),
-    ("DeepSpeed", re.compile(r".*_(model|optim)_states\.pt"), "zero_to_fp32.py"),
-    ("Megatron", re.compile(r"mp_rank_\d\d(_\d+)*"), "its own converter"),
-    ("Orbax", re.compile(r"_CHECKPOINT_METADATA"), "its own converter"),
+    ("torch.distributed.checkpoint (DCP)", re.compile(r"(__\d+)?\.metadata|.*\.distcp"), _NOT_FOUND),
+    ("DeepSpeed", re.compile(r".*_(model|optim)_states\.pt"), _NOT_FOUND),
+    ("Megatron", re.compile(r"mp_rank_\d\d(_\d+)*"), _NOT_READ),
+    ("Orbax", re.compile(r"_CHECKPOINT_METADATA"), _NOT_READ),
 )
 # They may lie a level down, as in `model/` and `optimizer/`. A folder of more than this many holds something else.
 _MOST_SUBFOLDERS = 16
@@ -23,13 +28,9 @@ _MOST_SUBFOLDERS = 16
 def other_tool_in(folder: str, names: list[str]) -> Problem | None:
     inner = names if len(names) <= _MOST_SUBFOLDERS else ()
     held = [*names, *(each for name in inner for each in readable_names_in(fs.join(folder, name)))]
-    for tool, pattern, converter in _TOOLS:
+    for tool, pattern, (fact, advice) in _TOOLS:
         if any(map(pattern.fullmatch, held)):
-            advice = (
-                f"To go on from it, load it with that tool and save once with safeckpt, or convert it with {converter} "
-                "and call safeckpt.load_into."
-            )
-            return Problem(OTHER_TOOL, folder, f"{tool} wrote it, in a layout that safeckpt does not read.", advice)
+            return Problem(OTHER_TOOL, folder, f"{tool} wrote it, {fact}.", advice)
     return None
 
 

@@ -29,12 +29,11 @@ _BY_PATH = "To go on from it, call safeckpt.load_into(state, path), and set the 
 def _strays(root: str) -> Iterator[tuple[Problem, bool]]:
     """Each with whether it surely is a checkpoint, and of this folder's run."""
     if detect(root).is_training:
-        yield Problem(_STRAY, root, "this is one checkpoint.", "Pass the folder of the run, which holds it."), True
+        yield (
+            Problem(_STRAY, root, "this is one checkpoint.", f"Pass the folder of the run, which holds it. {_BY_PATH}"),
+            True,
+        )
         return
-    if other := other_tool_in(
-        root, [name for name in readable_names_in(root) if name.endswith((".metadata", ".distcp"))]
-    ):
-        yield other, True
     deeper = deque[tuple[str, list[str], int]]()
     for folder in (root, usual := fs.join(root, "checkpoints")):
         for name in _visible(readable_names_in(folder)):

@@ -28,7 +28,8 @@ class Marks:
 
 def test_only_that_one_option_runs_a_pickles_code(path, tmp_path, cli):
     torch.save({"w": torch.ones(1), "code": Marks(tmp_path / "ran")}, path)
-    for call in (("inspect", path), ("diff", path, path), ("convert", path, tmp_path / "new")):
+    assert "<unreadable>" in cli("inspect", path).out
+    for call in (("diff", path, path), ("convert", path, tmp_path / "new")):
         status, _, err = cli(*call)
         assert status == 2 and "--trust-pickle" in err
     status, out, _ = cli("verify", path)

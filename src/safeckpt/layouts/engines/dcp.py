@@ -4,7 +4,7 @@ import io
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from safeckpt.errors import damaged
 from safeckpt.format.boxes import Box, is_tiling
@@ -32,6 +32,10 @@ class _Range(NamedTuple):
     size: int
 
 
+_Ranges: TypeAlias = dict[tuple[str, tuple[int, ...]], _Range]
+"""By a key and the offsets of its chunk."""
+
+
 class _Item(NamedTuple):
     place: tuple[str | int, ...]
     """The keys that lead to it."""
@@ -49,8 +53,8 @@ def read_dcp(files: EngineFiles, archives: Archives) -> dict[str, Any]:
         source = archives.source(path)
         with blaming_the_file(path, _INVALID):
             metadata = Parsed(io.BytesIO(source.read(0, source.extent(MAX_PICKLE_BYTES)))).value.state
-            for name, item in _items(metadata, files.folder, path):
-                ranges.update(item.chunks.values())
+            ranges.update((own := _ranges(metadata, files.folder, path)).values())
+            for name, item in _items(metadata, own):
                 if (known := items.setdefault(name, item))[:3] != item[:3]:
                     raise ValueError(f"it disagrees with another rank's on {name!r}")
                 known.chunks.update(item.chunks | known.chunks)
@@ -83,7 +87,7 @@ def _sizes(size: Record) -> tuple[int, ...]:
     return checked_sizes(size.arguments[0])
 
 
-def _items(metadata: dict[str, Any], folder: str, path: str) -> Iterator[tuple[str, _Item]]:
+def _ranges(metadata: dict[str, Any], folder: str, path: str) -> _Ranges:
     ranges = {}
     for index, info in metadata["storage_data"].items():
         if type(info.state) is not dict or info.state.get("transform_descriptors"):
@@ -94,6 +98,10 @@ def _items(metadata: dict[str, Any], folder: str, path: str) -> Iterator[tuple[s
         offsets = _sizes(index.state["offset"]) if index.state.get("offset") else ()
         place = checked_sizes([info.state["offset"], info.state["length"]])
         ranges[index.state["fqn"], offsets] = _Range(fs.join(folder, name), *place)
+    return ranges
+
+
+def _items(metadata: dict[str, Any], ranges: _Ranges) -> Iterator[tuple[str, _Item]]:
     places = metadata.get("planner_data")
     for name, stored in metadata["state_dict_metadata"].items():
         place = tuple(places[name]) if type(places) is dict and places else (name,)
