@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import warnings
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,17 @@ import torch.distributed as dist
 
 import safeckpt
 from benchmarks import workloads
-from benchmarks.measure import evict, extra_memory, in_fresh_process, interleaved, remove, report_ratio, verdict, warm
+from benchmarks.measure import (
+    evict,
+    extra_memory,
+    in_fresh_process,
+    interleaved,
+    remove,
+    report_ratio,
+    touch_memory,
+    verdict,
+    warm,
+)
 from benchmarks.sharded import launch
 
 MEMORY_TARGET_MIB = 256
@@ -52,7 +63,7 @@ def theirs(name: str, source: Path, output: Path) -> None:
             convert_zero_checkpoint_to_fp32_state_dict(source, output)
 
 
-def synced(action: partial) -> None:
+def synced(action: Callable[[], object]) -> None:
     action()
     os.sync()
 
@@ -71,15 +82,20 @@ def as_command(name: str, source: Path, output: Path) -> None:
 def speed(name: str, source: Path, output: Path, rounds: int) -> None:
     peer = "dcp_to_torch_save" if name == "dcp" else "zero_to_fp32.py"
     call = partial(theirs, name, source, output)
-    calls = {OURS: partial(safeckpt.convert, source, f"{output}/"), peer: partial(synced, call), f"{peer}, no fsync": call}
+    calls = {
+        OURS: partial(safeckpt.convert, source, f"{output}/"),
+        peer: partial(synced, call),
+        f"{peer}, no fsync": call,
+    }
     commands = {OURS: partial(as_command, OURS, source, output), peer: partial(as_command, name, source, output)}
     for title, contenders, condition in (("warm", calls, warm), ("cold", calls, evict), ("command", commands, warm)):
 
-        def prepare(_: str, condition: object = condition) -> None:
+        def prepare(_: str, condition: Callable[[Path], None] = condition) -> None:
             remove(output)
             os.sync()
             for path in filter(Path.is_file, source.rglob("*")):
                 condition(path)
+            touch_memory(3e9)
 
         print(f"Convert {name}, {title}")
         report_ratio(interleaved(contenders, prepare, rounds), OURS, [peer], target=0.5)
@@ -97,7 +113,7 @@ def stock_checkpoints(folder: Path, rounds: int, _: str) -> None:
     warnings.simplefilter("ignore")
     source, output = folder / "source", folder / "output"
     for name in SOURCES:
-        for layers in (workloads.LAYERS, 2 * workloads.LAYERS)[: 1 + (name == "dcp")]:
+        for layers in (workloads.LAYERS, *[2 * workloads.LAYERS] * (name != "zero2")):
             launch(__name__, source, name, layers, quiet=True)
             if layers == workloads.LAYERS:
                 speed(name, source, output, rounds)

@@ -10,7 +10,19 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import commands, consolidating, many_ranks, measure, memory, remote, restoring, sharded, single, trainer, training
+from benchmarks import (
+    commands,
+    consolidating,
+    many_ranks,
+    measure,
+    memory,
+    remote,
+    restoring,
+    sharded,
+    single,
+    trainer,
+    training,
+)
 
 SUITES = {
     "weights": single.weights,

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+LAYERS = 20
 
-def transformer(layers: int = 20, width: int = 1024, vocabulary: int = 48_000) -> nn.Module:
+
+def transformer(layers: int = LAYERS, width: int = 1024, vocabulary: int = 48_000) -> nn.Module:
     """A module shaped like a GPT. The defaults give 1.2 GB of float32 in 243 tensors."""
 
     def block() -> nn.Module:

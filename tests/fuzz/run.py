@@ -64,7 +64,7 @@ def fuzz(name, seconds):
         limits = {"max_total_time": seconds, "timeout": SECONDS_FOR_AN_INPUT, "rss_limit_mb": MEMORY_MIB}
         flags = {
             **limits,
-            "max_len": 1 << 15,
+            "max_len": max(1 << 15, *(2 * len(seed) for seed in target.seeds())),
             "artifact_prefix": f"{FINDS / name}-",
             "verbosity": 0,
             "print_final_stats": 1,

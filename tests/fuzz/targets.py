@@ -4,8 +4,11 @@ import base64
 import contextlib
 import io
 import json
+import pickle
+import pickletools
 import shutil
 import warnings
+import zipfile
 
 import safetensors.torch
 import torch
@@ -215,4 +218,72 @@ class Run(Header):
         return [state, {"model": state["model"], "optimizer": state["optimizer"]}, {"optimizer": named}]
 
 
-TARGETS = {cls.__name__.lower(): cls for cls in (Bytes, Header, Tree, Index, Manifest, Pieces, Run)}
+class InStock(Target):
+    """One pickle of a stock sharded checkpoint, as JSON for its instructions. Its archive gets a good CRC."""
+
+    fixture = file = ""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.path = shutil.copytree(contents.STOCK / self.fixture, folder / self.fixture)
+        self.original = (self.path / self.file).read_bytes()
+        self.records = None
+        if self.original.startswith(b"PK"):
+            with zipfile.ZipFile(io.BytesIO(self.original)) as archive:
+                self.records = {name: archive.read(name) for name in archive.namelist()}
+
+    def seeds(self):
+        content = self.original if self.records is None else next(iter(self.records.values()))
+        return [content, instructions_of(content)]
+
+    def __call__(self, data):
+        content = pickle_of(listed) if isinstance(listed := parsed(data), list) else data
+        if self.records is None:
+            (self.path / self.file).write_bytes(content)
+        else:
+            with zipfile.ZipFile(self.path / self.file, "w") as archive:
+                for name, record in self.records.items():
+                    archive.writestr(name, content if name.endswith("data.pkl") else record)
+        read_in_every_way(lambda: self.path)
+
+
+def instructions_of(content):
+    """Strings and numbers stand as themselves, and every other instruction as a list of its bytes in hex."""
+    found = list(pickletools.genops(content))
+    stops = [start for _, _, start in found[1:]] + [len(content)]
+    listed = [
+        argument if "UNICODE" in opcode.name or "BININT" in opcode.name else [content[start:stop].hex()]
+        for (opcode, argument, start), stop in zip(found, stops, strict=True)
+    ]
+    return json.dumps(listed, separators=(",", ":")).encode()
+
+
+def pickle_of(listed):
+    def encoded(item):
+        with contextlib.suppress(TypeError, ValueError, LookupError):
+            return bytes.fromhex(item[0] if type(item) is list else None)
+        return pickletools.optimize(pickle.dumps(item, 2))[2:-1]
+
+    return b"".join(map(encoded, listed))
+
+
+class Dcp(InStock):
+    fixture, file = "dcp", ".metadata"
+
+
+class ZeroModel(InStock):
+    fixture, file = "zero3", "global_step3/zero_pp_rank_0_mp_rank_00_model_states.pt"
+
+
+class ZeroOptimizer(InStock):
+    fixture, file = "zero2", "global_step3/bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt"
+
+
+class RankFile(InStock):
+    fixture, file = "files", "model_world_size_3_rank_0.pt"
+
+
+TARGETS = {
+    cls.__name__.lower(): cls
+    for cls in (Bytes, Header, Tree, Index, Manifest, Pieces, Run, Dcp, ZeroModel, ZeroOptimizer, RankFile)
+}

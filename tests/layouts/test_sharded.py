@@ -227,7 +227,8 @@ def test_a_flipped_master_weight_is_found_before_it_is_used(copy_of):
 
 @pytest.mark.slow
 def test_every_flipped_bit_of_the_metadata_is_found_or_harmless(tmp_path):
-    state = {"model": {"w": torch.rand(2, 3), "b": torch.rand(2, 3)}, "step": 7, "epoch": 8}
+    """A key at the very top is written only once, so nothing can show that it has changed."""
+    state = {"model": {"w": torch.rand(2, 3), "b": torch.rand(2, 3)}, "progress": {"step": 7, "epoch": 8}}
     dcp.save(state, checkpoint_id=tmp_path)
     for offset in range((file := tmp_path / ".metadata").stat().st_size):
         for bit in range(8):

@@ -11,7 +11,7 @@ from safeckpt.format.tree import MAPPINGS, Node, pairs, plain_value, tag_of
 from safeckpt.layouts.opening import open_checkpoint
 from safeckpt.runtime import progress
 from safeckpt.tensorio.read.checkpoint import Checkpoint
-from safeckpt.tensorio.read.compare import largest_difference
+from safeckpt.tensorio.read.compare import largest_difference, with_same_bytes
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,16 @@ class DiffReport:
         return not (self.only_in_a or self.only_in_b or self.changed)
 
 
-def differences(left: Checkpoint, a: Node, right: Checkpoint, b: Node, cast: torch.dtype | None = None) -> DiffReport:
+def differences(
+    left: Checkpoint, a: Node, right: Checkpoint, b: Node, cast: torch.dtype | None = None, *, is_copy: bool = False
+) -> DiffReport:
     """Where the right has the dtype `cast`, the left counts as it would after that cast."""
     ours, theirs = _leaves(left, a), _leaves(right, b)
     comparison = _Comparison(left, right, cast)
     progress.expect(sum(left.entries[index].nbytes for index in left.structure.entries_under([a])))
-    found = {path: comparison.difference(node, theirs[path]) for path, node in ours.items() if path in theirs}
+    both = {path: (node, theirs[path]) for path, node in ours.items() if path in theirs}
+    same = _with_same_bytes(left, right, both) if is_copy else set()
+    found = {path: comparison.difference(*nodes) for path, nodes in both.items() if path not in same}
     return DiffReport(
         [path for path in ours if path not in theirs],
         [path for path in theirs if path not in ours],
@@ -49,10 +53,22 @@ def differences(left: Checkpoint, a: Node, right: Checkpoint, b: Node, cast: tor
     )
 
 
+def _with_same_bytes(left: Checkpoint, right: Checkpoint, both: dict[str, tuple[Node, Node]]) -> set[str]:
+    """The quick way, where few are expected to differ."""
+    indices = {}
+    for path, (ours, theirs) in both.items():
+        a, b = left.structure.data(ours), right.structure.data(theirs)
+        if tag_of(a) == tag_of(b) == "tensor" and left.structure.layout(a) == right.structure.layout(b):
+            indices[path] = b[1], a[1]
+    partners = dict(indices.values())
+    same = with_same_bytes(left, right, partners)
+    return {path for path, (theirs, ours) in indices.items() if theirs in same and partners[theirs] == ours}
+
+
 def check_copy(source: Checkpoint, node: Node, path: str, cast: torch.dtype | None = None) -> None:
     """Raise unless the checkpoint at `path` holds what `node` does."""
     with open_checkpoint(path) as copy:
-        report = differences(source, node, copy, copy.root, cast)
+        report = differences(source, node, copy, copy.root, cast, is_copy=True)
     if not report.equal:
         odd = some_of([*report.changed, *report.only_in_a, *report.only_in_b])
         raise CorruptCheckpointError(

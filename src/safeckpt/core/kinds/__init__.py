@@ -28,5 +28,7 @@ def kind_of(value: Any) -> Kind | None:
         return registry.REGISTERED
     if type(value) in _BY_TYPE:
         return _BY_TYPE[type(value)]
-    families = (arrays, configs, torch_values, classes, records, references)
+    # Among torch's safe globals, an attribute dict would pass for an object that is only its attributes.
+    own = (records, classes) if isinstance(value, dict) else (classes, records)
+    families = (arrays, configs, torch_values, *own, references)
     return next(filter(None, (family.kind_of(value) for family in families)), None)

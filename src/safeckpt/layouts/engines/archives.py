@@ -3,6 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 from safeckpt.core.computed import values_of
@@ -18,12 +19,16 @@ from safeckpt.storage import fs
 from safeckpt.storage.common.interface import Source
 from safeckpt.storage.common.pool import Pool, Window
 
+# Each takes about a kilobyte, and a millisecond to parse again.
+_REMEMBERED_CHUNKS = 20_000
+
 
 class Archives:
     def __init__(self, opener: Opener) -> None:
         self.verify = opener.verify
         self.stand_ins = StandIns()
         self.remembered = remembering()
+        self.chunk = lru_cache(_REMEMBERED_CHUNKS)(self.value)
         self.sizes: dict[str, int] = {}
         self.unchecked: dict[str, str] = {}
         """The files that have no CRCs, each with the reason."""
@@ -43,7 +48,7 @@ class Archives:
     def contents(self, path: str, start: int = 0, size: int | None = None) -> Contents:
         source = whole = self.source(path)
         if size is not None:
-            source = Window(path, lambda: whole, start, size, distant=whole.distant)
+            source = Window(lambda: whole, start, size)
         is_legacy = size is None and source.extent(1) and source.read(0, 1) == b"\x80" and kind_of(source) == "legacy"
         contents = Contents(source, None if is_legacy else Archive(source), self._checked)
         if contents.unchecked:

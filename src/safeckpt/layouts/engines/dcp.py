@@ -151,7 +151,7 @@ def _value(name: str, item: _Item, archives: Archives, metadata: list[str], fold
 
 
 def _shards(name: str, item: _Item, archives: Archives) -> list[Shard]:
-    shards = [Shard(box, archives.value(*place)) for box, place in item.chunks.items()]
+    shards = [Shard(box, archives.chunk(*place)) for box, place in item.chunks.items()]
     for (box, tensor), place in zip(shards, item.chunks.values(), strict=True):
         if type(tensor) is not StoredTensor or (tensor.dtype, tensor.shape) != (item.dtype, box.sizes):
             raise damaged(place.path, f"it does not have {name!r} where the .metadata says. One of them is damaged.")

@@ -217,7 +217,7 @@ class _Zero:
                 if shard.tensor.storage.source.name == path
             )
             differing = [
-                likeness(values_of(tensor, 0, count), values_of(weight, box.offsets[0], count))
+                likeness(values_of(tensor.unchecked(), 0, count), values_of(weight.unchecked(), box.offsets[0], count))
                 for _, (weight, (box, tensor)) in zip(range(_SAMPLES_OF_A_RANK), held, strict=False)
                 if (count := min(SAMPLED, box.numel))
             ]

@@ -1,10 +1,11 @@
 """Tensors that stay in their torch.save file until they are read. No torch."""
 
 import math
+import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from safeckpt.errors import damaged
 from safeckpt.format.boxes import Box, boxes_between, intersection, whole
+from safeckpt.format.crc import crc_of
 from safeckpt.format.deferred import Deferred
 from safeckpt.format.dtypes import DTYPES
 from safeckpt.format.strides import row_major, span
@@ -20,6 +22,7 @@ from safeckpt.storage.common.interface import Source
 # Small enough to stay in a core's cache between the read and the CRC.
 _CHECKED_AT_ONCE = 512 << 10
 _READ_AT_ONCE = 8 << 20
+_THREADS = min(8, os.cpu_count() or 1)
 
 
 @dataclass(eq=False, slots=True)
@@ -35,28 +38,31 @@ class Storage:
     """The records that have passed, by their places. None where nothing is to be checked."""
     place: tuple[str, int]
 
-    def check(self) -> None:
+    def check(self, out: memoryview | None = None) -> None:
+        """`out` gets all of its bytes on the way."""
         if self.checked is None or self.crc is None or self.place in self.checked:
+            self.source.read_into(out, self.start) if out is not None else None
             return
-        step = _READ_AT_ONCE if self.source.distant else _CHECKED_AT_ONCE
-        buffer, crc = memoryview(bytearray(min(step, self.size))), 0
-        for at in range(0, self.size, step):
-            self.source.read_into(data := buffer[: min(step, self.size - at)], self.start + at)
-            crc = zlib.crc32(data, crc)
-        self._compare(crc)
-
-    def _compare(self, crc: int) -> None:
-        assert self.checked is not None
-        if crc != self.crc:
+        threads = _THREADS if self.source.concurrent else 1
+        if crc_of(self.size, partial(self._crc_between, out), threads) != self.crc:
             raise damaged(self.source.name, f"record {self.label!r} fails its CRC, so the file is damaged.")
         self.checked.add(self.place)
 
+    def _crc_between(self, out: memoryview | None, start: int, stop: int) -> int:
+        step, crc = _READ_AT_ONCE if self.source.distant else _CHECKED_AT_ONCE, 0
+        buffer = memoryview(bytearray(min(step, stop - start) * (out is None)))
+        for at in range(start, stop, step):
+            size = min(step, stop - at)
+            self.source.read_into(data := buffer[:size] if out is None else out[at : at + size], self.start + at)
+            crc = zlib.crc32(data, crc)
+        return crc
+
     def read_into(self, out: memoryview, offset: int) -> None:
-        if len(out) < self.size:
+        if len(out) == self.size:
+            self.check(out)
+        else:
             self.check()
-        self.source.read_into(out, self.start + offset)
-        if self.checked is not None and self.crc is not None and self.place not in self.checked:
-            self._compare(zlib.crc32(out))
+            self.source.read_into(out, self.start + offset)
 
 
 @dataclass(eq=False, slots=True)
@@ -77,6 +83,10 @@ class StoredTensor(Deferred):
     def stretch(self, first: int, count: int) -> "StoredTensor":
         """Of one that is row-major."""
         return StoredTensor(self.storage, self.offset + first, (count,), (1,), self.dtype, self.device)
+
+    def unchecked(self) -> "StoredTensor":
+        """For a sample, which is not worth reading its whole storage for."""
+        return replace(self, storage=replace(self.storage, checked=None))
 
     def check(self) -> None:
         self.storage.check()

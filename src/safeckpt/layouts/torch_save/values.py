@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from safeckpt.core.kinds.classes import set_pickled_state
 from safeckpt.errors import TRUST, some_of
 from safeckpt.format.deferred import Unreadable
 from safeckpt.format.dtypes import DTYPES
@@ -134,13 +135,7 @@ class _Evaluation:
             return made
         if not any(type(made) is each for each in (*self._ours.values(), *self._users.values())):
             raise ValueError(f"a {type(made).__name__} is given a state")
-        if hasattr(type(made), "__setstate__"):
-            made.__setstate__(state)
-        else:
-            attributes, slots = state if type(state) is tuple else (state, None)
-            vars(made).update(attributes) if attributes else None
-            for name, item in (slots or {}).items():
-                setattr(made, name, item)
+        set_pickled_state(made, state)
         return made
 
     def _subclass(self, function: Global, cls: Global, arguments: tuple[Any, ...], state: Any) -> Any:

@@ -1,5 +1,6 @@
 """Sources for a checkpoint of more files than a process may hold open, and for a range within a file."""
 
+import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -11,7 +12,7 @@ _MOST_OPEN = 64
 
 
 class Pool:
-    """For one thread."""
+    """Threads may read at once, if it is from one file."""
 
     def __init__(
         self, open_file: Callable[[str], AbstractContextManager[Source]], info: Callable[[str], Info | None]
@@ -19,10 +20,14 @@ class Pool:
         self._open_file, self._info = open_file, info
         self._open: OrderedDict[str, tuple[Source, ExitStack]] = OrderedDict()
         self._versions: dict[str, Info | None] = {}
+        self._lock = threading.Lock()
 
     def source(self, path: str) -> Source:
-        first = self._opened(path)
-        return Window(path, lambda: self._opened(path), 0, first.extent(2**63), distant=first.distant)
+        def opened() -> Source:
+            with self._lock:
+                return self._opened(path)
+
+        return Window(opened, 0, opened().extent(2**63))
 
     def _opened(self, path: str) -> Source:
         if path not in self._open:
@@ -42,9 +47,9 @@ class Pool:
 
 
 class Window(Source):
-    def __init__(self, name: str, whole: Callable[[], Source], start: int, size: int, *, distant: bool) -> None:
-        self.name, self.distant, self.start = name, distant, start
-        self._whole, self._size = whole, size
+    def __init__(self, whole: Callable[[], Source], start: int, size: int) -> None:
+        self.name, self.distant, self.concurrent = whole().name, whole().distant, whole().concurrent
+        self._whole, self.start, self._size = whole, start, size
 
     def extent(self, wanted: int) -> int:
         return min(wanted, self._size)

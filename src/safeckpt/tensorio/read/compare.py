@@ -1,9 +1,10 @@
 """Comparing stored tensors a window at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,8 +13,10 @@ from safeckpt.core.tensors import transfer
 from safeckpt.format.checksums import CHUNK
 from safeckpt.format.tree import Node, tag_of
 from safeckpt.runtime import progress
+from safeckpt.tensorio.blocks import BUFFER, host_memory
 from safeckpt.tensorio.read.checkpoint import Checkpoint
 from safeckpt.tensorio.read.materialize import build
+from safeckpt.tensorio.read.reader import Receiver
 
 # In elements, so that a window is whole chunks in any dtype.
 _WINDOW = 2 * CHUNK
@@ -35,6 +38,25 @@ class StoredBytes:
         view = build(self._checkpoint, {"": self._node})[""] if self._view is None else self._view
         transfer.gather(view, start, out)
         self._view = view if start + len(out) < view.nbytes else None
+
+
+class _Matching(Receiver):
+    def __init__(self, other: StoredBytes, nbytes: int, buffer: memoryview) -> None:
+        self.span, self.is_same, self._other, self._buffer = range(nbytes), True, other, buffer
+
+    def __call__(self, start: int, data: memoryview) -> None:
+        if self.is_same:
+            self._other(start, theirs := self._buffer[: len(data)])
+            dtype = np.uint8 if len(data) % 8 else np.uint64
+            self.is_same = np.array_equal(np.frombuffer(data, dtype), np.frombuffer(theirs, dtype))
+
+
+def with_same_bytes(left: Checkpoint, right: Checkpoint, pairs: Mapping[int, int]) -> set[int]:
+    """Those of the right's entries that have the bytes of the left's that they are paired with. It is read in bulk."""
+    buffer = host_memory(BUFFER)
+    targets = {n: _Matching(StoredBytes(left, ["tensor", pairs[n]]), right.entries[n].nbytes, buffer) for n in pairs}
+    right.read(targets)
+    return {index for index, target in targets.items() if target.is_same}
 
 
 def _windows(checkpoint: Checkpoint, node: Node) -> Iterator[Tensor]:
