@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import safeckpt
-from benchmarks import workloads
+from benchmarks import disk, workloads
 from benchmarks.measure import (
     evict,
     extra_memory,
@@ -29,7 +29,8 @@ from benchmarks.measure import (
 from benchmarks.sharded import launch
 
 MEMORY_TARGET_MIB = 256
-OURS = "safeckpt.convert"
+WEIGHT_BYTES = 1_204_000_000
+OURS, DISK = "safeckpt.convert", "raw writes, and reading them back"
 SOURCES = ("zero2", "zero3", "dcp")
 
 
@@ -79,6 +80,12 @@ def as_command(name: str, source: Path, output: Path) -> None:
     os.sync()
 
 
+def raw(output: Path) -> None:
+    """The least that a converter can take if it syncs its file and reads it back."""
+    disk.write(output, WEIGHT_BYTES)
+    disk.read(output)
+
+
 def speed(name: str, source: Path, output: Path, rounds: int) -> None:
     peer = "dcp_to_torch_save" if name == "dcp" else "zero_to_fp32.py"
     call = partial(theirs, name, source, output)
@@ -87,6 +94,7 @@ def speed(name: str, source: Path, output: Path, rounds: int) -> None:
         peer: partial(synced, call),
         f"{peer}, no fsync": call,
     }
+    calls[DISK] = partial(raw, output)
     commands = {OURS: partial(as_command, OURS, source, output), peer: partial(as_command, name, source, output)}
     for title, contenders, condition in (("warm", calls, warm), ("cold", calls, evict), ("command", commands, warm)):
 
@@ -98,7 +106,9 @@ def speed(name: str, source: Path, output: Path, rounds: int) -> None:
             touch_memory(3e9)
 
         print(f"Convert {name}, {title}")
-        report_ratio(interleaved(contenders, prepare, rounds), OURS, [peer], target=0.5)
+        report_ratio(medians := interleaved(contenders, prepare, rounds), OURS, [peer], target=0.5)
+        if DISK in medians:
+            print(f"  -> the raw disk alone takes {medians[DISK] / medians[peer]:.2f} times {peer}")
     remove(output)
 
 
@@ -106,7 +116,7 @@ def memory_of(action: str, source: Path, output: Path) -> float:
     import safeckpt.layouts.engines.reading
 
     call = partial(safeckpt.convert, source) if action == "convert" else partial(safeckpt.average, [source] * 3)
-    return extra_memory(partial(call, output))
+    return extra_memory(partial(call, f"{output}/"))
 
 
 def stock_checkpoints(folder: Path, rounds: int, _: str) -> None:
@@ -119,7 +129,7 @@ def stock_checkpoints(folder: Path, rounds: int, _: str) -> None:
                 speed(name, source, output, rounds)
             for action in ("convert", "average"):
                 extra = in_fresh_process(memory_of, action, source, output)
-                title = f"{action}, {output.stat().st_size / 1e9:.1f} GB of weights"
+                title = f"{action}, {(output / 'model.safetensors').stat().st_size / 1e9:.1f} GB of weights"
                 print(f"  {title:<44} {extra:6.0f} MiB{verdict(extra, MEMORY_TARGET_MIB)}")
                 remove(output)
             shutil.rmtree(source)

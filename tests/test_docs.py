@@ -13,6 +13,7 @@ import os
 import pkgutil
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import threading
@@ -23,6 +24,7 @@ import fsspec
 import pytest
 
 import safeckpt
+from tests.fixtures.contents import STOCK
 from tests.integrations.conftest import fresh_accelerate  # noqa: F401
 from tests.support.processes import ROOT, environment
 from tests.support.versions import is_older
@@ -89,6 +91,8 @@ def test_its_code_runs(page, tmp_path, request, monkeypatch, cli):
     if "fully_shard" in code_of(page) and is_older("torch", "2.7"):
         pytest.skip("this torch cannot step FSDP2 on a CPU")
     monkeypatch.chdir(tmp_path)
+    if "runs/zero" in code_of(page):  # which takes DeepSpeed and several ranks to write
+        shutil.copytree(STOCK / "zero3", "runs/zero")
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
     with servers_for(code_of(page), request, monkeypatch) as addresses:

@@ -62,7 +62,8 @@ def test_it_is_what_save_pretrained_writes(tmp_path, family, write):
 def test_a_trainers_checkpoint(tmp_path, cli, safe):
     made = trained(tmp_path, gpt2, safe=safe, max_steps=4, processing_class=tokenizer())
     source = tmp_path / "checkpoint-4"
-    assert cli("export", source, out := tmp_path / "out", "--dtype", "bfloat16", "--max-shard-size", "5KB").status == 0
+    out = tmp_path / "out"
+    assert cli("export", source, out, "--dtype", "bfloat16", "--max-shard-size", "5KB").status == 0
     model, report = transformers.AutoModelForCausalLM.from_pretrained(out, dtype="auto", output_loading_info=True)
     assert_same(model.state_dict(), made.model.bfloat16().state_dict())
     assert not any(report.values()) and len(list(out.glob("*.safetensors"))) > 1

@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 
 import safeckpt
 from safeckpt.layouts.torch_save import stored
-from safeckpt.storage.common import pool
+from safeckpt.storage.common import syscalls
 from tests.fixtures.contents import STOCK
 from tests.layouts.torch_save.test_loader import Calls, Config
 from tests.support import stock
@@ -33,8 +33,8 @@ def copy_of(tmp_path):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_a_sample_opens_with_one_file_open_at_a_time(name, monkeypatch, tmp_path):
-    monkeypatch.setattr(pool, "_MOST_OPEN", 1)
+def test_a_sample_opens_with_few_files_open(name, monkeypatch, tmp_path):
+    monkeypatch.setattr(syscalls, "open_file_limit", lambda: 1)
     stock.assert_loads_as_live(STOCK / name)
     assert_carried_over(whole(stock.plain_resumed(STOCK / name)), stock.live_state(STOCK / name))
     summary = safeckpt.inspect(STOCK / name)
@@ -71,7 +71,8 @@ def test_a_run_of_them(copy_of, tmp_path, cli, name, prefix):
     os.truncate(file, 100)
     report = cli("doctor", tmp_path, "--json").json
     assert report["resume_from"] == safeckpt.latest(tmp_path) == str(older) and file.name in json.dumps(report)
-    assert resume_run(tmp_path, state := state_under("plain")) == 3
+    state = state_under("plain")
+    assert resume_run(tmp_path, state) == 3
     assert_carried_over(whole(state), stock.live_state(STOCK / name.partition("/")[0]))
 
 

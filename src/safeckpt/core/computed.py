@@ -10,7 +10,8 @@ from safeckpt.core.tensors import transfer
 from safeckpt.format.deferred import Deferred
 from safeckpt.format.dtypes import DTYPES
 
-_ELEMENTS_AT_ONCE = 1 << 19
+# Few enough to stay in a core's cache as float64.
+_ELEMENTS_AT_ONCE = 1 << 16
 
 
 def values_of(tensor: Deferred, first: int, count: int) -> Tensor:

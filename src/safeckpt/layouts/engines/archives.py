@@ -1,6 +1,5 @@
 """The torch.save files of one open checkpoint, and what the readers of each engine's files share."""
 
-import contextlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import lru_cache
@@ -17,7 +16,7 @@ from safeckpt.layouts.torch_save.stored import remembering
 from safeckpt.layouts.torch_save.values import value_in
 from safeckpt.storage import fs
 from safeckpt.storage.common.interface import Source
-from safeckpt.storage.common.pool import Pool, Window
+from safeckpt.storage.common.streams import Window
 
 # Each takes about a kilobyte, and a millisecond to parse again.
 _REMEMBERED_CHUNKS = 20_000
@@ -34,21 +33,20 @@ class Archives:
         """The files that have no CRCs, each with the reason."""
         self.listed: list[Callable[[], Iterable[tuple[str, int, int | None]]]] = []
         """Each gives the places of archives, as `contents` takes them, for a check of every byte."""
-        self._pool = opener.files.enter_context(contextlib.closing(Pool(fs.open_file, fs.info)))
+        self._files, self._sources = opener.files, dict[str, Source]()
         self._checked: set[tuple[str, int]] | None = set() if opener.verify else None
 
     def source(self, path: str) -> Source:
-        try:
-            source = self._pool.source(path)
-        except FileNotFoundError:
-            raise missing(path) from None
-        self.sizes[path] = source.extent(2**63)
-        return source
+        if path not in self._sources:
+            try:
+                self._sources[path] = self._files.enter_context(fs.open_file(path))
+            except FileNotFoundError:
+                raise missing(path) from None
+            self.sizes[path] = self._sources[path].extent(2**63)
+        return self._sources[path]
 
     def contents(self, path: str, start: int = 0, size: int | None = None) -> Contents:
-        source = whole = self.source(path)
-        if size is not None:
-            source = Window(lambda: whole, start, size)
+        source = self.source(path) if size is None else Window(self.source(path), start, size)
         is_legacy = size is None and source.extent(1) and source.read(0, 1) == b"\x80" and kind_of(source) == "legacy"
         contents = Contents(source, None if is_legacy else Archive(source), self._checked)
         if contents.unchecked:

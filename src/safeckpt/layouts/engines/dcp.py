@@ -127,14 +127,10 @@ def _check_sizes(ranges: set[_Range], archives: Archives, metadata: str) -> None
     ends: dict[str, int] = defaultdict(int)
     for each in ranges:
         ends[each.path] = max(ends[each.path], each.start + each.size)
-    paths = sorted(ends)
-    for path, size in zip(paths, fs.for_each(fs.size_of, paths), strict=True):
-        if size is None:
-            raise missing(path)
-        if size < ends[path]:
+    for path in sorted(ends):
+        if (size := archives.source(path).extent(2**63)) < ends[path]:
             reason = f"it has {size:,} bytes, and {metadata} counts on {ends[path]:,}. It is cut short, or another's."
             raise damaged(path, reason)
-        archives.sizes[path] = size
 
 
 def _value(name: str, item: _Item, archives: Archives, metadata: list[str], folder: str) -> Any:

@@ -12,7 +12,7 @@ from safeckpt.layouts.torch_save.archive import CUT_OR_DAMAGED, Archive, Place, 
 from safeckpt.layouts.torch_save.records import Global, Parsed
 from safeckpt.layouts.torch_save.stored import Storage
 from safeckpt.storage.common.interface import Source
-from safeckpt.storage.common.streams import as_file
+from safeckpt.storage.common.streams import Window, as_file
 
 _OLD_NAMES = {"Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Long": "int64"}
 _OLD_NAMES |= {"Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8", "Bool": "bool", "Untyped": "uint8"}
@@ -68,7 +68,7 @@ class Contents:
     @cached_property
     def storages(self) -> dict[str, Storage]:
         """Every record, by its name."""
-        origin = getattr(self._source, "start", 0)
+        origin = self._source.start if isinstance(self._source, Window) else 0
         return {
             name: Storage(self._source, name, *place, self._checked, (self.name, origin + place.start))
             for name, place in self._places.items()

@@ -85,6 +85,22 @@ class SpooledSource(SeekableSource):
         self._file.close()
 
 
+class Window(Source):
+    """A range of another source."""
+
+    def __init__(self, whole: Source, start: int, size: int) -> None:
+        self.name, self.distant, self.concurrent = whole.name, whole.distant, whole.concurrent
+        self._whole, self.start, self._size = whole, start, size
+
+    def extent(self, wanted: int) -> int:
+        return min(wanted, self._size)
+
+    def read_into(self, out: memoryview, offset: int) -> None:
+        if offset + len(out) > self._size:
+            raise self._cut_short()
+        self._whole.read_into(out, self.start + offset)
+
+
 class SourceFile(io.RawIOBase):
     """A source as a file object, for libraries that need one."""
 
