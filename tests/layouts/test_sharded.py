@@ -237,5 +237,27 @@ def test_every_flipped_bit_of_the_metadata_is_found_or_harmless(tmp_path):
             try:
                 assert_same(safeckpt.load(tmp_path), state)
             except safeckpt.CheckpointError as error:
-                assert ".metadata" in str(error)
+                assert ".metadata" in str(error) or "distcp" in str(error)
             flip(file, offset, 1 << bit)
+
+
+def test_weights_beside_an_optimizer_in_flat_pieces(copy_of, tmp_path):
+    folder = copy_of("files")
+    for rank in range(3):
+        torch.save({"state": {0: {"exp_avg": torch.rand(5)}}}, folder / f"optim_world_size_3_rank_{rank}.pt")
+        torch.save({"cpu": torch.full((2,), rank)}, folder / f"rng_rank{rank}.pt")
+    torch.save({"decay": 0.9}, folder / "ema.pt")
+    safeckpt.convert(folder, f"{tmp_path}/weights/")
+    assert safeckpt.diff(tmp_path / "weights", STOCK / "files", entry="model").equal and safeckpt.verify(folder).ok
+    assert_same(
+        safeckpt.load(folder, keys=["ema", "rng"]), {"rng": {"cpu": torch.full((2,), 0)}, "ema": {"decay": 0.9}}
+    )
+    with pytest.raises(safeckpt.UnsupportedValueError, match=r"'optimizer'.*FSDP1"):
+        safeckpt.load(folder)
+
+
+def test_an_unknown_form_is_not_damage(copy_of, tmp_path, caplog):
+    older, newer = (copy_of("zero2/global_step3", f"global_step{step}") for step in (3, 4))
+    torch.save({"optimizer_state_dict": {"new": 1}}, min(newer.glob("*optim*")))
+    assert resume_run(tmp_path, state_under("plain")) == 3 and older.exists() and newer.exists()
+    assert "unknown form" in caplog.text

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import safeckpt
+from safeckpt.core.parallel.optimizers import bare
 from tests.support.cases import case, folder, rank, run_cases
 from tests.support.compare import assert_same
 from tests.support.depth import if_thorough
@@ -191,6 +192,14 @@ def a_stock_checkpoint_goes_on_under(saved, kind):
     assert run(kind, folder / f"on-{saved}", resume=source, seed=1, callbacks=[Looking()]).state.global_step == 6
     found, expected = (as_plain(path) for path in (seen, source))
     assert_same(found, expected)
+
+
+@case(("zero3-fp32", "fsdp2"), ("fsdp2", "zero2-fp32"), ranks=3)
+def a_stock_adapter_goes_on_under(saved, kind):
+    """DeepSpeed has dropped the group without weight decay, which is empty."""
+    source = folder / f"stock-{saved}-lora" / "checkpoint-3"
+    made = run(kind, folder / f"lora-on-{saved}", lambda: lora(unfreeze=False), resume=source, seed=1)
+    assert {int(each["step"]) for each in bare(made.optimizer).state.values()} == {made.state.global_step} == {6}
 
 
 def as_plain(path):

@@ -39,10 +39,10 @@ def empty_models(config: dict[str, Any]) -> Iterator[Any]:
         home = importlib.import_module(family.__module__.replace(".configuration_", ".modeling_"))
         names = [name for name in home.__all__ if not name.endswith("PreTrainedModel")]
     for name in names:
-        cls: Any = getattr(transformers, name, object)
-        if getattr(cls, "config_class", object) is family:
+        cls: Any = getattr(transformers, name, None)
+        if getattr(cls, "config_class", None) == family:
             with torch.device("meta"), conversion.quiet():
-                model = cls(family.from_dict(copy.deepcopy(config)))
+                model = cls(cls.config_class.from_dict(copy.deepcopy(config)))
             yield model
 
 

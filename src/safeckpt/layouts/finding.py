@@ -27,8 +27,15 @@ def directly_in(listing: Listing) -> list[EngineFiles]:
     # One file alone is an ordinary pickle, unless its name counts others.
     if not any(len(files) > 1 or "world_size_" in files[0] for files in families.values()):
         return []
-    keys = {stem: _USUAL_KEYS.get(stem, stem or "state") * (len(families) > 1) for stem in families}
+    is_alone = len(families) == 1 and not beside_rank_files(names)
+    keys = {stem: "" if is_alone else _USUAL_KEYS.get(stem, stem or "state") for stem in families}
     return [EngineFiles(RANK_FILES, folder, files, keys[stem]) for stem, files in families.items()]
+
+
+def beside_rank_files(names: list[str]) -> dict[str, str]:
+    """By entry."""
+    stems = {name.rpartition(".")[0]: name for name in names if name.endswith((".pt", ".pth", ".safetensors"))}
+    return {stem: name for stem, name in stems.items() if not RANK_FILE.fullmatch(name)}
 
 
 def below(listing: Listing) -> list[EngineFiles]:

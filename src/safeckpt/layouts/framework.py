@@ -39,7 +39,7 @@ _FSDP_WEIGHTS = "pytorch_model_fsdp.bin"
 _RANDOM = ("rng_state", "random_states")
 
 
-def _state_files(listing: Listing) -> dict[str, str]:
+def state_files(listing: Listing) -> dict[str, str]:
     """The names of those beside the weights, by entry. Empty for a folder that no framework has saved to."""
     names = listing.names
     files = {match["key"]: match[0] for match in map(_STATE_FILE.fullmatch, names) if match}
@@ -50,7 +50,7 @@ def _state_files(listing: Listing) -> dict[str, str]:
 
 def outdated_by_a_save(folder: str) -> list[str]:
     """A framework would take the optimizer that it once saved in `folder` for that of the new weights."""
-    return list(_state_files(Listing(folder)).values()) if fs.is_folder(folder) else []
+    return list(state_files(Listing(folder)).values()) if fs.is_folder(folder) else []
 
 
 class FrameworkCheckpoint(WeightsFolder):
@@ -62,7 +62,7 @@ class FrameworkCheckpoint(WeightsFolder):
     def __init__(self, listing: Listing) -> None:
         super().__init__(listing)
         self.is_finished = self.LAST_FILE in listing.names
-        self.is_training = bool(_state_files(listing) or (self.engines and not self.usual_weights))
+        self.is_training = bool(state_files(listing) or (self.engines and not self.usual_weights))
         self.has_checkpoint_files |= bool(self.engines)
 
     @cached_property
@@ -91,7 +91,7 @@ class FrameworkCheckpoint(WeightsFolder):
 
     @cached_property
     def _side_files(self) -> dict[str, str]:
-        return {key: fs.join(self.path, name) for key, name in _state_files(self.listing).items()}
+        return {key: fs.join(self.path, name) for key, name in state_files(self.listing).items()}
 
     @cached_property
     def _plain_files(self) -> dict[str, str]:
@@ -272,7 +272,7 @@ def _first_names(engines: Checkpoint) -> dict[str, str]:
 
 def _has_no_weights(checkpoint: Checkpoint) -> bool:
     """As the Trainer leaves it under ZeRO-3."""
-    return not checkpoint.entries or any(entry.shape == (0,) for entry in checkpoint.entries)
+    return not checkpoint.entries or bool(weight_checks.placeholders(checkpoint))
 
 
 def _reads_files(scope: Scope) -> bool:

@@ -7,11 +7,12 @@ from safeckpt.errors import Problem
 from safeckpt.layouts import finding
 from safeckpt.layouts.accelerate import AccelerateCheckpoint
 from safeckpt.layouts.base import Depth, Listing, Scope, View
-from safeckpt.layouts.engines.names import RANK_FILES, ZERO, EngineFiles
+from safeckpt.layouts.engines.names import RANK_FILES, EngineFiles
 from safeckpt.layouts.files.checks import archive_problems
 from safeckpt.layouts.files.opener import Opener, Wanted
-from safeckpt.layouts.framework import FrameworkCheckpoint
+from safeckpt.layouts.framework import FrameworkCheckpoint, state_files
 from safeckpt.layouts.trainer import ARGUMENTS, TRAINER_STATE
+from safeckpt.storage import fs
 from safeckpt.tensorio.read.checkpoint import Checkpoint
 
 
@@ -21,7 +22,8 @@ class ShardedCheckpoint(FrameworkCheckpoint):
     def __init__(self, listing: Listing) -> None:
         super().__init__(listing)
         is_read = bool(self.engines) and not self.unread_variant
-        self.is_training = self.is_finished = self.has_checkpoint_files = is_read
+        self.is_training = self.has_checkpoint_files = is_read
+        self.is_finished = is_read and all(each.has_last_file for each in self.engines)
 
     @cached_property
     def engines(self) -> list[EngineFiles]:
@@ -30,12 +32,16 @@ class ShardedCheckpoint(FrameworkCheckpoint):
         if self.usual_weights or any(name in self.listing.names for name in marks):
             return []
         # What a framework has begun and not finished is its own to judge.
-        is_begun = ARGUMENTS in self.listing.names or any(
-            each.format != ZERO or not each.folder.rstrip("0123456789").endswith("global_step")
-            for each in finding.of_framework(self.listing)
-            if each.format != RANK_FILES
-        )
-        return finding.directly_in(self.listing) or ([] if is_begun else finding.below(self.listing))
+        if any(name.startswith("pytorch_model") for name in self.listing.names) and finding.of_framework(self.listing):
+            return []
+        is_trainers = ARGUMENTS in self.listing.names
+        return finding.directly_in(self.listing) or ([] if is_trainers else finding.below(self.listing))
+
+    @cached_property
+    def _side_files(self) -> dict[str, str]:
+        """Beside rank files, any other file of tensors is an entry too."""
+        others = finding.beside_rank_files(self.listing.names) if self.engines[0].format == RANK_FILES else {}
+        return {key: fs.join(self.path, name) for key, name in (others | state_files(self.listing)).items()}
 
     def matches(self) -> bool:
         return bool(self.engines)

@@ -18,6 +18,7 @@ from safeckpt.errors import some_of
 from safeckpt.format.structure import joined
 from safeckpt.format.tree import Node, tag_of
 from safeckpt.restore import optimizer_fit, round_robin
+from safeckpt.restore.empty_groups import regrouping
 from safeckpt.restore.locating import Subtree, locate
 from safeckpt.restore.optimizer_buffers import Receivers
 from safeckpt.restore.optimizer_dtypes import Dtypes
@@ -105,6 +106,9 @@ class _OptimizerLoad:
         self._groups: list[dict[str, Any]] = self._rest["param_groups"]
         self._lacks_settings = bool(self._masters) and all(group.keys() == {"params"} for group in self._groups)
         """As in an elastic checkpoint of DeepSpeed."""
+        if change := regrouping(self._groups, optimizer.param_groups):
+            self._groups = change.applied(self._groups, optimizer.param_groups)
+            plan.regroupings.append(change)
         self._keys = [key for group in self._groups for key in group["params"]]
         numbers = set(self._keys)
         self._states: dict[Any, Node] = {}

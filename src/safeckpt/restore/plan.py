@@ -18,6 +18,7 @@ from safeckpt.core.tensors.devices import Placement
 from safeckpt.core.tensors.sharded import Sharded, shards_to_fill
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, MismatchError, UnsupportedValueError, some_of
 from safeckpt.format.entries import Entry
+from safeckpt.restore.empty_groups import Regrouping
 from safeckpt.restore.locating import Subtree
 from safeckpt.restore.postcheck import MOST_LISTED, PARTLY_WRITTEN, Findings
 from safeckpt.runtime import collector
@@ -78,6 +79,8 @@ class Plan:
         self._warnings: list[str] = []
         self._findings = Findings()
         self.stand_ins = StandIns()
+        self.regroupings: list[Regrouping] = []
+        """Of the optimizers, for their schedulers."""
         self.prefers_masters = False
         """Whether training is to go on, so that fp32 weights had better come from a ZeRO optimizer's copy."""
         self._streams: dict[Checkpoint, dict[int, list[Tensor]]] = defaultdict(lambda: defaultdict(list))

@@ -13,6 +13,7 @@ from safeckpt.core.containers import child_path
 from safeckpt.core.parallel.optimizers import is_optimizer
 from safeckpt.format.structure import joined
 from safeckpt.format.tree import Node
+from safeckpt.restore.empty_groups import regroup_scheduler
 from safeckpt.restore.locating import Subtree, locate
 from safeckpt.restore.own_state import OwnState
 from safeckpt.restore.plan import Plan, called
@@ -74,7 +75,16 @@ class Delegation:
             handover.expect(saved.value, were_live=saved.were_live)
             handover.excuse(excused)
             plan.checks.append(handover.check)
+            if isinstance(own, Mapping) and isinstance(saved.value, dict) and "last_epoch" in own:
+                plan.preparations.append(partial(self._follow_groups, saved, handover, excused))
         plan.completions.append(partial(saved.give_to, target, target.load_state_dict))
+
+    def _follow_groups(self, saved: OwnState, handover: Handover, excused: list[Any]) -> None:
+        """For a scheduler, once its optimizer has been planned."""
+        for change in self._plan.regroupings:
+            regroup_scheduler(saved.value, self._own or {}, change)
+            handover.expect(saved.value, were_live=saved.were_live)
+            handover.excuse(excused)
 
     def _keys_fit(self, own: Mapping[Any, Any]) -> bool:
         plan, target, keys, saved = self._plan, self._target, _labels(own), self._saved_keys(self.subtree.node)

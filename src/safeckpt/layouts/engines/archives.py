@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
 from safeckpt.core.computed import values_of
-from safeckpt.errors import CorruptCheckpointError, damaged
+from safeckpt.errors import CheckpointError, CorruptCheckpointError, damaged
 from safeckpt.format.deferred import Deferred
+from safeckpt.layouts.engines.names import not_read
 from safeckpt.layouts.files.opener import Opener, kind_of
 from safeckpt.layouts.torch_save.archive import Archive, blaming_the_file
 from safeckpt.layouts.torch_save.contents import Contents
@@ -63,10 +65,21 @@ class Archives:
         for place in (place for places in self.listed for place in places()):
             try:
                 with blaming_the_file(place[0], "it is damaged"):
-                    for storage in self.contents(*place).storages.values():
-                        storage.check()
+                    for name in (contents := self.contents(*place)).names:
+                        contents.storage(name).check()
             except CorruptCheckpointError as error:
                 yield error
+
+
+@contextmanager
+def as_expected(path: str, tool: str) -> Iterator[None]:
+    """A pickle that has passed its CRC and has another structure is not damaged, but of a kind that we do not know."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
+        raise not_read(path, f"{tool} wrote it in an unknown form ({error!r})") from error
 
 
 def missing(path: str) -> CorruptCheckpointError:

@@ -102,7 +102,7 @@ def _ranges(metadata: dict[str, Any], folder: str, path: str) -> _Ranges:
 
 
 def _items(metadata: dict[str, Any], ranges: _Ranges) -> Iterator[tuple[str, _Item]]:
-    places = metadata.get("planner_data")
+    places = metadata["planner_data"]
     for name, stored in metadata["state_dict_metadata"].items():
         place = tuple(places[name]) if type(places) is dict and places else (name,)
         if ".".join(map(str, place)) != name or not {*map(type, place)} <= {str, int} or len(place) > MAX_NESTING:
@@ -125,9 +125,13 @@ def _items(metadata: dict[str, Any], ranges: _Ranges) -> Iterator[tuple[str, _It
 
 def _check_sizes(ranges: set[_Range], archives: Archives, metadata: str) -> None:
     ends: dict[str, int] = defaultdict(int)
-    for each in ranges:
-        ends[each.path] = max(ends[each.path], each.start + each.size)
+    for each in sorted(ranges):
+        if each.start < ends[each.path]:
+            raise damaged(metadata, f"its ranges within {each.path} overlap.")
+        ends[each.path] = each.start + each.size
     for path in sorted(ends):
+        if not fs.is_file(path):
+            raise missing(path).with_note(f"{metadata} lists it.")
         if (size := archives.source(path).extent(2**63)) < ends[path]:
             reason = f"it has {size:,} bytes, and {metadata} counts on {ends[path]:,}. It is cut short, or another's."
             raise damaged(path, reason)

@@ -36,6 +36,10 @@ class EngineFiles(NamedTuple):
         return [f"model{self.key}", f"optimizer{self.key}"] if self.format == ZERO else [self.key] * bool(self.key)
 
     @property
+    def has_last_file(self) -> bool:
+        return self.format != DCP or any(map(DCP_METADATA.fullmatch, self.names))
+
+    @property
     def unread_variant(self) -> CheckpointError | None:
         for pattern, feature in _UNREAD_ZERO if self.format == ZERO else ():
             if any(map(pattern.fullmatch, self.names)):

@@ -1,24 +1,34 @@
 """One torch.save file for each rank, with DTensors in it."""
 
 import math
+import re
 from collections import OrderedDict
 from typing import Any
 
-from safeckpt.errors import damaged
+from safeckpt.errors import damaged, some_of
 from safeckpt.format.boxes import Box, is_tiling, whole
 from safeckpt.format.deferred import Unreadable
+from safeckpt.format.keys import WEIGHT
 from safeckpt.format.structure import joined, label_of
-from safeckpt.layouts.engines.archives import Archives, as_number, missing, of_another_step, require_one_step
+from safeckpt.layouts.engines.archives import (
+    Archives,
+    as_expected,
+    as_number,
+    missing,
+    of_another_step,
+    require_one_step,
+)
 from safeckpt.layouts.engines.names import RANK_FILE, EngineFiles, not_read
-from safeckpt.layouts.torch_save.archive import blaming_the_file
 from safeckpt.layouts.torch_save.records import Record
 from safeckpt.layouts.torch_save.stored import Joined, Shard, StoredTensor
 from safeckpt.layouts.torch_save.values import LocalShard
+from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 
 _COUNTERS = frozenset({"step", "global_step", "global_steps", "last_epoch", "num_batches_tracked"})
-# verl's, for the scheduler and each rank's random state.
-_EACH_RANKS_OWN = "extra_state"
+# In the name of a file. verl's extra_state has the scheduler and the rank's random state.
+_EACH_RANKS_OWN = re.compile(r"extra_state|rng|random|loader")
+_DIFFERS_BY_RANK = re.compile(r"running_(mean|var)$|rng|random")
 
 
 def read_rank_files(files: EngineFiles, archives: Archives, rank: int) -> Any:
@@ -38,14 +48,16 @@ def read_rank_files(files: EngineFiles, archives: Archives, rank: int) -> Any:
             raise missing(path_of(number))
     paths = [fs.join(files.folder, match[0]) for match in matches]
     states = [archives.value(path) for path in paths]
-    joining = _Joining(paths, path_of(len(paths)), archives, rank % len(paths) * (first["stem"] == _EACH_RANKS_OWN))
-    with blaming_the_file(paths[0], "it, or another rank's file, is not as torch writes DTensors"):
+    is_own = bool(_EACH_RANKS_OWN.search(first["stem"]))
+    joining = _Joining(paths, path_of(len(paths)), archives, rank % len(paths) if is_own else 0)
+    with as_expected(paths[0], "torch"):
         state = joining.value(states, "")
-    if joining.differing and not joining.has_dtensors and first["stem"] != _EACH_RANKS_OWN:
-        variant = (
-            f"the ranks have plain tensors of their own at {joining.differing[0]!r}, with no record of their places"
-        )
+    odd = [path for path in joining.differing if not is_own and not _DIFFERS_BY_RANK.search(path)]
+    if shards := [path for path in odd if WEIGHT.search(path) or not joining.has_dtensors]:
+        variant = f"the ranks have plain tensors of their own at {shards[0]!r}, with no record of their places"
         raise not_read(paths[0], f"{variant}, as FSDP1 and Megatron write them")
+    if odd and not rank:
+        logger.warning("%s: the ranks have different %s, and these are rank 0's.", paths[0], some_of(odd, 3))
     return state
 
 

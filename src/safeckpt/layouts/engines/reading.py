@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from safeckpt.errors import CorruptCheckpointError, Problem
+from safeckpt.errors import OTHER_TOOL, CheckpointError, CorruptCheckpointError, Problem
+from safeckpt.format.deferred import Unreadable
 from safeckpt.layouts.engines.archives import Archives
 from safeckpt.layouts.engines.dcp import read_dcp
 from safeckpt.layouts.engines.names import DCP, ZERO, EngineFiles
@@ -32,10 +33,20 @@ def _opened(name: str, found: list[EngineFiles], archives: Archives, wanted: Wan
         elif files.key and is_any_wanted and not wanted(files.key):
             state[files.key] = None
         else:
-            value = read_dcp(files, archives) if files.format == DCP else read_rank_files(files, archives, rank)
+            value = _value_of(files, archives, rank)
             state = state | {files.key: _unwrapped(value, files.key)} if files.key else value
     flat, reason = flattened(state, archives.stand_ins, name), next(iter(archives.unchecked.values()), None)
     return as_checkpoint(name, found[0].format, flat, unchecked=reason, files=archives.sizes)
+
+
+def _value_of(files: EngineFiles, archives: Archives, rank: int) -> Any:
+    try:
+        return read_dcp(files, archives) if files.format == DCP else read_rank_files(files, archives, rank)
+    except CheckpointError as error:
+        if error.code != OTHER_TOOL or files.key in ("", "model"):
+            raise
+        # FSDP1's optimizer, for one, lies in flat pieces beside weights that can be read.
+        return Unreadable(error.problem.message, error.advice)
 
 
 def _unwrapped(value: Any, key: str) -> Any:

@@ -12,38 +12,26 @@ from safeckpt.errors import damaged
 from safeckpt.format.deferred import Deferred, NamedState, Unreadable
 from safeckpt.format.keys import without_wrappers
 from safeckpt.format.strides import checked_sizes
-from safeckpt.layouts.engines.archives import Archives, as_number, missing, of_another_step, require_one_step
+from safeckpt.layouts.engines.archives import (
+    Archives,
+    as_expected,
+    as_number,
+    missing,
+    of_another_step,
+    require_one_step,
+)
 from safeckpt.layouts.engines.names import ZERO_FILE, EngineFiles, not_read
 from safeckpt.layouts.engines.zero_partitions import FlatGroup
-from safeckpt.layouts.torch_save.archive import blaming_the_file
 from safeckpt.layouts.torch_save.stored import Joined, StoredTensor
 from safeckpt.storage import fs
 
 # The rest of a model file is the caller's `client_state`.
-_ENGINES_KEYS = frozenset(
-    [
-        "module",
-        "buffer_names",
-        "optimizer",
-        "param_shapes",
-        "frozen_param_shapes",
-        "shared_params",
-        "frozen_param_fragments",
-        "lr_scheduler",
-        "data_sampler",
-        "random_ltd",
-        "sparse_tensor_module_names",
-        "csr_tensor_module_names",
-        "skipped_steps",
-        "global_samples",
-        "dp_world_size",
-        "mp_world_size",
-        "checkpoint_parallel_dimensions",
-        "ds_config",
-        "ds_version",
-        "universal_checkpoint_info",
-    ]
-)
+_ENGINES_KEYS = {
+    *("module", "buffer_names", "optimizer", "param_shapes", "frozen_param_shapes", "frozen_param_fragments"),
+    *("shared_params", "lr_scheduler", "data_sampler", "random_ltd", "skipped_steps", "global_samples"),
+    *("sparse_tensor_module_names", "csr_tensor_module_names", "dp_world_size", "mp_world_size", "ds_config"),
+    *("ds_version", "checkpoint_parallel_dimensions", "universal_checkpoint_info"),
+}
 _SAMPLES_OF_A_RANK = 3
 _OWN_WAY = "Resume it with DeepSpeed itself."
 
@@ -51,7 +39,7 @@ _OWN_WAY = "Resume it with DeepSpeed itself."
 def read_zero(files: EngineFiles, archives: Archives, *, with_optimizer: bool) -> dict[str, Any]:
     if variant := files.unread_variant:
         raise variant
-    with blaming_the_file(files.folder, "its files are not as DeepSpeed writes them"):
+    with as_expected(files.folder, "DeepSpeed"):
         return _Zero(files, archives).state(with_optimizer)
 
 
@@ -63,6 +51,9 @@ class _Zero:
         self._path = self._path_of("model", 0 if self._is_stage_3 else None)
         self._saved: dict[str, Any] = archives.value(self._path)
         self._config = config if type(config := self._saved.get("ds_config")) is dict else {}
+        self._options = options if type(options := self._config.get("zero_optimization")) is dict else {}
+        if self._options.get("mics_shard_size", 0) > 0:
+            raise not_read(files.folder, "DeepSpeed wrote it with MiCS")
         if self._saved["module"] is None or self._saved.get("mp_world_size", 1) > 1:
             raise not_read(files.folder, "DeepSpeed wrote it with its tensor or pipeline parallelism")
 
@@ -254,8 +245,7 @@ class _Zero:
 
     def _in_given_order(self, names: list[str]) -> list[str]:
         """`round_robin_gradients` deals them out: every nth from the first, then from the second, and so on."""
-        options = self._config.get("zero_optimization")
-        if self._is_stage_3 or type(options) is not dict or not options.get("round_robin_gradients"):
+        if self._is_stage_3 or not self._options.get("round_robin_gradients"):
             return names
         dealt = sorted(range(len(names)), key=lambda position: position % len(self._ranks))
         return [name for _, name in sorted(zip(dealt, names, strict=True))]

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import struct
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import IO, NamedTuple
 
 from safeckpt.errors import (
@@ -75,20 +75,22 @@ class Archive:
     def pickle(self) -> IO[bytes]:
         return self.zip.open(self._records["data.pkl"])
 
-    def places(self) -> dict[str, Place]:
-        """Where each record's bytes lie, by its name within the archive."""
-        places = {}
-        for member in self.zip.infolist():
-            if member.compress_type != zipfile.ZIP_STORED:
-                advice = "Use the file as torch.save wrote it."
-                raise UnsupportedValueError("it was compressed again.", path=self._source.name, advice=advice)
-            lengths = struct.unpack("<HH", self._source.read(member.header_offset + _LOCAL_HEADER - 4, 4))
-            start = member.header_offset + _LOCAL_HEADER + sum(lengths)
-            if self._source.extent(start + member.file_size) < start + member.file_size:
-                raise ValueError(f"record {member.filename!r} passes the end")
-            crc = None if self.unchecked else member.CRC
-            places[member.filename.partition("/")[2]] = Place(start, member.file_size, crc)
-        return places
+    @property
+    def names(self) -> Collection[str]:
+        return self._records
+
+    def place_of(self, name: str) -> Place:
+        """Where a record's bytes lie."""
+        member = self.zip.getinfo(self._records[name])
+        if member.compress_type != zipfile.ZIP_STORED:
+            advice = "Use the file as torch.save wrote it."
+            raise UnsupportedValueError("it was compressed again.", path=self._source.name, advice=advice)
+        start = member.header_offset + _LOCAL_HEADER
+        if member.file_size:  # ZeRO-3 has hundreds of empty ones, and in a store each read is a request
+            start += sum(struct.unpack("<HH", self._source.read(start - 4, 4)))
+        if self._source.extent(start + member.file_size) < start + member.file_size:
+            raise ValueError(f"record {member.filename!r} passes the end")
+        return Place(start, member.file_size, None if self.unchecked else member.CRC)
 
     def check(self) -> None:
         """Check the CRCs, which torch does not."""

@@ -2,8 +2,7 @@
 
 import io
 import struct
-from functools import cached_property
-from typing import Any
+from collections.abc import Collection
 
 from safeckpt.errors import UnsupportedValueError
 from safeckpt.format.dtypes import DTYPES
@@ -32,6 +31,7 @@ class Contents:
     def __init__(self, source: Source, archive: Archive | None, checked: set[tuple[str, int]] | None) -> None:
         """`archive` is None for the older format. `checked` is as for `Storage`."""
         self.name, self._source, self._archive, self._checked = source.name, source, archive, checked
+        self._storages: dict[str, Storage] = {}
         self.unchecked = "this older format has no checksums" if archive is None else archive.unchecked
         with blaming_the_file(source.name, CUT_OR_DAMAGED):
             if archive is None:
@@ -46,7 +46,7 @@ class Contents:
 
     def _read_legacy(self) -> None:
         """A magic number, a protocol, facts about the system, the state, its storages' keys, and their bytes."""
-        file, places = as_file(self._source), {}
+        file = as_file(self._source)
         *_, self.pickle, keys = (Parsed(file) for _ in range(5))
         classes = {each.id[2]: each.id[1] for each in self.pickle.persistent if each.id[0] == "storage"}
         self.size = file.tell()
@@ -55,33 +55,30 @@ class Contents:
             itemsize = DTYPES[dtype].itemsize if dtype else _QUANTIZED_SIZES.get(_stem(classes[key]), 1)
             file.seek(self.size)
             size = struct.unpack("<Q", file.read(8))[0] * itemsize
-            places[f"data/{key}"], self.size = Place(self.size + 8, size, None), self.size + 8 + size
+            self._add(f"data/{key}", Place(self.size + 8, size, None))
+            self.size += 8 + size
             if self._source.extent(self.size) < self.size:
                 raise ValueError("a tensor passes the end")
-        vars(self)["_places"] = places
 
-    @cached_property
-    def _places(self) -> dict[str, Place]:
-        assert self._archive is not None
-        return self._archive.places()
+    @property
+    def names(self) -> Collection[str]:
+        """Of all its records."""
+        return self._storages if self._archive is None else self._archive.names
 
-    @cached_property
-    def storages(self) -> dict[str, Storage]:
-        """Every record, by its name."""
+    def storage(self, name: str) -> Storage:
+        if name not in self._storages and self._archive is not None:
+            self._add(name, self._archive.place_of(name))
+        return self._storages[name]
+
+    def _add(self, name: str, place: Place) -> None:
         origin = self._source.start if isinstance(self._source, Window) else 0
-        return {
-            name: Storage(self._source, name, *place, self._checked, (self.name, origin + place.start))
-            for name, place in self._places.items()
-        }
+        self._storages[name] = Storage(self._source, name, *place, self._checked, (self.name, origin + place.start))
 
     def _record(self, name: str) -> bytearray:
-        self.storages[name].read_into(memoryview(content := bytearray(self.storages[name].size)), 0)
+        self.storage(name).read_into(memoryview(content := bytearray(self.storage(name).size)), 0)
         return content
 
     def require_little_endian(self) -> None:
-        if "byteorder" in self.storages and self._record("byteorder") != b"little":
+        if "byteorder" in self.names and self._record("byteorder") != b"little":
             advice = "Load it with torch on this machine, and save it again."
             raise UnsupportedValueError("a big-endian machine wrote it.", path=self.name, advice=advice)
-
-    def storage_of(self, key: Any) -> Storage:
-        return self.storages[f"data/{key}"]

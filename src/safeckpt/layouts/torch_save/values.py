@@ -159,7 +159,7 @@ class _Evaluation:
         flags = arguments[7 if function.endswith("3") else 6 :]
         if dtype not in DTYPES or any(view) or any(any(each.values()) for each in flags if each):
             return Unreadable("it is a quantized tensor or a lazy view, and only plain ones are read from such a file.")
-        storage = self._contents.storage_of(key)
+        storage = self._contents.storage(f"data/{key}")
         if (length := span(shape, strides)) and (offset + length) * DTYPES[dtype].itemsize > storage.size:
             raise ValueError("a tensor lies outside its storage")
         made = StoredTensor(storage, offset, shape, strides, dtype, checked_device(device))
