@@ -101,3 +101,11 @@ def test_a_folder_opens_in_transformers(tmp_path, cli):
     mean = type(model).from_pretrained(tmp_path / "mean")
     torch.testing.assert_close(mean.lm_head.weight, (models[0].lm_head.weight + 3 * models[1].lm_head.weight) / 4)
     assert "--overwrite" in cli("average", *sources).err and cli("average", *sources, "x", "--weights", "a").status == 2
+
+
+def test_a_forgotten_destination(tmp_path, cli):
+    for step in (1, 2):
+        dcp.save({"model": {"w": torch.ones(2)}}, checkpoint_id=tmp_path / f"checkpoint-{step}/pytorch_model_fsdp_0")
+        (tmp_path / f"checkpoint-{step}/trainer_state.json").write_text(f'{{"global_step": {step}}}')
+    before = sorted(tmp_path.rglob("*"))
+    assert cli("average", *sorted(tmp_path.iterdir())).status == 2 and sorted(tmp_path.rglob("*")) == before

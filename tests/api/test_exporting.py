@@ -157,7 +157,7 @@ def test_an_adapter_is_merged_as_by_peft(tmp_path, settings):
     assert_has_tokenizer(out)
     ours, theirs = (transformers.AutoConfig.from_pretrained(each) for each in (out, tmp_path / "theirs"))
     assert all(getattr(ours, key) == getattr(theirs, key) for key in ("architectures", "vocab_size", "num_labels"))
-    assert not (out / "adapter_config.json").exists()
+    assert not list(out.glob("adapter*")) and getattr(transformers, ours.architectures[0]).from_pretrained(out)
 
 
 @pytest.mark.parametrize("with_base", [True, False])
@@ -190,3 +190,44 @@ def test_from_the_hub(tmp_path):
     )
     tokens = model.float().generate(**words("One, two, three,", return_tensors="pt"), max_new_tokens=1)
     assert words.decode(tokens[0]).endswith("four") and not any(".attn.bias" in key for key in tensors_in(tmp_path))
+
+
+@pytest.mark.parametrize("settings", [{}, {"bias": "all"}, {"modules_to_save": ["norm"]}], ids=str)
+def test_an_adapter_of_another_name_and_what_was_trained_beside_it(tmp_path, settings):
+    peft = pytest.importorskip("peft")
+    tiny("LlamaForCausalLM", attention_bias=True).save_pretrained(tmp_path / "base")
+    base = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base")
+    model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **settings), "mine")
+    model.lm_head.requires_grad_(bool(settings))
+    state = {
+        name: each.data.add_(torch.rand_like(each)) for name, each in model.named_parameters() if each.requires_grad
+    }
+    dcp.save({"model": state}, checkpoint_id=tmp_path / "source")
+    model.peft_config["mine"].save_pretrained(tmp_path / "source/mine")
+    safeckpt.export(tmp_path / "source", tmp_path / "adapter")
+    safeckpt.export(tmp_path / "source", tmp_path / "merged", merge_adapter=True)
+    expected = model.merge_and_unload().state_dict()
+    opened = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter").merge_and_unload()
+    for found in (opened, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")):
+        assert_same(dict(sorted(found.state_dict().items())), dict(sorted(expected.items())))
+
+
+def test_a_new_head_for_images_is_merged(tmp_path):
+    peft = pytest.importorskip("peft")
+    tiny("ViTForImageClassification", image_size=8, patch_size=4).save_pretrained(tmp_path / "base")
+    options = {"num_labels": 5, "ignore_mismatched_sizes": True}
+    base = transformers.ViTForImageClassification.from_pretrained(tmp_path / "base", **options)
+    settings = peft.LoraConfig(target_modules="all-linear", modules_to_save=["classifier"], init_lora_weights=False)
+    (model := peft.get_peft_model(base, settings)).save_pretrained(tmp_path / "adapter")
+    safeckpt.export(tmp_path / "adapter", tmp_path / "out", merge_adapter=True)
+    assert_same(type(base).from_pretrained(tmp_path / "out").state_dict(), model.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize("family", ["T5ForConditionalGeneration", "MarianMTModel"])
+def test_what_transformers_keeps_wide_or_leaves_out(tmp_path, path, family):
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 2, "pad_token_id": 0, "decoder_start_token_id": 0}
+    (model := tiny(family, **sizes if "Marian" in family else {})).save_pretrained(tmp_path / "wide")
+    type(model).from_pretrained(tmp_path / "wide", dtype=torch.float16).save_pretrained(tmp_path / "theirs")
+    safeckpt.save(model, path)
+    safeckpt.export(path, tmp_path / "ours", config=tmp_path / "wide", dtype="float16")
+    assert_same(tensors_in(tmp_path / "ours"), tensors_in(tmp_path / "theirs"))

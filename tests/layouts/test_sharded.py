@@ -10,6 +10,7 @@ import zipfile
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 
 import safeckpt
 from safeckpt.layouts.torch_save import stored
@@ -20,7 +21,7 @@ from tests.support import stock
 from tests.support.compare import assert_same
 from tests.support.files import flip
 from tests.support.processes import python, run
-from tests.support.sharded import assert_carried_over, resume_run, state_under, whole
+from tests.support.sharded import assert_carried_over, resume_run, save_run, state_under, take_steps, whole
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(single process|known hole)")
 SAMPLES = ["zero2", "zero3", "dcp", "files", "files-of-torch-2.6"]
@@ -89,12 +90,37 @@ def test_latest_names_what_is_gone(copy_of):
         safeckpt.load(folder)
 
 
-def test_weights_need_no_optimizer_files_below_stage_3(copy_of):
-    for file in (folder := copy_of("zero2")).glob("*/*optim*"):
-        file.unlink()
+def test_weights_need_no_optimizer_files_below_stage_3(copy_of, caplog):
+    first, second = sorted((folder := copy_of("zero2")).glob("*/*optim*"))
+    second.unlink()
     safeckpt.load_into(state_under("plain")["model"], folder)
-    with pytest.raises(safeckpt.CorruptCheckpointError, match="rank_0_mp_rank_00_optim_states"):
+    with pytest.raises(safeckpt.CorruptCheckpointError, match=f"{second.name}.*keys='model'"):
         safeckpt.load(folder)
+    first.unlink()
+    assert not safeckpt.load(first.parent)["optimizer"] and first.name in caplog.text
+    assert first.name in safeckpt.verify(folder).problems[0]
+    with pytest.raises(safeckpt.MismatchError, match="optimizer"):
+        safeckpt.load_into(state_under("plain"), folder)
+
+
+def test_latest_is_out_of_date_once_the_run_has_gone_on(copy_of):
+    save_run(folder := copy_of("zero2"), state_under("plain"), 100)
+    with pytest.raises(FileNotFoundError, match="checkpoint-100"):
+        safeckpt.load(folder)
+
+
+def test_as_torchtitan_saves(tmp_path):
+    saved, resumed = take_steps(state_under("plain"), 2), state_under("plain", 1)
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    weights, moments = get_state_dict(saved["model"], saved["optimizer"], options=options)
+    dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=tmp_path / "nested")
+    safeckpt.load_into({key: resumed[key] for key in ("model", "optimizer")}, tmp_path / "nested")
+    assert_same(whole(resumed)["moments"], whole(saved)["moments"])
+    dcp.save(
+        {**weights, "optimizer": moments, "train_state": {"step": torch.tensor(2)}}, checkpoint_id=tmp_path / "top"
+    )
+    safeckpt.average([tmp_path / "top"] * 2, tmp_path / "mean")
+    assert_same(safeckpt.load(tmp_path / "mean")["gate.weight"], weights["gate.weight"])
 
 
 @pytest.mark.parametrize(

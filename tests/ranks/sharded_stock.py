@@ -13,6 +13,7 @@ from tests.support.sharded import (
     engine_for,
     state_under,
     take_steps,
+    weights_of,
     whole,
 )
 from tests.support.versions import is_older
@@ -142,6 +143,15 @@ def a_loss_scale_comes_back(stage):
     with safeckpt.Checkpointer(root, {"model": resumed}) as ckpt:
         assert ckpt.resume() == 3
     assert resumed.optimizer.loss_scaler.cur_scale == saved.optimizer.loss_scaler.cur_scale > 16
+
+
+@case(deepspeed=True)
+def a_module_that_one_parent_holds_twice(root):
+    shared, other = torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)
+    engine = engine_for(torch.nn.Sequential(shared, other, shared), 3)
+    engine.save_checkpoint(root)
+    expected = weights_of(engine)
+    assert_same(dict(sorted(safeckpt.load(root)["model"].items())), expected)
 
 
 if __name__ == "__main__":

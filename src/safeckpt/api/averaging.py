@@ -8,7 +8,12 @@ from contextlib import ExitStack
 import torch
 
 from safeckpt.api.saving import folder_of
-from safeckpt.conversion.destination import refuse_overwriting, refuse_shadowing, write_folder
+from safeckpt.conversion.destination import (
+    refuse_overwriting,
+    refuse_shadowing,
+    refuse_training_checkpoint,
+    write_folder,
+)
 from safeckpt.conversion.embeddings import holds_embedding_model
 from safeckpt.conversion.extract import checked_dtype, extract
 from safeckpt.conversion.mean import mean_of
@@ -66,6 +71,7 @@ def average(
         for each in opened:
             refuse_overwriting(each.checkpoint, path_of(dst), folder)
             refuse_shadowing(each.checkpoint, path_of(dst), folder, is_same=False)
+        refuse_training_checkpoint(folder)
         state, last = mean_of(opened, shares, cast_name), opened[-1]
         _mind_the_kind(last, folder)
         mean = as_checkpoint(last.checkpoint.name, "safeckpt", flatten(state, unpickled={}))

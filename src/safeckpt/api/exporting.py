@@ -9,10 +9,14 @@ from typing import Any
 import torch
 
 from safeckpt.api.converting import convert_modules
-from safeckpt.api.loading import load_into
 from safeckpt.api.saving import folder_of
 from safeckpt.conversion import lora, model_files
-from safeckpt.conversion.destination import refuse_overwriting, refuse_shadowing, write_folder
+from safeckpt.conversion.destination import (
+    refuse_overwriting,
+    refuse_shadowing,
+    refuse_training_checkpoint,
+    write_folder,
+)
 from safeckpt.conversion.differences import check_copy
 from safeckpt.conversion.embeddings import holds_embedding_model
 from safeckpt.conversion.extract import CASTABLE, checked_dtype, extract
@@ -23,7 +27,6 @@ from safeckpt.core.flatten import flatten
 from safeckpt.core.kinds.torch_values import name_of
 from safeckpt.errors import CheckpointError
 from safeckpt.format.index import parse_size
-from safeckpt.format.keys import without_wrappers
 from safeckpt.layouts import hub
 from safeckpt.pretrained.export import exports_of
 from safeckpt.restore.locating import Subtree
@@ -72,39 +75,42 @@ def export(
         MismatchError: The weights are not those of the model that the config describes. Nothing has been written.
     """
     src, folder = resolve(src, storage_options), folder_path(dst, storage_options)
-    cast, shard_size = checked_dtype(dtype), parse_size(_SHARD_SIZE if max_shard_size is None else max_shard_size)
+    cast = checked_dtype(dtype)
+    shard_size: int | None = parse_size(_SHARD_SIZE if max_shard_size is None else max_shard_size)
     folder_of(folder, shard_size)  # which refuses a file
     given = None if config is None else model_files.folder_with_files(_text_of(resolve(config, storage_options)))
     with shown("Exporting", src, progress), open_weights(src, entry, cast, takes_live_keys=True) as weights:
         source = weights.checkpoint
         refuse_overwriting(source, folder, folder)
         refuse_shadowing(source, folder, folder, is_same=False)
+        refuse_training_checkpoint(folder)
         if holds_embedding_model(source.folder) and not merge_adapter and entry in (None, "model"):
             convert_modules(source, folder, {}, cast, trust_pickle=False)
             return
-        files = _files_for(src, source, given)
+        files, kept = _files_for(src, weights, given), set[str]()
         if ADAPTER_CONFIG in files and (CONFIG not in files or lora.looks_like_adapter(weights)):
             settings = model_files.parsed(files, ADAPTER_CONFIG, source.name)
             if merge_adapter:
-                load = partial(load_into, f=src, entry=weights.subtree.path or None, progress=False)
-                model = lora.merged(weights, settings, name := _base_of(source, settings, base), cast, load)
+                model = lora.merged(weights, settings, name := _base_of(source, settings, base), cast)
                 weights, files = _weights_of(source.name, model.state_dict()), _files_of_merged(model, name, files)
-                state, files = _as_model(weights, files, cast, is_own_config=True)
+                state, files, kept = _as_model(weights, files, cast, is_own_config=True)
             else:
                 state, files = _as_adapter(weights, settings, base), _without(files, CONFIG, GENERATION_CONFIG)
+                shard_size = None if max_shard_size is None else shard_size
         elif lora.looks_like_adapter(weights):
             raise CheckpointError(f"it is an adapter, and has no {ADAPTER_CONFIG}.", path=source.name, advice=_SUPPLY)
         elif merge_adapter:
             raise CheckpointError("it has no adapter to merge.", path=source.name, advice="Leave merge_adapter out.")
         else:
-            state, files = _as_model(weights, _without(files, ADAPTER_CONFIG), cast, is_own_config=given is None)
+            state, files, kept = _as_model(weights, _without(files, ADAPTER_CONFIG), cast, is_own_config=given is None)
         result = as_checkpoint(source.name, "safeckpt", flatten(state, unpickled={}))
-        flat = extract(result, result.root, every_name=True, dtype=cast)
-        check_copy(result, result.root, write_folder(result, flat, folder, {}, files, shard_size), cast)
+        flat = extract(result, result.root, every_name=True, dtype=cast, kept=kept)
+        check_copy(result, result.root, write_folder(None, flat, folder, {}, files, shard_size), cast)
 
 
-def _files_for(src: PathOrFile, source: Checkpoint, given: str | None) -> dict[str, bytes]:
+def _files_for(src: PathOrFile, weights: Weights, given: str | None) -> dict[str, bytes]:
     """The source's own tokenizer may have tokens that were added, so only the configs of `given` come first."""
+    source = weights.checkpoint
     if hub.is_named_by(src):
         places = [model_files.folder_with_files(str(src))]
     elif (path := path_of(src)) is None:
@@ -114,6 +120,7 @@ def _files_for(src: PathOrFile, source: Checkpoint, given: str | None) -> dict[s
         first = source.parts[0].name
         # An adapter that is not called `default` has a subfolder. verl has one for the configs.
         places = [*[fs.parent(fs.absolute(first))] * fs.is_file(first), folder, fs.join(folder, "huggingface")]
+        places += [fs.join(folder, name) for name in lora.adapter_names(weights)[:1]]
         if fs.is_file(fs.join(outer := fs.parent(fs.absolute(folder)), "trainer_state.json")):
             places += [outer] * (not fs.is_file(fs.join(folder, "trainer_state.json")) and not source.manifest)
     files = model_files.model_files([*places, *filter(None, [given])])
@@ -155,35 +162,35 @@ def _files_of_merged(model: Any, base: str, own: Mapping[str, bytes]) -> dict[st
 
 
 def _as_adapter(weights: Weights, settings: dict[str, Any], base: PathOrFile | None) -> Mapping[str, Any]:
-    if lora.has_live_keys(weights):
-        return lora.under_file_keys(weights, settings, _base_of(weights.checkpoint, settings, base))
-    return {without_wrappers(name): tensor for name, tensor in weights.tensors.items()}
+    if not lora.adapter_names(weights):
+        return weights.tensors
+    return lora.under_file_keys(weights, settings, partial(_base_of, weights.checkpoint, settings, base))
 
 
 def _as_model(
     weights: Weights, files: dict[str, bytes], cast: torch.dtype | None, *, is_own_config: bool
-) -> tuple[Mapping[str, Any], dict[str, bytes]]:
+) -> tuple[Mapping[str, Any], dict[str, bytes], set[str]]:
+    """Also gives the keys that are not to be cast."""
     name = weights.checkpoint.name
     if CONFIG not in files:
         advice = f"{_SUPPLY} The model that training started from has one. For the weights alone, use convert."
         raise CheckpointError(f"it has no {CONFIG}.", path=name, advice=advice)
     config = model_files.parsed(files, CONFIG, name)
     state: Mapping[str, Any]
+    kept: set[str] = set()
     if models := list(empty_models(config)) if "model_type" in config else []:
-        model, state = published(weights, models, is_own_config=is_own_config)
+        model, state, kept = published(weights, models, cast, is_own_config=is_own_config)
         stated = {} if {"dtype", "torch_dtype"} & config.keys() else {"dtype": None}
         files[CONFIG] = model_files.dumped(config | stated | {"architectures": [type(model).__name__]})
         if model.can_generate() and GENERATION_CONFIG not in files:
             files[GENERATION_CONFIG] = model.generation_config.to_json_string().encode()
     else:
-        state = {without_wrappers(key): tensor for key, tensor in weights.tensors.items()}
-        state = {
-            key.removeprefix("module." * all(k.startswith("module.") for k in state)): v for key, v in state.items()
-        }
+        prefix = "module." * all(key.startswith("module.") for key in weights.tensors)
+        state = {key.removeprefix(prefix): tensor for key, tensor in weights.tensors.items()}
         if "model_type" in config:
             logger.warning("%s is quantized or has code of its own, so its keys are kept, and not checked.", name)
     if "model_type" in config and not model_files.has_tokenizer(files):
         logger.warning("%s has no tokenizer or processor. If the model needs one: %s", name, _SUPPLY)
     floats = sorted((each for each in state.values() if each.dtype in CASTABLE), key=lambda each: -each.numel)
     dtype = name_of(cast) if cast is not None else floats[0].dtype if floats and models else None
-    return state, model_files.with_dtype(files, dtype, name)
+    return state, model_files.with_dtype(files, dtype, name), kept

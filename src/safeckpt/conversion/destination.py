@@ -8,7 +8,8 @@ from safeckpt.core.flat import Flat
 from safeckpt.errors import CheckpointError
 from safeckpt.format import index
 from safeckpt.layouts.detect import detect
-from safeckpt.layouts.sharded import ShardedCheckpoint
+from safeckpt.layouts.engines.names import RANK_FILES
+from safeckpt.layouts.huggingface import holds_weights
 from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.tensorio.read.checkpoint import Checkpoint
@@ -18,10 +19,15 @@ _OTHER_STEMS = ("adapter_model", "diffusion_pytorch_model")
 
 
 def write_folder(
-    source: Checkpoint, flat: Flat, folder: str, metadata: dict[str, str], configs: dict[str, bytes], limit: int | None
+    source: Checkpoint | None,
+    flat: Flat,
+    folder: str,
+    metadata: dict[str, str],
+    configs: dict[str, bytes],
+    limit: int | None,
 ) -> str:
-    """Returns the path of the weights, or of their index."""
-    stem = re.split(r"[.-]", os.path.basename(source.parts[0].name))[0]
+    """Returns the path of the weights, or of their index. They take the usual name that `source` had, if any."""
+    stem = re.split(r"[.-]", os.path.basename(source.parts[0].name))[0] if source else ""
     name = f"{stem}.safetensors" if configs and stem in _OTHER_STEMS else index.WEIGHTS
     if "adapter_config.json" in configs and "config.json" not in configs and not _has_live_keys(flat):
         name = index.ADAPTER_WEIGHTS
@@ -38,11 +44,19 @@ def _has_live_keys(flat: Flat) -> bool:
     return any("default" in entry.name.split(".") for entry in flat.entries)
 
 
+def refuse_training_checkpoint(folder: str | None) -> None:
+    """As when a shell pattern has taken the place of a destination that was forgotten."""
+    if folder is not None and fs.is_folder(folder) and detect(folder).is_training:
+        raise CheckpointError(
+            "it is a training checkpoint, which other weights would damage. Choose another place.", path=folder
+        )
+
+
 def refuse_overwriting(checkpoint: Checkpoint, path: str | None, folder: str | None) -> None:
     if path is None or not fs.exists(path):
         return
-    if folder is not None and fs.is_folder(folder) and isinstance(detect(folder), ShardedCheckpoint):
-        # As when a shell pattern has taken the place of a destination that was forgotten.
+    layout = detect(folder) if folder is not None and fs.is_folder(folder) else None
+    if layout and any(each.format != RANK_FILES for each in layout.engines) and not holds_weights(layout.path):
         raise CheckpointError("it is a sharded checkpoint, which weights would hide. Choose another place.", path=path)
     replaced = [path]
     if folder is not None and fs.is_folder(folder):

@@ -1,6 +1,6 @@
 """Part of an open checkpoint as flat records whose values are still in the source."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import torch
 
@@ -27,14 +27,23 @@ def checked_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
 
 
 def extract(
-    checkpoint: Checkpoint, root: Node, *, every_name: bool, dtype: torch.dtype | None, name_prefix: str = ""
+    checkpoint: Checkpoint,
+    root: Node,
+    *,
+    every_name: bool,
+    dtype: torch.dtype | None,
+    name_prefix: str = "",
+    kept: Container[str] = (),
 ) -> Flat:
-    """`name_prefix` is as for `flatten`."""
-    return _Extraction(checkpoint, every_name, dtype).flat(root, name_prefix)
+    """`name_prefix` is as for `flatten`. The paths in `kept` keep their dtype."""
+    return _Extraction(checkpoint, every_name, dtype, kept).flat(root, name_prefix)
 
 
 class _Extraction:
-    def __init__(self, checkpoint: Checkpoint, every_name: bool, dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, every_name: bool, dtype: torch.dtype | None, kept: Container[str]
+    ) -> None:
+        self._kept = kept
         self._checkpoint = checkpoint
         self._structure = checkpoint.structure
         self._every_name = every_name
@@ -73,7 +82,7 @@ class _Extraction:
             assert layout is not None
             cast = castable and tag != "blob" and layout[0] in CASTABLE and layout[0] != self._dtype
             # bfloat16 cannot count past 256.
-            cast = cast and path.rpartition(".")[2] != "step"
+            cast = cast and path.rpartition(".")[2] != "step" and path not in self._kept
             self._leaves.append(Leaf(path, node, self._dtype if cast else None))
             return self._leaves[-1]
         if tag == "ref":

@@ -1,5 +1,6 @@
 """A PEFT adapter, under the keys of its own files or folded into its base. PEFT does both."""
 
+import contextlib
 import importlib
 import re
 from collections.abc import Callable
@@ -10,11 +11,13 @@ from torch import nn
 
 from safeckpt.conversion.weights import Weights
 from safeckpt.core.computed import values_of
+from safeckpt.core.tensors.devices import Placement
 from safeckpt.errors import CheckpointError, MismatchError, some_of
-from safeckpt.format.keys import without_wrappers
 from safeckpt.pretrained import adapters, conversion
+from safeckpt.restore.plan import Plan
+from safeckpt.restore.targets import plan_target
 
-_NAME = "default"
+_DEFAULT = "default"
 _BY_TASK = {
     "CAUSAL_LM": "AutoModelForCausalLM",
     "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
@@ -23,99 +26,119 @@ _BY_TASK = {
     "QUESTION_ANS": "AutoModelForQuestionAnswering",
     "FEATURE_EXTRACTION": "AutoModel",
 }
-_SAVED_WHOLE = rf"(\.base_layer|\.modules_to_save\.{_NAME})?\.weight"
-_CLASSIFIER = re.compile(rf".*\.(score|classifier|out_proj)(\.modules_to_save\.{_NAME})?(\.out_proj)?\.weight")
+_LORA_KEY = re.compile(r"(?P<layer>base_model\..*\.lora_[AB])\.(?P<name>[^.]+)\.weight")
+_PEFTS_PARTS = re.compile(r"\.(base_layer|modules_to_save\.[^.]+)(?=\.)")
+_CLASSIFIER = re.compile(r".*\.(score|classifier)(\.out_proj)?\.weight")
 
 
 def looks_like_adapter(weights: Weights) -> bool:
     return any("base_model.model." in name or ".lora_" in name for name in weights.tensors)
 
 
-def has_live_keys(weights: Weights) -> bool:
-    """As under DeepSpeed. PEFT's files leave out the adapter's name."""
-    return any(_NAME in name.split(".") for name in weights.tensors)
+def adapter_names(weights: Weights) -> list[str]:
+    """Those in a live model's keys, as under DeepSpeed. PEFT's files leave the name out."""
+    if any(_DEFAULT in key.split(".") for key in weights.tensors):
+        return [_DEFAULT]
+    return list(dict.fromkeys(match["name"] for match in map(_LORA_KEY.search, weights.tensors) if match))
 
 
-def _class_and_config(weights: Weights, settings: dict[str, Any], base: str) -> tuple[Any, Any]:
+def _shapes(weights: Weights) -> dict[str, tuple[int, ...]]:
+    """By keys that end as the base model's do."""
+    return {_PEFTS_PARTS.sub("", key): each.shape for key, each in weights.tensors.items()}
+
+
+def _empty_base(weights: Weights, settings: dict[str, Any], base: str) -> Any:
     transformers: Any = importlib.import_module("transformers")
     config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
     if getattr(config, "quantization_config", None):
         advice = "Pass base= with the model as it was before it was quantized."
         raise CheckpointError(f"its base model, {base}, is quantized.", path=weights.checkpoint.name, advice=advice)
-    if settings.get("task_type") in ("SEQ_CLS", "TOKEN_CLS"):
-        heads = [each.shape[0] for name, each in weights.tensors.items() if _CLASSIFIER.fullmatch(name)]
-        config.num_labels = heads[-1] if heads else config.num_labels
-    named = (settings.get("auto_mapping") or {}).get("base_model_class"), _BY_TASK.get(settings.get("task_type", ""))
-    if named[1] == "AutoModelForCausalLM" and config.get_text_config() is not config and _is_of_whole(weights):
-        named = named[0], None
-    names = (name for name in (*named, *(config.architectures or ())) if name and hasattr(transformers, name))
-    return getattr(transformers, next(names, "AutoModel")), config
-
-
-def _is_of_whole(weights: Weights) -> bool:
-    """Of a model with several towers, and not only of its language model."""
-    return any(".language_model." in name for name in weights.tensors)
+    for labels in [shape[0] for key, shape in _shapes(weights).items() if _CLASSIFIER.fullmatch(key)][-1:]:
+        config.num_labels = labels
+    # For a model of several towers, a task's class may be only its language model.
+    by_task = None if any(".language_model." in key for key in weights.tensors) else settings.get("task_type")
+    names = [(settings.get("auto_mapping") or {}).get("base_model_class"), _BY_TASK.get(by_task or "")]
+    for name in filter(None, (*names, *(config.architectures or ()), "AutoModel")):
+        # An auto class raises for a family that has no model for its task.
+        with torch.device("meta"), conversion.quiet(), contextlib.suppress(*[ValueError] * name.startswith("Auto")):
+            if (cls := getattr(transformers, name, None)) is not None:
+                return cls.from_config(config) if name.startswith("Auto") else cls(config)
+    advice = "Load it with PEFT, and call merge_and_unload or save_pretrained."
+    raise CheckpointError(f"transformers has no class for {base}.", path=weights.checkpoint.name, advice=advice)
 
 
 def _with_adapter(model: Any, weights: Weights, settings: dict[str, Any]) -> Any:
     import peft
 
-    own = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
-    is_embedding = re.compile(rf".*\b{re.escape(own)}{_SAVED_WHOLE}").fullmatch
-    for rows in {each.shape[0] for name, each in weights.tensors.items() if is_embedding(name)}:
-        model.resize_token_embeddings(rows, mean_resizing=False)  # for tokens that were added
-    return peft.get_peft_model(model, peft.PeftConfig.from_peft_type(**settings))
+    embeddings = (name for name, module in model.named_modules() if isinstance(module, nn.Embedding))
+    for own in (name for name in embeddings if model.get_submodule(name) is _input_embeddings(model)):
+        for rows in {shape[0] for key, shape in _shapes(weights).items() if key.endswith(f".{own}.weight")}:
+            model.resize_token_embeddings(rows, mean_resizing=False)  # for tokens that were added
+    name = next(iter(adapter_names(weights)), _DEFAULT)
+    return peft.get_peft_model(model, peft.PeftConfig.from_peft_type(**settings), name)
 
 
-def merged(
-    weights: Weights,
-    settings: dict[str, Any],
-    base: str,
-    dtype: torch.dtype | None,
-    load: Callable[[nn.Module], object],
-) -> Any:
-    """The base model with the adapter folded in. `load` puts the checkpoint into a PEFT model."""
-    cls, config = _class_and_config(weights, settings, base)
+def _input_embeddings(model: Any) -> Any:
+    with contextlib.suppress(NotImplementedError):  # in a model that takes no tokens
+        return model.get_input_embeddings()
+
+
+def merged(weights: Weights, settings: dict[str, Any], base: str, dtype: torch.dtype | None) -> Any:
+    """The base model with the adapter folded in."""
+    empty, source = _empty_base(weights, settings, base), weights.checkpoint.name
+    options = {"config": empty.config, "ignore_mismatched_sizes": True, "output_loading_info": True}
     with torch.random.fork_rng(devices=[]), conversion.quiet():
         # A narrower dtype is for the result only.
         wide = dtype if dtype is not None and dtype.itemsize > 2 else "auto"
-        model, report = cls.from_pretrained(base, config=config, dtype=wide, output_loading_info=True)
+        model, report = type(empty).from_pretrained(base, dtype=wide, **options)
         model = _with_adapter(model, weights, settings)
-    held = {re.sub(rf"\.(base_layer|modules_to_save\.{_NAME})", "", without_wrappers(name)) for name in weights.tensors}
-    if unfilled := [name for name in report["missing_keys"] if not any(each.endswith(name) for each in held)]:
+    resized = (each if isinstance(each, str) else each[0] for each in report["mismatched_keys"])
+    held = _shapes(weights)
+    if unfilled := [key for key in (*report["missing_keys"], *resized) if not any(k.endswith(key) for k in held)]:
         reason = f"neither it nor its base model, {base}, has {some_of(sorted(unfilled))}, which would be random."
-        raise MismatchError(
-            reason, path=weights.checkpoint.name, advice="Pass base= with the model that it was trained on."
-        )
+        raise MismatchError(reason, path=source, advice="Pass base= with the model that it was trained on.")
     if model.active_peft_config.is_prompt_learning:
         advice = "Export it without merge_adapter."
-        raise CheckpointError(
-            "a learnt prompt cannot be merged into weights.", path=weights.checkpoint.name, advice=advice
-        )
-    load(model)
+        raise CheckpointError("a learnt prompt cannot be merged into weights.", path=source, advice=advice)
+    for name, parameter in model.named_parameters():  # what was saved beside the adapter has been trained
+        parameter.requires_grad |= name in weights.tensors and parameter.is_floating_point()
+    _load(model, weights)
     return model.merge_and_unload(safe_merge=True)
 
 
-def under_file_keys(weights: Weights, settings: dict[str, Any], base: str) -> dict[str, Any]:
-    """Of the base model, only the config is read."""
-    cls, config = _class_and_config(weights, settings, base)
+def _load(model: nn.Module, weights: Weights) -> None:
+    with contextlib.ExitStack() as files:
+        plan_target(plan := Plan(weights.checkpoint, Placement("cpu"), files, strict=True), model, weights.subtree)
+        plan.check(lenient_way="Pass base= and config= with the ones that it was trained with.")
+        plan.read()
+        plan.complete()
+        plan.confirm()
+
+
+def under_file_keys(weights: Weights, settings: dict[str, Any], find_base: Callable[[], str]) -> dict[str, Any]:
+    """Of the base model, at most the config is read."""
+    saved = {key[max(0, key.find("base_model.")) :]: each for key, each in weights.tensors.items()}
+    name, source = adapter_names(weights)[0], weights.checkpoint.name
+    if all((match := _LORA_KEY.fullmatch(key)) and match["name"] == name for key in saved):
+        return {_LORA_KEY.sub(r"\g<layer>.weight", key): each for key, each in saved.items()}
+    empty = _empty_base(weights, settings, base := find_base())
     with torch.device("meta"), conversion.quiet():
-        empty = cls.from_config(config) if hasattr(cls, "from_config") else cls(config)
-        model = _with_adapter(empty, weights, settings | _without_start(settings))
+        # A start such as PiSSA would want the base's values.
+        plain = {"init_lora_weights": True} if "init_lora_weights" in settings else {}
+        model = _with_adapter(empty, weights, settings | plain)
     live = model.state_dict()
-    saved = {name[max(0, name.find("base_model.")) :]: each for name, each in weights.tensors.items()}
-    saved = {without_wrappers(name): each for name, each in saved.items()}
-    own = [name for name in live if _NAME in name.split(".")]
-    if odd := [name for name in own if name not in saved] + [name for name in saved if name not in live]:
+    own = [key for key in live if name in key.split(".")]
+    if odd := [key for key in own if key not in saved] + [key for key in saved if key not in live]:
         reason = f"it does not fit its adapter_config.json and {base}, as in {some_of(odd)}."
-        raise MismatchError(reason, path=weights.checkpoint.name, advice="Pass base= and config= with the right ones.")
+        raise MismatchError(reason, path=source, advice="Pass base= and config= with the right ones.")
+    if model.active_peft_config.is_prompt_learning:
+        advice = "Load it into the PEFT model with load_into, and call save_pretrained."
+        raise CheckpointError("only the live model can compute a learnt prompt.", path=source, advice=advice)
     # Where the frozen base was left out, whatever else is there has been trained.
-    firsts = {name for name, _ in model.named_parameters() if name in saved and name not in own}
-    beside = sorted(firsts) if saved.keys() != live.keys() else []
-    state = {name: values_of(saved[name], 0, saved[name].numel).view(saved[name].shape) for name in (*own, *beside)}
-    return adapters.adapter_state(model, live | state, _NAME, embeddings=False) | {name: state[name] for name in beside}
-
-
-def _without_start(settings: dict[str, Any]) -> dict[str, Any]:
-    """One such as PiSSA would want the base's values."""
-    return {"init_lora_weights": True} if "init_lora_weights" in settings else {}
+    is_whole = saved.keys() == live.keys()
+    beside = [key for key, _ in model.named_parameters() if key in saved and key not in own and not is_whole]
+    values = {key: values_of(saved[key], 0, saved[key].numel).view(saved[key].shape) for key in own}
+    state = adapters.adapter_state(model, live | values, name, embeddings="auto" if is_whole else False)
+    by_identity = {id(each): saved[key] for key, each in live.items() if key in saved}
+    state = {key: by_identity.get(id(each), each) for key, each in state.items()}
+    return state | {key: saved[key] for key in beside}

@@ -49,10 +49,9 @@ def mean_of(sources: Sequence[Weights], weights: Sequence[float], dtype: str | N
             is_cast = dtype is not None and tensor.dtype in CASTABLE and tensor.dtype != dtype
             made[tensor] = _Mean(terms, "float64" if is_cast else tensor.dtype)
     structure = last.checkpoint.structure
-    others = {name: node for name, node in last.others.items() if not structure.holds_optimizer_state(node)}
-    if nested := [
-        name for name, node in others.items() if structure.entries_under([node]) and "extra_state" not in name
-    ]:
+    others = {name: node for name, node in last.others.items() if name.endswith("_extra_state")}
+    nested = [name for name, node in last.others.items() if name not in others and structure.entries_under([node])]
+    if nested and last.subtree.path:  # at the top they are other entries, such as the optimizer
         advice = "Pass entry= with the path of one state dict."
         raise MismatchError(f"it has more tensors within {some_of(nested)}.", path=last.checkpoint.name, advice=advice)
     return {name: made.get(tensor, tensor) for name, tensor in tensors[-1].items()} | build(last.checkpoint, others)

@@ -19,7 +19,6 @@ from safeckpt.core.kinds.torch_values import constant, name_of
 from safeckpt.core.tensors import transfer
 from safeckpt.errors import MismatchError, some_of
 from safeckpt.format.deferred import Deferred
-from safeckpt.format.keys import without_wrappers
 from safeckpt.format.structure import parents
 from safeckpt.pretrained import conversion
 from safeckpt.runtime.log import logger
@@ -46,9 +45,11 @@ def empty_models(config: dict[str, Any]) -> Iterator[Any]:
             yield model
 
 
-def published(weights: Weights, models: list[Any], *, is_own_config: bool) -> tuple[Any, dict[str, Deferred]]:
-    """The one of `models` that the weights are, and its tensors."""
-    saved = {without_wrappers(name): tensor for name, tensor in weights.tensors.items()}
+def published(
+    weights: Weights, models: list[Any], cast: torch.dtype | None, *, is_own_config: bool
+) -> tuple[Any, dict[str, Deferred], set[str]]:
+    """The one of `models` that the weights are, its tensors, and those of them that `cast` is to spare."""
+    saved = weights.tensors
     # A file that transformers wrote has the keys of the Hub. Anything else most likely has the live model's.
     forms = (False, True) if weights.checkpoint.format in ("safetensors", "training folder") else (True, False)
     readings = [
@@ -73,7 +74,7 @@ def published(weights: Weights, models: list[Any], *, is_own_config: bool) -> tu
         )
     if best.left_out:
         logger.warning("%s: left out, as no part of %s: %s.", name, type(best.model).__name__, some_of(best.left_out))
-    return best.model, best.tensors(name)
+    return best.model, best.tensors(name), set() if cast is None else best.keys.kept_wide(name_of(cast))
 
 
 class _Keys:
@@ -81,9 +82,8 @@ class _Keys:
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        self.live: dict[str, Tensor] = {
-            name: each for name, each in model.state_dict().items() if torch.is_tensor(each)
-        }
+        self.unsaved, state = libraries.unsaved_keys(model), model.state_dict()
+        self.live = {name: each for name, each in state.items() if torch.is_tensor(each) and name not in self.unsaved}
         self.files = libraries.in_original_format(model, self.live)
         by_identity = {id(tensor): name for name, tensor in self.files.items()}
         self.renamed = {name: by_identity[id(each)] for name, each in self.live.items() if id(each) in by_identity}
@@ -95,6 +95,11 @@ class _Keys:
         self.ties = {
             name: kept for name, kept in (conversion.declared_ties(model) or ties).items() if name in self.live
         }
+
+    def kept_wide(self, dtype: str) -> set[str]:
+        """Such as a router's weights. Under the keys of the files."""
+        patterns = [each.replace("*", ".*") for each in libraries.kept_in_float32(self.model, dtype)]
+        return {new for name, new in self.renamed.items() if any(re.search(each, name) for each in patterns)}
 
     def prefixes_in(self, saved: Mapping[str, Any]) -> list[str]:
         """As DDP, Lightning and TRL's value head put before the keys."""
@@ -109,7 +114,7 @@ class _Reading:
     def __init__(
         self, keys: _Keys, saved: Mapping[str, Stored], prefix: str, *, is_live: bool, is_own_config: bool
     ) -> None:
-        self._keys, self._is_live, self.model, self.prefix = keys, is_live, keys.model, prefix
+        self.keys, self._is_live, self.model, self.prefix = keys, is_live, keys.model, prefix
         expected, model = keys.live if is_live else keys.files, keys.model
         within = {name.removeprefix(prefix): each for name, each in saved.items() if name.startswith(prefix)}
         self._held = {conversion.live_key(model, name, expected): each for name, each in within.items()}
@@ -122,7 +127,7 @@ class _Reading:
         lacking = (name for name in expected if name not in self._held and name not in self._ties)
         missing = [name for name in lacking if not conversion.may_lack(model, name)]
         extra = [name for name in self._held if name not in expected]
-        extra = sorted(set(extra) - conversion.obsolete_keys(model, extra))
+        extra = sorted(set(extra) - keys.unsaved - conversion.obsolete_keys(model, extra))
         # With another's config, a head that has no place is more likely the one that was trained.
         heads = conversion.other_heads(model, extra, list(within)) if is_own_config else []
         self.left_out = [*heads, *(name for name in saved if not name.startswith(prefix))]
@@ -140,7 +145,7 @@ class _Reading:
         """Lower is better."""
 
     def tensors(self, source: str) -> dict[str, Deferred]:
-        keys, held = self._keys, self._held
+        keys, held = self.keys, self._held
         for name, kept in self._ties.items():
             if name in held and not held[name].equals(held[kept]):
                 advice = 'If they were trained apart, set "tie_word_embeddings" to false there.'

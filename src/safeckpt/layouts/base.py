@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from safeckpt.errors import CheckpointError, Problem
 from safeckpt.format.manifest import Manifest
-from safeckpt.layouts.engines.names import EngineFiles
+from safeckpt.layouts.engines.names import ZERO, EngineFiles
 from safeckpt.layouts.files.opener import Opener, Wanted
 from safeckpt.storage import fs
 from safeckpt.tensorio.read.checkpoint import Checkpoint
@@ -128,6 +128,10 @@ class Layout(ABC):
     def unread_variant(self) -> CheckpointError | None:
         """Why no run can go on from it, where the names of its files show that."""
         return next(filter(None, (each.unread_variant for each in self.engines)), None)
+
+    @property
+    def has_zeros_state(self) -> bool:
+        return any(each.format == ZERO for each in self.engines) and not self.unread_variant
 
     @property
     def sharded_entries(self) -> list[str]:

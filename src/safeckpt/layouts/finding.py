@@ -12,6 +12,7 @@ from safeckpt.storage import fs
 
 LATEST = "latest"
 _STEP_TAG = re.compile(r"global_step\d+")
+_LATER_SAVE = re.compile(r"checkpoint[-_]\d+")
 _ACCELERATES_TAG = re.compile(r"pytorch_model(?P<number>_\d+)?")
 _ACCELERATES_FSDP = re.compile(r"(pytorch_(?=model_fsdp))?(?P<stem>model|optimizer)(_fsdp)?_(?P<number>\d+)")
 # What scripts call the folders of one checkpoint. Any other name may be that of a whole one.
@@ -25,11 +26,18 @@ def directly_in(listing: Listing) -> list[EngineFiles]:
         return whole
     families = _families(names)
     # One file alone is an ordinary pickle, unless its name counts others.
-    if not any(len(files) > 1 or "world_size_" in files[0] for files in families.values()):
+    if not any(
+        (len(files) > 1 and _has_first_ranks(files)) or "world_size_" in files[0] for files in families.values()
+    ):
         return []
     is_alone = len(families) == 1 and not beside_rank_files(names)
     keys = {stem: "" if is_alone else _USUAL_KEYS.get(stem, stem or "state") for stem in families}
     return [EngineFiles(RANK_FILES, folder, files, keys[stem]) for stem, files in families.items()]
+
+
+def _has_first_ranks(files: list[str]) -> bool:
+    """Unlike lora_rank8.pt and lora_rank16.pt."""
+    return any(int(match["rank"]) < 2 for match in map(RANK_FILE.fullmatch, files) if match)
 
 
 def beside_rank_files(names: list[str]) -> dict[str, str]:
@@ -88,6 +96,8 @@ def _families(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _tag_in(listing: Listing) -> str | None:
+    if any(map(_LATER_SAVE.fullmatch, listing.names)):  # the run has gone on, and `latest` is out of date
+        return None
     tags = list(filter(_STEP_TAG.fullmatch, listing.names))
     if LATEST not in listing.names or not fs.is_file(path := fs.join(listing.path, LATEST)):
         return tags[0] if len(tags) == 1 else None
@@ -103,5 +113,5 @@ def check_latest(listing: Listing) -> None:
     """For a folder in which no checkpoint was found."""
     if LATEST in listing.names and fs.is_file(path := fs.join(listing.path, LATEST)):
         tag = _text_of(path)
-        if _STEP_TAG.fullmatch(tag) or "zero_to_fp32.py" in listing.names:
+        if tag not in listing.names and (_STEP_TAG.fullmatch(tag) or "zero_to_fp32.py" in listing.names):
             raise damaged(path, f"it names {tag!r}, and there is no such checkpoint beside it.", "missing-file")

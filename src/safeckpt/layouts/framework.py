@@ -35,6 +35,7 @@ _FURTHER_MODELS = (
     re.compile(r"(?P<key>model_\d+)\.safetensors"),
 )
 _INCOMPLETE = "checkpoint-is-incomplete.txt"
+_ADAPTERS_NAME = re.compile(r"(\.modules_to_save)?\.default\b")
 _FSDP_WEIGHTS = "pytorch_model_fsdp.bin"
 _RANDOM = ("rng_state", "random_states")
 
@@ -264,10 +265,11 @@ class FrameworkCheckpoint(WeightsFolder):
 
 
 def _first_names(engines: Checkpoint) -> dict[str, str]:
-    """For each of the model's names, the first that its tensor has."""
+    """For each of the model's names, also as PEFT's file spells it, the first that its tensor has."""
     structure, firsts = engines.structure, dict[str, str]()
     weights = structure.children(structure.by_label(engines.root).get("model"))
-    return {label: firsts.setdefault(repr(node), label) for label, _, node in weights if structure.is_tensor(node)}
+    names = {label: firsts.setdefault(repr(node), label) for label, _, node in weights if structure.is_tensor(node)}
+    return {_ADAPTERS_NAME.sub("", label): first for label, first in names.items()} | names
 
 
 def _has_no_weights(checkpoint: Checkpoint) -> bool:

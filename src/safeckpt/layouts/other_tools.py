@@ -18,6 +18,7 @@ _NOT_FOUND = (
 _TOOLS = (
     ("torch.distributed.checkpoint (DCP)", re.compile(r"(__\d+)?\.metadata|.*\.distcp"), _NOT_FOUND),
     ("DeepSpeed", re.compile(r".*_(model|optim)_states\.pt"), _NOT_FOUND),
+    ("FSDP", re.compile(r".*world_size_\d+_rank_\d+\.pt"), _NOT_FOUND),
     ("Megatron", re.compile(r"mp_rank_\d\d(_\d+)*"), _NOT_READ),
     ("Orbax", re.compile(r"_CHECKPOINT_METADATA"), _NOT_READ),
 )

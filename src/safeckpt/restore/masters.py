@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from safeckpt.core.parallel.zero import MASTERS
+from safeckpt.errors import some_of
 from safeckpt.format.tree import MAPPINGS, Node, tag_of
 from safeckpt.restore.locating import Subtree, dicts_from
 from safeckpt.restore.optimizer_fit import recorded_parameters
@@ -17,6 +18,15 @@ def with_masters(checkpoint: Checkpoint, weights: Subtree, wanted: Callable[[str
     masters |= {name: masters[first] for name, first in checkpoint.master_names.items() if first in masters}
     # Tied names have one node, and their parameter goes by the first.
     by_node = {repr(structure.data(c.node)): masters[c.label] for c in children if c.label in masters}
+    used = {id(masters[child.label]) for child in children if child.label in masters}
+    unused = [name for name, node in masters.items() if id(node) not in used]
+    if unused and checkpoint.master_names and any(wanted(child.label) for child in children):
+        logger.warning(
+            "%s: its file of weights has other keys for %s, so those come in 16 bits. For their fp32 masters, use "
+            "export, or pass DeepSpeed's own folder within it.",
+            checkpoint.name,
+            some_of(unused, 3),
+        )
     if not by_node:
         return weights
     mapping = structure.resolve(weights.node)

@@ -77,13 +77,10 @@ def _plan_without_base(plan: Plan, weights: Weights, subtree: Subtree, path: str
     saved = plan.checkpoint.structure.by_label(subtree.node)
     assert weights.model is not None
     base = adapters.frozen_base_keys(weights.model)
-    if not base or plan.checkpoint.format == "safeckpt" or not saved.keys() <= weights.live.keys():
+    is_trained_only = bool(base and saved) and saved.keys() <= weights.live.keys() - base
+    if not is_trained_only or plan.checkpoint.format == "safeckpt":
         return False
-    # Of a frozen tie, DeepSpeed leaves out only the first name.
-    firsts = {name for name, _ in weights.model.named_parameters()}
-    if not saved or not (base & firsts).isdisjoint(saved):
-        return False
-    rest = {k: v for k, v in weights.live.items() if k in weights.expected and (k not in base or k in saved)}
+    rest = {k: v for k, v in weights.live.items() if k in weights.expected and k not in base}
     WeightsLoad(_bare_weights(plan, rest, path), plan.checkpoint, subtree).add_to(plan, path)
     return True
 

@@ -171,11 +171,13 @@ class Pairing:
             firsts |= {name: self.label(position) for name, position in named}
             own = [self.label(n) if self.has_name(n) else None for n in range(len(self._parameters))]
             return [firsts.get(matched[key], key) for key in saved], own
-        is_sorted = len(saved) > 2 and all(list(each["params"]) == sorted(each["params"]) for each in self._groups)
-        if is_sorted and not own_names(self.optimizer.param_groups):  # as FSDP1 has them, whatever their order was
-            self.problem(
-                "has its state under the parameters' names. Load it in one call with the model that has those."
-            )
+        if not own_names(self.optimizer.param_groups):
+            advice = "Load it in one call with the model that has those names."
+            # FSDP1 sorts them, whatever their order was.
+            if len(saved) > 2 and all(list(each["params"]) == sorted(each["params"]) for each in self._groups):
+                self.problem(f"has its state under the parameters' names. {advice}")
+            else:
+                self._plan.warn(f"{self.path!r} was saved with names, and is matched by position. {advice}")
         return None
 
     def _own_names(self) -> _Identities | None:

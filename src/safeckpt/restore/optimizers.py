@@ -19,6 +19,7 @@ from safeckpt.format.structure import joined
 from safeckpt.format.tree import Node, tag_of
 from safeckpt.restore import optimizer_fit, round_robin
 from safeckpt.restore.empty_groups import regrouping
+from safeckpt.restore.flattened_optimizers import is_flattened, unflattened
 from safeckpt.restore.locating import Subtree, locate
 from safeckpt.restore.optimizer_buffers import Receivers
 from safeckpt.restore.optimizer_dtypes import Dtypes
@@ -41,6 +42,8 @@ def plan_optimizer(
         return False
     subtree = start if structure.is_optimizer_state(start.node) else None
     subtree = subtree or locate(plan.checkpoint, start, lambda node: (structure.is_optimizer_state(node),))
+    if subtree is None and (flat := locate(plan.checkpoint, start, lambda node: (is_flattened(structure, node),))):
+        subtree = Subtree(unflattened(structure, flat.node), flat.path)
     if subtree is not None and (reason := _refusal_of_masters(plan.checkpoint, optimizer, subtree)):
         plan.problems.append(reason)
     elif subtree is not None:

@@ -13,6 +13,17 @@ def ignorable_keys(model: Any) -> tuple[list[str], list[str]]:
     return list(model._keys_to_ignore_on_load_missing or ()), list(model._keys_to_ignore_on_load_unexpected or ())
 
 
+def unsaved_keys(model: Any) -> set[str]:
+    """Those that save_pretrained leaves out."""
+    return set(model._keys_to_ignore_on_save or ())
+
+
+def kept_in_float32(model: Any, dtype: str) -> list[str]:
+    """Parts of the keys that from_pretrained does not narrow to `dtype`."""
+    strict = model._keep_in_fp32_modules_strict if dtype in ("float16", "bfloat16") else None
+    return [*(strict or ()), *((model._keep_in_fp32_modules or ()) if dtype == "float16" else ())]
+
+
 def has_own_adapters(model: nn.Module) -> bool:
     """Whether a transformers model was given PEFT adapters through its own `add_adapter`."""
     return bool(vars(model).get("_hf_peft_config_loaded"))

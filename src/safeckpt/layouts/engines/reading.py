@@ -24,16 +24,17 @@ def open_engines(name: str, found: list[EngineFiles], opener: Opener, wanted: Wa
     return _opened(name, found, Archives(opener), wanted or (lambda _: True), rank)
 
 
-def _opened(name: str, found: list[EngineFiles], archives: Archives, wanted: Wanted, rank: int) -> Checkpoint:
+def _opened(name: str, found: list[EngineFiles], archives: Archives, wanted: Wanted, rank: int | None) -> Checkpoint:
+    """`rank` is None for a check."""
     state: Any = {}
     is_any_wanted = any(wanted(files.key) for files in found)
     for files in found:
         if files.format == ZERO:
-            state = read_zero(files, archives, with_optimizer=wanted(files.entries[1])) | state
+            state = read_zero(files, archives, wanted, is_check=rank is None) | state
         elif files.key and is_any_wanted and not wanted(files.key):
             state[files.key] = None
         else:
-            value = _value_of(files, archives, rank)
+            value = _value_of(files, archives, rank or 0)
             state = state | {files.key: _unwrapped(value, files.key)} if files.key else value
     flat, reason = flattened(state, archives.stand_ins, name), next(iter(archives.unchecked.values()), None)
     return as_checkpoint(name, found[0].format, flat, unchecked=reason, files=archives.sizes)
@@ -58,7 +59,7 @@ def _unwrapped(value: Any, key: str) -> Any:
 def engine_problems(name: str, found: list[EngineFiles], *, read_values: bool, to_resume: bool) -> Iterator[Problem]:
     with ExitStack() as files:
         archives = Archives(Opener(files))
-        checkpoint = _opened(name, found, archives, lambda _: True, 0)
+        checkpoint = _opened(name, found, archives, lambda _: True, None)
         for error in list(checkpoint.unreadable.values())[:1]:
             yield unchecked(name, f"{error.reason} Only its CRCs were checked.")
         if read_values:

@@ -1,7 +1,7 @@
 """DeepSpeed's checkpoints, stages 0 to 3, as the state that safeckpt would have saved of the same engine."""
 
 import copy
-from collections import OrderedDict
+from collections import defaultdict
 from functools import cached_property
 from typing import Any
 
@@ -22,7 +22,9 @@ from safeckpt.layouts.engines.archives import (
 )
 from safeckpt.layouts.engines.names import ZERO_FILE, EngineFiles, not_read
 from safeckpt.layouts.engines.zero_partitions import FlatGroup
+from safeckpt.layouts.files.opener import Wanted
 from safeckpt.layouts.torch_save.stored import Joined, StoredTensor
+from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 
 # The rest of a model file is the caller's `client_state`.
@@ -36,11 +38,12 @@ _SAMPLES_OF_A_RANK = 3
 _OWN_WAY = "Resume it with DeepSpeed itself."
 
 
-def read_zero(files: EngineFiles, archives: Archives, *, with_optimizer: bool) -> dict[str, Any]:
+def read_zero(files: EngineFiles, archives: Archives, wanted: Wanted, *, is_check: bool) -> dict[str, Any]:
+    """People delete all of the optimizer's files to save room. That is a fault only to a check."""
     if variant := files.unread_variant:
         raise variant
     with as_expected(files.folder, "DeepSpeed"):
-        return _Zero(files, archives).state(with_optimizer)
+        return _Zero(files, archives).state(wanted, is_check)
 
 
 class _Zero:
@@ -58,15 +61,20 @@ class _Zero:
             raise not_read(files.folder, "DeepSpeed wrote it with its tensor or pipeline parallelism")
 
     def _path_of(self, part: str, rank: int | None) -> str:
-        own = [match for match in self._matches if match["part"] == part]
+        own = (match for match in self._matches if match["part"] == part)
         names = [match[0] for match in own if (match["rank"] and int(match["rank"])) == rank]
         if len(names) > 1:
             raise of_another_step(fs.join(self._files.folder, names[0]), f"{names[1]} is there too, for the same rank")
-        prefix = "" if rank is None else f"{'bf16_' * any(m[0].startswith('bf16_') for m in own)}zero_pp_rank_{rank}_"
-        path = fs.join(self._files.folder, names[0] if names else f"{prefix}mp_rank_00_{part}_states.pt")
         if not names:
-            raise missing(path)
-        return path
+            error = missing(self._missing(part, rank))
+            is_spare = part == "optim" and not self._is_stage_3
+            raise error.with_note("For the weights alone, pass keys='model' or entry='model'.") if is_spare else error
+        return fs.join(self._files.folder, names[0])
+
+    def _missing(self, part: str, rank: int | None) -> str:
+        is_bf16 = part == "optim" and (self._config.get("bf16") or {}).get("enabled") is True
+        prefix = "" if rank is None else f"{'bf16_' * is_bf16}zero_pp_rank_{rank}_"
+        return fs.join(self._files.folder, f"{prefix}mp_rank_00_{part}_states.pt")
 
     def _paths_of(self, part: str, count: int) -> list[str]:
         for match in self._matches:
@@ -74,18 +82,25 @@ class _Zero:
                 raise of_another_step(fs.join(self._files.folder, match[0]), f"they were saved by {count} ranks")
         return [self._path_of(part, rank) for rank in range(count)]
 
-    def state(self, with_optimizer: bool) -> dict[str, Any]:
-        saved, suffix = self._saved, self._files.key
-        state = {f"model{suffix}": self._joined_model() if self._is_stage_3 else saved["module"]}
-        if self._is_partitioned or saved.get("optimizer") is not None:
+    def state(self, wanted: Wanted, is_check: bool) -> dict[str, Any]:
+        saved, suffix, (model, optimizer) = self._saved, self._files.key, self._files.entries
+        is_stripped = self._is_partitioned and not is_check and all(each["part"] == "model" for each in self._matches)
+        state: dict[str, Any]
+        if not self._is_stage_3:
+            state = {model: self._without_frozen_ties(saved["module"])}
+        else:
+            state = {model: None if is_stripped and not wanted(model) else self._joined_model()}
+        if is_stripped and wanted(optimizer):
+            logger.warning("%s is missing, as are all the optimizer's files.", self._missing("optim", 0))
+        elif self._is_partitioned or saved.get("optimizer") is not None:
             read = self._joined_optimizer if self._is_partitioned else self._whole_optimizer
-            state[f"optimizer{suffix}"] = read() if with_optimizer else None
+            state[optimizer] = read() if wanted(optimizer) else None
         if saved.get("lr_scheduler") is not None:
             state[f"scheduler{suffix}"] = saved["lr_scheduler"]
         # A folder with this one file has always loaded as that file does.
-        is_lone = self._files.names == [self._path.rpartition("/")[2]] and not self._is_partitioned
+        is_lone = self._files.names == [self._path.rpartition("/")[2]]
         for key in (key for key in saved if (is_lone and key not in state) or key not in _ENGINES_KEYS):
-            state[f"client_{key}" if key in state else key] = saved[key]
+            state[f"client_{key}" if key in state else key] = state[model] if key == "module" else saved[key]
         return state
 
     @property
@@ -154,26 +169,43 @@ class _Zero:
             masters |= {each.name: tensor for each, tensor in zip(group.parameters, tensors, strict=True)}
         return masters
 
+    def _without_frozen_ties(self, module: dict[str, Any]) -> dict[str, Any]:
+        """`exclude_frozen_parameters` leaves out only the first name of a tie."""
+        trained = (name for shapes in self._saved.get("param_shapes") or () for name in shapes)
+        listed = set(map(without_wrappers, (*module, *trained, *(self._saved.get("frozen_param_shapes") or ()))))
+        kept = copy.copy(module)
+        for key in module:
+            if self._aliases.get(bare := without_wrappers(key), bare) not in listed:
+                del kept[key]
+        return kept
+
+    @cached_property
+    def _aliases(self) -> dict[str, str]:
+        shared = dict(self._saved.get("shared_params") or {})
+        return {without_wrappers(name): without_wrappers(first) for name, first in shared.items()}
+
     def _joined_model(self) -> dict[str, Any]:
         """Stage 3 saves placeholders for the parameters, and of the trained ones only the masters."""
-        module, whole = self._saved["module"], self._frozen() | (self._masters() if self._is_partitioned else {})
-        whole = {without_wrappers(name): tensor for name, tensor in whole.items()}
-        aliases = {
-            without_wrappers(a): without_wrappers(b) for a, b in dict(self._saved.get("shared_params") or {}).items()
-        }
-        buffers, listed = set(self._saved["buffer_names"]), set(map(without_wrappers, module))
-        model: dict[str, Any] = OrderedDict()
-        made: dict[str, Deferred] = {}
-        vars(model).update(getattr(module, "__dict__", {}))
-        for key, value in module.items():
-            name = aliases.get(bare := without_wrappers(key), bare)
-            if name in whole:
-                is_cast = value.dtype != whole[name].dtype
-                model[key] = made.setdefault(name, Cast(whole[name], value.dtype) if is_cast else whole[name])
-            elif type(value) is not StoredTensor or value.shape != (0,) or key in buffers:
-                model[key] = value
-            elif name in listed:  # or else it is tied to a frozen one, which was left out
-                model[key] = Unreadable("ZeRO-3 saved only a placeholder for it, as for one that no optimizer has.")
+        joined = self._frozen() | (self._masters() if self._is_partitioned else {})
+        whole = {without_wrappers(name): tensor for name, tensor in joined.items()}
+        model, made = self._without_frozen_ties(self._saved["module"]), dict[str, Deferred]()
+        names = {key: self._aliases.get(without_wrappers(key), without_wrappers(key)) for key in model}
+        # `shared_params` lacks a module that one parent holds twice. Its placeholders are one tensor.
+        holders = defaultdict(set)
+        for key in (key for key in model if names[key] in whole):
+            holders[model[key].storage].add(names[key])
+        for key, value in model.items():
+            if names[key] not in whole:
+                if type(value) is not StoredTensor or value.shape != (0,) or key in self._saved["buffer_names"]:
+                    continue
+                if len(holders[value.storage]) != 1:
+                    model[key] = Unreadable("ZeRO-3 saved only a placeholder for it, as for one that no optimizer has.")
+                    continue
+                (names[key],) = holders[value.storage]
+            tensor = whole[names[key]]
+            model[key] = made.setdefault(
+                names[key], tensor if value.dtype == tensor.dtype else Cast(tensor, value.dtype)
+            )
         return model
 
     def _frozen(self) -> dict[str, Joined]:

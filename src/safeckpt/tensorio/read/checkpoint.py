@@ -93,7 +93,7 @@ class Checkpoint:
     guessed_ties: frozenset[str] = frozenset()
     """Names that a foreign file's metadata ties to others. Its writer records a mere view in the same way."""
     master_names: Mapping[str, str] = field(default_factory=dict)
-    """For weights in a file that does not record ties: the name that a tied one has among an optimizer's masters."""
+    """For weights in a file with keys of its own, or with no record of ties: their names among ZeRO's masters."""
     folder: str | None = None
     """Where its configs would be."""
     has_entry_files: bool = False
