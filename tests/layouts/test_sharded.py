@@ -287,3 +287,12 @@ def test_an_unknown_form_is_not_damage(copy_of, tmp_path, caplog):
     torch.save({"optimizer_state_dict": {"new": 1}}, min(newer.glob("*optim*")))
     assert resume_run(tmp_path, state_under("plain")) == 3 and older.exists() and newer.exists()
     assert "unknown form" in caplog.text
+
+
+def test_each_ranks_metrics_are_no_checkpoint(tmp_path, cli):
+    for rank in range(2):
+        torch.save({"loss": 1.0}, tmp_path / f"metrics_rank{rank}.pt")
+    assert cli("latest", tmp_path)[:2] == (0, "")
+    save_run(tmp_path, state_under("plain"), 1)
+    with pytest.raises(safeckpt.CheckpointError, match="several checkpoints"):
+        safeckpt.load(tmp_path)

@@ -179,6 +179,10 @@ def assert_exports(root, make, weights):
         model.unload().save_pretrained(root / "base")
     safeckpt.export(root / "checkpoint-9", root / "exported", config=theirs, base=root / "base" if is_adapter else None)
     assert safeckpt.diff(root / "exported", theirs).equal
+    if root.name.endswith("bf16"):  # a tie's second name gets the master weights too
+        safeckpt.convert(root / "checkpoint-9", f"{root}/wide/", dtype=torch.float32)
+        head = safeckpt.load(root / "wide")["lm_head.weight"]
+        assert not head.equal(head.bfloat16().float())
 
 
 @case(("zero3-bf16", "fsdp2"), ("fsdp2", "zero2-fp32"), ("fsdp2-full", "fsdp1"), ("zero2-bf16", "zero3-bf16"), ranks=3)

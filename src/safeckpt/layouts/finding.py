@@ -12,7 +12,7 @@ from safeckpt.storage import fs
 
 LATEST = "latest"
 _STEP_TAG = re.compile(r"global_step\d+")
-_LATER_SAVE = re.compile(r"checkpoint[-_]\d+")
+_NUMBERED = re.compile(r"checkpoint[-_]\d+")
 _ACCELERATES_TAG = re.compile(r"pytorch_model(?P<number>_\d+)?")
 _ACCELERATES_FSDP = re.compile(r"(pytorch_(?=model_fsdp))?(?P<stem>model|optimizer)(_fsdp)?_(?P<number>\d+)")
 # What scripts call the folders of one checkpoint. Any other name may be that of a whole one.
@@ -23,7 +23,9 @@ _USUAL_KEYS = {"weights": "model", "optim": "optimizer"}
 def directly_in(listing: Listing) -> list[EngineFiles]:
     folder, names = listing.path, listing.names
     if whole := _zero(folder, names) or _dcp(folder, names):
-        return whole
+        return [whole[0]._replace(is_lone=sum(name.endswith(".pt") for name in names) == 1)]
+    if _is_a_run(listing):
+        return []
     families = _families(names)
     # One file alone is an ordinary pickle, unless its name counts others.
     if not any(
@@ -50,6 +52,8 @@ def below(listing: Listing) -> list[EngineFiles]:
     """In the folder that `latest` names, or in one for each entry."""
     if tag := _tag_in(listing):
         return [EngineFiles(ZERO, folder := fs.join(listing.path, tag), readable_names_in(folder))]
+    if _is_a_run(listing):
+        return []
     inner = {name: fs.join(listing.path, name) for name in filter(_ENTRY_FOLDER.fullmatch, listing.names)}
     return [
         found._replace(key=_USUAL_KEYS.get(name, name))
@@ -95,8 +99,12 @@ def _families(names: Iterable[str]) -> dict[str, list[str]]:
     return families
 
 
+def _is_a_run(listing: Listing) -> bool:
+    return any(map(_NUMBERED.fullmatch, listing.names))
+
+
 def _tag_in(listing: Listing) -> str | None:
-    if any(map(_LATER_SAVE.fullmatch, listing.names)):  # the run has gone on, and `latest` is out of date
+    if _is_a_run(listing):  # which has gone on, so `latest` is out of date
         return None
     tags = list(filter(_STEP_TAG.fullmatch, listing.names))
     if LATEST not in listing.names or not fs.is_file(path := fs.join(listing.path, LATEST)):

@@ -21,7 +21,7 @@ class ShardedCheckpoint(FrameworkCheckpoint):
 
     def __init__(self, listing: Listing) -> None:
         super().__init__(listing)
-        is_read = bool(self.engines) and not self.unread_variant
+        is_read = any(each.may_be_training for each in self.engines) and not self.unread_variant
         self.is_training = self.has_checkpoint_files = is_read
         self.is_finished = is_read and all(each.has_last_file for each in self.engines)
 

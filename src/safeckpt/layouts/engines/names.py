@@ -14,6 +14,7 @@ DCP_METADATA = re.compile(r"(__(?P<rank>\d+))?\.metadata")
 RANK_FILE = re.compile(r"(?P<stem>.*?)[-_.]?(world_size_(?P<count>\d+)_)?rank[-_]?(?P<rank>\d+)\.(pt|pth|bin)")
 LIGHTNING_REST = "meta.pt"
 
+_OF_TRAINING = re.compile(r"model|optim|weights|ckpt|checkpoint|state|shard|fsdp|world_size|^rank", re.IGNORECASE)
 _UNREAD_ZERO = (
     (re.compile(r".*(expp_rank|expert)_\d+.*_states\.pt"), "expert parallelism (MoE)"),
     (re.compile(r"layer_\d+.*_states\.pt"), "pipeline parallelism"),
@@ -29,11 +30,18 @@ class EngineFiles(NamedTuple):
     names: list[str]
     key: str = ""
     """The entry that they hold. For ZeRO, which has several, what follows their names. Empty for a whole state."""
+    is_lone: bool = False
+    """Whether the folder that was asked for holds one checkpoint file, and no other."""
 
     @property
     def entries(self) -> list[str]:
         """As far as shows without a look into them."""
         return [f"model{self.key}", f"optimizer{self.key}"] if self.format == ZERO else [self.key] * bool(self.key)
+
+    @property
+    def may_be_training(self) -> bool:
+        """Ranks write their metrics and predictions under such names too."""
+        return self.format != RANK_FILES or bool(_OF_TRAINING.search(self.names[0]))
 
     @property
     def has_last_file(self) -> bool:

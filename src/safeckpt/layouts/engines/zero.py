@@ -98,7 +98,7 @@ class _Zero:
         if saved.get("lr_scheduler") is not None:
             state[f"scheduler{suffix}"] = saved["lr_scheduler"]
         # A folder with this one file has always loaded as that file does.
-        is_lone = self._files.names == [self._path.rpartition("/")[2]]
+        is_lone = self._files.is_lone
         for key in (key for key in saved if (is_lone and key not in state) or key not in _ENGINES_KEYS):
             state[f"client_{key}" if key in state else key] = state[model] if key == "module" else saved[key]
         return state
