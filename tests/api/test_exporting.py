@@ -79,6 +79,7 @@ def test_a_trainers_checkpoint(tmp_path, cli, safe):
 def test_what_the_source_lacks_comes_from_config(tmp_path, caplog):
     (model := gpt2()).config.save_pretrained(other := tmp_path / "other")
     dcp.save({"model": model.state_dict()}, checkpoint_id=(source := tmp_path / "source"))
+    (source / "config.json").write_text('{"learning_rate": 0.1}')
     with pytest.raises(safeckpt.CheckpointError, match=r"no config\.json.*--config"):
         safeckpt.export(source, tmp_path / "out")
     assert not (tmp_path / "out").exists()

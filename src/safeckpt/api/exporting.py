@@ -38,6 +38,7 @@ from safeckpt.tensorio.read.checkpoint import Checkpoint
 from safeckpt.tensorio.read.in_memory import as_checkpoint
 
 _SHARD_SIZE = "50GB"  # as in transformers 5
+_USUAL_STEMS = ("model.safetensors", "model-0", "pytorch_model", "diffusion_pytorch_model")
 _SUPPLY = "Pass config= (--config) with a folder that has it, or with hf://owner/name."
 
 
@@ -124,6 +125,9 @@ def _files_for(src: PathOrFile, weights: Weights, given: str | None) -> dict[str
         if fs.is_file(fs.join(outer := fs.parent(fs.absolute(folder)), "trainer_state.json")):
             places += [outer] * (not fs.is_file(fs.join(folder, "trainer_state.json")) and not source.manifest)
     files = model_files.model_files([*places, *filter(None, [given])])
+    is_saved_model = source.manifest or os.path.basename(source.parts[0].name).startswith(_USUAL_STEMS)
+    if not is_saved_model and not re.search(rb'"(model_type|_diffusers_version)"', files.get(CONFIG, b"")):
+        files = _without(files, CONFIG)  # the settings of a training script, most likely
     theirs = model_files.model_files([given]) if given else {}
     return files | {name: theirs[name] for name in (CONFIG, ADAPTER_CONFIG) if name in theirs}
 

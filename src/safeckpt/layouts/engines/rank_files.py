@@ -119,12 +119,8 @@ class _Joining:
             if box.numel != value.local.numel or (box.numel and box.sizes != value.local.shape):
                 raise damaged(file, f"its part of {path!r} does not have the shape that its placement gives.")
             twin = held.setdefault(box, value.local) if box.numel else value.local
-            marks = _mark_of(twin), _mark_of(value.local)
-            if (
-                self._archives.verify
-                and twin.nbytes == twin.storage.size == value.local.storage.size
-                and len({*marks}) > 1
-            ):
+            is_all_of_both = twin.nbytes == twin.storage.size == value.local.storage.size
+            if self._archives.verify and is_all_of_both and twin.storage.crc != value.local.storage.crc:
                 raise of_another_step(file, f"its replica of {path!r} differs from that of {twin.storage.source.name}")
         if not is_tiling(shape, held):
             raise damaged(self._paths[0], f"the ranks' parts of {path!r} leave a gap. One file is a copy of another.")
