@@ -24,7 +24,7 @@ from tests.support.processes import python, run
 from tests.support.sharded import assert_carried_over, resume_run, save_run, state_under, take_steps, whole
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(single process|known hole)")
-SAMPLES = ["zero2", "zero3", "dcp", "files", "files-of-torch-2.6"]
+SAMPLES = ["zero2", "zero3", "dcp", "files", "files-of-torch-2.6", "files-of-torch-2.10"]
 FORMATS = {"zero": "DeepSpeed ZeRO", "dcp": "torch.distributed.checkpoint", "file": "DTensor files"}
 
 

@@ -1,7 +1,11 @@
 """Stock sharded checkpoints: written on two or three ranks, and resumed on the other number, under other engines."""
 
+import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
+from torch.distributed.tensor import DTensor, Partial, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
 
 import safeckpt
 from tests.support import stock
@@ -152,6 +156,35 @@ def a_module_that_one_parent_holds_twice(root):
     engine.save_checkpoint(root)
     expected = weights_of(engine)
     assert_same(dict(sorted(safeckpt.load(root)["model"].items())), expected)
+
+
+def assert_file_is_refused(root, state, words):
+    root.mkdir(parents=True, exist_ok=True)
+    torch.save(state, root / f"model_rank{dist.get_rank()}.pt")
+    dist.barrier()
+    with pytest.raises(safeckpt.CheckpointError, match=f"model_rank0.pt.*{words}.*does not read"):
+        safeckpt.load(root)
+
+
+@case()
+def a_placement_is_never_guessed(root):
+    mesh = dist.init_device_mesh("cpu", (count,))
+    for words, placement in (("Partial", Partial()), ("_StridedShard", _StridedShard(0, split_factor=2))):
+        assert_file_is_refused(root / words, {"x": DTensor.from_local(torch.ones(4), mesh, [placement])}, words)
+
+
+@case(skip="needs torch 2.10" * is_older("torch", "2.10"))
+def a_shard_order_is_never_guessed(root):
+    tensor = DTensor.from_local(torch.ones(4), dist.init_device_mesh("cpu", (1, count)), [Shard(0), Shard(0)])
+    tensor._spec.shard_order = (tensor._spec.shard_order[0]._replace(mesh_dims=(1, 0)),)
+    assert_file_is_refused(root, {"x": tensor}, "shard_order")
+
+
+@case("SHARDED_STATE_DICT", "LOCAL_STATE_DICT")
+def parts_from_fsdp1_are_refused(kind):
+    model = state_under("fsdp1_contiguous")["model"]
+    with FullyShardedDataParallel.state_dict_type(model, StateDictType[kind]):
+        assert_file_is_refused(folder / kind, model.state_dict(), "FSDP1")
 
 
 if __name__ == "__main__":

@@ -158,8 +158,11 @@ def _box_of(shard: LocalShard, file: str, path: str) -> tuple[Box, int]:
     for each in placements:
         if each.class_name not in ("Shard", "_StridedShard", "Replicate"):
             raise not_read(file, f"{path!r} has the placement {each.class_name}")
-    if any(list(each.arguments[1]) != sorted(each.arguments[1]) for each in spec.get("shard_order") or ()):
-        raise not_read(file, f"{path!r} is sharded with a shard_order of its own")
+    # torch 2.10 also records the order that a _StridedShard implies, in which it comes last.
+    is_strided = [each.class_name == "_StridedShard" and each.state["split_factor"] != 1 for each in placements]
+    for order in (list(each.arguments[1]) for each in spec.get("shard_order") or ()):
+        if order != sorted(order, key=lambda mesh_dim: (is_strided[mesh_dim], mesh_dim)):
+            raise not_read(file, f"{path!r} is sharded with a shard_order of its own")
     cuts = [
         (each.state["dim"] % len(shard.shape), each.state.get("split_factor", 1), count, coordinate)
         for each, count, coordinate in zip(placements, counts, coordinates, strict=True)
