@@ -58,6 +58,31 @@ def test_it_is_what_save_pretrained_writes(tmp_path, family, write):
         assert json.loads((folder / "config.json").read_text()) == json.loads((theirs / "config.json").read_text())
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("T5ForConditionalGeneration", {}),
+        ("Ernie4_5_MoeForCausalLM", {"moe_num_experts": 8, "moe_intermediate_size": 8}),
+    ],
+)
+def test_what_from_pretrained_keeps_in_float32_stays_so(tmp_path, family, settings, dtype):
+    (model := tiny(family, **settings)).save_pretrained(source := tmp_path / "source")
+    type(model).from_pretrained(source, dtype=getattr(torch, dtype)).save_pretrained(tmp_path / "theirs")
+    safeckpt.export(source, tmp_path / "ours", dtype=dtype)
+    assert_same(tensors_in(tmp_path / "ours"), tensors_in(tmp_path / "theirs"))
+
+
+def test_what_save_pretrained_leaves_out_is_left_out(tmp_path):
+    sizes = {"d_model": 16, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8, "encoder_layers": 1, "decoder_layers": 1}
+    model = transformers.MarianMTModel(transformers.MarianConfig(vocab_size=32, pad_token_id=0, **sizes))
+    model.save_pretrained(tmp_path / "theirs")
+    safeckpt.save(model, tmp_path / "source")
+    safeckpt.export(tmp_path / "source", tmp_path / "ours", config=tmp_path / "theirs")
+    assert_same(ours := tensors_in(tmp_path / "ours"), tensors_in(tmp_path / "theirs"))
+    assert "model.encoder.embed_positions.weight" in model.state_dict().keys() - ours.keys()
+
+
 @pytest.mark.parametrize("safe", [True, False])
 def test_a_trainers_checkpoint(tmp_path, cli, safe):
     made = trained(tmp_path, gpt2, safe=safe, max_steps=4, processing_class=tokenizer())

@@ -98,7 +98,7 @@ class _Keys:
 
     def kept_wide(self, dtype: str) -> set[str]:
         """Such as a router's weights. Under the keys of the files."""
-        patterns = [each.replace("*", ".*") for each in libraries.kept_in_float32(self.model, dtype)]
+        patterns = libraries.kept_in_float32(self.model, dtype)
         return {new for name, new in self.renamed.items() if any(re.search(each, name) for each in patterns)}
 
     def prefixes_in(self, saved: Mapping[str, Any]) -> list[str]:

@@ -19,9 +19,12 @@ def unsaved_keys(model: Any) -> set[str]:
 
 
 def kept_in_float32(model: Any, dtype: str) -> list[str]:
-    """Parts of the keys that from_pretrained does not narrow to `dtype`."""
+    """Patterns for the keys that from_pretrained does not narrow to `dtype`."""
     strict = model._keep_in_fp32_modules_strict if dtype in ("float16", "bfloat16") else None
-    return [*(strict or ()), *((model._keep_in_fp32_modules or ()) if dtype == "float16" else ())]
+    names = [*(strict or ()), *((model._keep_in_fp32_modules or ()) if dtype == "float16" else ())]
+    if imported("transformers", "__version__").startswith("4."):  # there "gate" does not match gate_proj
+        return [rf"(^|\.){name}($|\.)" for name in names]
+    return [name.replace("*", ".*") for name in names]
 
 
 def has_own_adapters(model: nn.Module) -> bool:
