@@ -61,8 +61,18 @@ def test_the_stock_layout_leads_to_a_trainer_without_safeckpt(runs, tmp_path):
         assert (value - weights(stock)[name]).abs().max() < 0.05
 
 
-def test_an_engines_own_checkpoint_is_refused_by_name(tmp_path):
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ([], "lacks the .*optimizer"),
+        (["mp_rank_00_model_states.pt", "layer_01-model_states.pt"], "pipeline parallelism"),
+    ],
+)
+def test_an_engines_folder_that_gives_no_optimizer_is_refused(tmp_path, files, words):
     trained(tmp_path, gpt2, safe=False, max_steps=4)
-    (tmp_path / "checkpoint-4/global_step4").mkdir()
-    with pytest.raises(safeckpt.UnsafePickleError, match="DeepSpeed or FSDP wrote 'global_step4'"):
-        trained(tmp_path, gpt2, resume=True)
+    (engines := tmp_path / "checkpoint-4/global_step4").mkdir()
+    (tmp_path / "checkpoint-4/optimizer.pt").unlink()
+    for name in files:
+        (engines / name).touch()
+    with pytest.raises(safeckpt.CheckpointError, match=words):
+        trained(tmp_path, gpt2, resume=str(engines.parent))
