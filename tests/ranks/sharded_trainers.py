@@ -145,21 +145,21 @@ def goes_on_under(saved, kind):
 STOCK = {
     "zero2-bf16": {},
     "zero3-bf16": {},
-    "zero3-fp32-lora": {},
-    "zero2-fp32-lora": {},
     "fsdp2": {"fsdp": {"state_dict_type": "SHARDED_STATE_DICT"}},
     "fsdp2-full": {"fsdp": {"state_dict_type": "FULL_STATE_DICT"}},
     "fsdp2-lora": {"fsdp": {"state_dict_type": "SHARDED_STATE_DICT"}},
 }
+NO_STOCK_LORA = "its own scheduler fails once DeepSpeed has dropped an empty group" * IS_VERSION_4
 
 
 def engine_of(name):
     return name.removesuffix("-lora").removesuffix("-full")
 
 
+@case("zero3-fp32-lora", "zero2-fp32-lora", skip=NO_STOCK_LORA)
 @case(*STOCK)
 def a_stock_checkpoint_resumes_exactly(name):
-    root, settings = folder / f"stock-{name}", STOCK[name] | {"data": Rows(noisy=False)}
+    root, settings = folder / f"stock-{name}", STOCK.get(name, {}) | {"data": Rows(noisy=False)}
     if "lora" in name:
         settings["model"] = lambda: lora(unfreeze=False)
     unbroken = run(engine_of(name), root, safe=False, **settings)
@@ -198,7 +198,7 @@ def a_stock_checkpoint_goes_on_under(saved, kind):
     assert_same(found, expected)
 
 
-@case(("zero3-fp32", "fsdp2"), ("fsdp2", "zero2-fp32"), ranks=3)
+@case(("zero3-fp32", "fsdp2"), ("fsdp2", "zero2-fp32"), ranks=3, skip=NO_STOCK_LORA)
 def a_stock_adapter_goes_on_under(saved, kind):
     """DeepSpeed has dropped the group without weight decay, which is empty."""
     source = folder / f"stock-{saved}-lora" / "checkpoint-3"
