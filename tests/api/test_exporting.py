@@ -73,6 +73,14 @@ def test_what_from_pretrained_keeps_in_float32_stays_so(tmp_path, family, settin
     assert_same(tensors_in(tmp_path / "ours"), tensors_in(tmp_path / "theirs"))
 
 
+def test_a_buffer_that_the_model_computes_is_left_out(tmp_path):
+    (model := tiny("BertForMaskedLM")).save_pretrained(theirs := tmp_path / "theirs")
+    assert (buffers := dict(model.named_buffers())).keys() - model.state_dict().keys()
+    safeckpt.save(model.state_dict() | buffers, tmp_path / "source")
+    safeckpt.export(tmp_path / "source", tmp_path / "ours", config=theirs)
+    assert_same(tensors_in(tmp_path / "ours"), tensors_in(theirs))
+
+
 def test_what_save_pretrained_leaves_out_is_left_out(tmp_path):
     sizes = {"d_model": 16, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8, "encoder_layers": 1, "decoder_layers": 1}
     model = transformers.MarianMTModel(transformers.MarianConfig(vocab_size=32, pad_token_id=0, **sizes))

@@ -29,7 +29,9 @@ ZERO_OPTIONS = {
     "zero3-fp32-persistent": {"zero": {"stage3_param_persistence_threshold": 50}},
     "zero1-bf16-accumulation": {"data_types": {"grad_accum_dtype": "fp32"}},
 }
-FORMS = ["fsdp2-dcp", "fsdp1_contiguous-dcp", "fsdp2-files"]
+FORMS = ["fsdp2-dcp", "fsdp2-files"]
+FSDP1 = "fsdp1_contiguous-dcp"
+NO_FSDP1 = "its get_state_dict fails where a rank has no part of a tensor" * is_older("torch", "2.9")
 
 
 def trained(name, steps=3, seed=0):
@@ -42,6 +44,7 @@ def in_full(state):
     return state if "optimizer" in state else state | {"optimizer": engine.optimizer, "scheduler": engine.lr_scheduler}
 
 
+@case(FSDP1, ranks=(2, 3), skip=NO_FSDP1)
 @case(*ZEROS, *ZERO_OPTIONS, *FORMS, "tp-dcp", "tp-files", ranks=(2, 3))
 def written(name):
     """Each at two steps, for the tests that mix them."""
@@ -93,14 +96,8 @@ def stage_0_is_read(name):
     assert_same(*([each["exp_avg"] for each in one.state.values()] for one in (resumed["optimizer"], inner)))
 
 
-@case(
-    "zero1-fp32",
-    "zero2-bf16",
-    "zero3-bf16",
-    "fsdp2-dcp",
-    "fsdp2-files",
-    thorough=["zero3-fp32", "fsdp1_contiguous-dcp"],
-)
+@case(thorough=[FSDP1], skip=NO_FSDP1)
+@case("zero1-fp32", "zero2-bf16", "zero3-bf16", *FORMS, thorough=["zero3-fp32"])
 def a_run_goes_on_exactly(name):
     unbroken, resumed = trained(name), trained(name, 1, seed=1)
     safeckpt.load_into(in_full(resumed), folder / f"{name}-on-2")
@@ -112,12 +109,12 @@ def a_run_goes_on_exactly(name):
     assert getattr(resumed["model"], "global_steps", 5) == 5
 
 
+@case((FSDP1, "fsdp2"), ranks=3, skip=NO_FSDP1)
 @case(
     ("zero2-bf16", "zero3-bf16"),
     ("zero3-bf16", "fsdp2"),
     ("zero3-fp32", "zero1-fp32"),
     ("fsdp2-dcp", "zero3-fp32"),
-    ("fsdp1_contiguous-dcp", "fsdp2"),
     ("fsdp2-dcp", "fsdp1"),
     ("fsdp2-files", "fsdp2"),
     ("fsdp2-files", "zero2-fp32"),

@@ -84,6 +84,9 @@ class _Keys:
         self.model = model
         self.unsaved, state = libraries.unsaved_keys(model), model.state_dict()
         self.live = {name: each for name, each in state.items() if torch.is_tensor(each) and name not in self.unsaved}
+        # Older files hold buffers that the model now computes, as GPT-2's hold its masks.
+        computed = {name for name, _ in model.named_buffers() if name not in state}
+        self.unsaved |= computed | {name.removeprefix(f"{model.base_model_prefix}.") for name in computed}
         self.files = libraries.in_original_format(model, self.live)
         by_identity = {id(tensor): name for name, tensor in self.files.items()}
         self.renamed = {name: by_identity[id(each)] for name, each in self.live.items() if id(each) in by_identity}

@@ -19,10 +19,13 @@ from tests.support.processes import run
 from tests.support.sharded import ZEROS, assert_carried_over, whole
 
 with_deepspeed = pytest.mark.skipif(bool(deepspeed_is_missing()), reason="needs DeepSpeed")
+with_fsdp1 = pytest.mark.skipif(bool(sharded_stock.NO_FSDP1), reason=sharded_stock.NO_FSDP1)
 
 
 def each_of(*names):
-    return pytest.mark.parametrize("name", [pytest.param(n, marks=[with_deepspeed] * ("zero" in n)) for n in names])
+    marks = {"zero": with_deepspeed, "fsdp1": with_fsdp1}
+    marked = [pytest.param(name, marks=[mark for word, mark in marks.items() if word in name]) for name in names]
+    return pytest.mark.parametrize("name", marked)
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +59,7 @@ def test_on_three_ranks(three, name):
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
-@each_of(*ZEROS, *sharded_stock.ZERO_OPTIONS, *sharded_stock.FORMS, "tp-dcp", "tp-files")
+@each_of(*ZEROS, *sharded_stock.ZERO_OPTIONS, *sharded_stock.FORMS, sharded_stock.FSDP1, "tp-dcp", "tp-files")
 def test_it_is_the_live_state(written, name, ranks):
     stock.assert_loads_as_live(folder := written / f"{name}-on-{ranks}")
     live, found = stock.live_state(folder), whole(stock.plain_resumed(folder))
