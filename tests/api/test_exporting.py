@@ -75,7 +75,8 @@ def test_what_from_pretrained_keeps_in_float32_stays_so(tmp_path, family, settin
 
 def test_a_buffer_that_the_model_computes_is_left_out(tmp_path):
     (model := tiny("BertForMaskedLM")).save_pretrained(theirs := tmp_path / "theirs")
-    assert (buffers := dict(model.named_buffers())).keys() - model.state_dict().keys()
+    buffers = dict(model.named_buffers())
+    assert buffers.keys() - model.state_dict().keys()
     safeckpt.save(model.state_dict() | buffers, tmp_path / "source")
     safeckpt.export(tmp_path / "source", tmp_path / "ours", config=theirs)
     assert_same(tensors_in(tmp_path / "ours"), tensors_in(theirs))
