@@ -128,7 +128,8 @@ def convert_modules(
             configs = _files_beside(fs.join(source.folder, inner), cast)
             written = write_folder(part, flat, fs.join(folder, inner) if inner else folder, metadata, configs, None)
             check_copy(part, part.root, written, cast)
-        others = [each for each in others if each not in {posixpath.join(inner, name) for name in configs}]
+        copied = {posixpath.join(inner, name) for name in configs}
+        others = [each for each in others if each not in copied]
     for name in others:
         store_beside(folder, {name: fs.read(fs.join(source.folder, name))})
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from safeckpt.conversion.weights import Weights
-from safeckpt.core.computed import values_of
+from safeckpt.core.computed import tensor_of
 from safeckpt.core.tensors.devices import Placement
 from safeckpt.errors import CheckpointError, MismatchError, some_of
 from safeckpt.pretrained import adapters, conversion
@@ -137,7 +137,7 @@ def under_file_keys(weights: Weights, settings: dict[str, Any], find_base: Calla
     # Where the frozen base was left out, whatever else is there has been trained.
     is_whole = saved.keys() == live.keys()
     beside = [key for key, _ in model.named_parameters() if key in saved and key not in own and not is_whole]
-    values = {key: values_of(saved[key], 0, saved[key].numel).view(saved[key].shape) for key in own}
+    values = {key: tensor_of(saved[key]) for key in own}
     state = adapters.adapter_state(model, live | values, name, embeddings="auto" if is_whole else False)
     by_identity = {id(each): saved[key] for key, each in live.items() if key in saved}
     state = {key: by_identity.get(id(each), each) for key, each in state.items()}

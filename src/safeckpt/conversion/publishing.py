@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from safeckpt.conversion.weights import Stored, Weights
-from safeckpt.core.computed import values_of
+from safeckpt.core.computed import tensor_of
 from safeckpt.core.internals import libraries
 from safeckpt.core.kinds.torch_values import constant, name_of
 from safeckpt.core.tensors import transfer
@@ -168,7 +168,7 @@ class _Reading:
 
         @lru_cache(1)
         def converted(layer: str) -> dict[str, Tensor]:
-            values = {name: values_of(each, 0, each.numel).view(each.shape) for name, each in layers[layer].items()}
+            values = {name: tensor_of(each) for name, each in layers[layer].items()}
             return libraries.in_original_format(keys.model, values)
 
         for layer, parts in layers.items():

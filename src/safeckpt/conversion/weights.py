@@ -69,7 +69,7 @@ def open_weights(
     was trained beside the adapter.
     """
     layout = None if hub.is_named_by(src) else detect(ready_to_read(src))
-    wants_masters = cast is not None and cast.itemsize > 2 and may_have_masters(src)
+    wants_masters = cast is not None and cast.itemsize > 2 and bool(layout and layout.sharded_entries)
     wanted = under("model" if entry is None and layout and "model" in layout.files else entry)
     is_adapter = layout is not None and os.path.basename(layout.files.get("model", "")).startswith("adapter_model")
     takes_live_keys &= (wants_masters or is_adapter) and layout is not None and layout.has_zeros_state

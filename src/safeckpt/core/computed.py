@@ -23,6 +23,10 @@ def values_of(tensor: Deferred, first: int, count: int) -> Tensor:
     return raw.view(constant(tensor.dtype))
 
 
+def tensor_of(deferred: Deferred) -> Tensor:
+    return values_of(deferred, 0, deferred.numel).view(deferred.shape)
+
+
 class Computed(Deferred):
     def values(self, first: int, count: int) -> Tensor:
         raise NotImplementedError

@@ -37,6 +37,8 @@ class FlatGroup:
         elif paddings is not None:
             counts = [count + padding for count, padding in zip(counts, paddings, strict=True)]
         *starts, self._length = accumulate(counts, initial=0)
+        # Below stage 3 the whole is padded to a multiple of twice the ranks.
+        self._partition_size = self._length if is_stage_3 else -(-self._length // (2 * ranks)) * 2
         self.parameters = [Parameter(*item, start) for item, start in zip(shapes.items(), starts, strict=True)]
 
     def fits(self, partitions: Sequence[object]) -> bool:
@@ -44,8 +46,7 @@ class FlatGroup:
 
     def _misfit(self, partitions: Sequence[object]) -> int | None:
         """The first rank whose partition is not as DeepSpeed makes it."""
-        # The whole is padded to a multiple of twice the ranks. Some buffers are saved with that tail, and some without.
-        size = self._length if self._is_stage_3 else -(-self._length // (2 * self._ranks)) * 2
+        size = self._partition_size  # some buffers are saved with the padding, and some without
         for rank, each in enumerate(partitions):
             lean = size if self._is_stage_3 else min(size, max(0, self._length - rank * size))
             if type(each) is not StoredTensor or not each.is_row_major or not lean <= each.numel <= size:
@@ -67,8 +68,7 @@ class FlatGroup:
         ]
 
     def shards(self, parameter: Parameter, partitions: Sequence[StoredTensor]) -> list[Shard]:
-        shards, size = [], -(-(parameter.numel if self._is_stage_3 else self._length) // self._ranks)
-        size += size % 2 * (not self._is_stage_3)
+        shards, size = [], -(-parameter.numel // self._ranks) if self._is_stage_3 else self._partition_size
         for rank, partition in enumerate(partitions):
             begin = rank * size - (0 if self._is_stage_3 else parameter.start)  # counted within the parameter
             first, stop = max(0, begin), min(parameter.numel, begin + size)
