@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import pickle
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -119,3 +120,13 @@ def test_hooks_into_the_life_of_a_worker(tmp_path):
     process.start()
     process.join()
     assert sorted(os.listdir(tmp_path)) == ["ending", f"started-{process.pid}"]
+
+
+def test_the_call_that_frees_pinned_memory():
+    """A build for the CPU has only the declaration of the private one."""
+    declared = Path(torch.__file__).with_name("_C").joinpath("__init__.pyi").read_text()
+    assert (
+        hasattr(torch.accelerator, "empty_host_cache")
+        or "def _host_emptyCache(" in declared
+        or is_older("torch", "2.7")
+    )

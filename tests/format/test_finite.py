@@ -1,9 +1,10 @@
+import itertools
 import math
 
 import pytest
 import torch
 
-from safeckpt.format.finite import has_nan, is_finite
+from safeckpt.format.finite import FiniteWatch, has_nan, is_finite
 
 
 @pytest.mark.parametrize("name", ["float16", "bfloat16", "float8_e5m2", "float8_e4m3fn", "float32", "float64"])
@@ -27,3 +28,13 @@ def test_nan_is_told_from_infinity(dtype):
     for value, expected in ((math.nan, True), (-math.nan, True), (math.inf, False), (-math.inf, False), (1.0, False)):
         data = torch.tensor([0.0, value]).to(getattr(torch, dtype)).view(torch.uint8).numpy().data
         assert has_nan(data, dtype) == expected
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16", "float16", "float8_e5m2", "float8_e4m3fn"])
+@pytest.mark.parametrize("others", [0.0, -0.3, 300.0])
+def test_the_watch_finds_one_value_at_any_place(dtype, others):
+    for place, value in itertools.product(range(16), (1.5, math.nan, math.inf, -math.inf)):
+        values = torch.full((16,), others).index_fill(0, torch.tensor(place), value).to(getattr(torch, dtype))
+        (watch := FiniteWatch({0: dtype}))(0, values.view(torch.uint8).numpy().data)
+        found = values.float()
+        assert watch.failed == ({} if found.isfinite().all() else {0: bool(found.isnan().any())})

@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -13,9 +14,10 @@ import torch.distributed as dist
 from torch import nn
 
 import safeckpt
+from safeckpt.distributed import snapshots
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.storage import lock
-from safeckpt.tensorio.write import snapshot
+from safeckpt.tensorio.write import background
 from safeckpt.training import schedule
 from tests.support.cases import case, count, folder, logged, rank, run_cases
 from tests.support.compare import assert_same
@@ -157,9 +159,22 @@ def a_refusal_on_one_rank_raises_on_all(root):
 def one_rank_short_of_memory_takes_all_to_the_foreground(root):
     torch.manual_seed(rank)
     with pytest.MonkeyPatch.context() as patch, safeckpt.Checkpointer(root, small_state()) as ckpt:
-        patch.setattr(snapshot, "free_memory", lambda: 0 if rank else 2**40)
+        patch.setattr(snapshots, "free_memory", lambda: 0 if rank else 2**40)
         ckpt.save(1)
         assert steps_in(root) == [1]
+
+
+@case()
+def the_ranks_of_a_host_need_room_for_one_snapshot(root):
+    """Rank 0 takes the 40 MB of weights, and all share the other 40."""
+    torch.manual_seed(0)
+    state = {"model": nn.Linear(2500, 4000), "moments": [torch.rand(1_000_000) for _ in range(10)]}
+    for free, fits in ((105e6, True), (95e6, False)):
+        with pytest.MonkeyPatch.context() as patch, safeckpt.Checkpointer(root / str(fits), state) as ckpt:
+            patch.setattr(snapshots, "free_memory", lambda free=free: free)
+            patch.setattr(background, "start", start := mock.Mock(wraps=background.start))
+            ckpt.save(1)
+        assert start.called == fits
 
 
 @case()

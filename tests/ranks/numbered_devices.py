@@ -1,9 +1,11 @@
 """Run alone: saving from and loading onto numbered fake devices. Prints each case's outcome as JSON."""
 
+import io
 import json
 import os
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -12,6 +14,9 @@ import torch
 import torch.distributed as dist
 
 import safeckpt
+from safeckpt.core.tensors import streams
+from safeckpt.core.tensors.devices import can_hold
+from safeckpt.tensorio.write import background
 from tests.support import fake_devices
 from tests.support.compare import assert_same
 from tests.support.fake_devices import backend
@@ -19,6 +24,7 @@ from tests.support.files import forge
 
 fake_devices.install()
 VALUES = torch.arange(24.0).view(4, 6)
+RING = 10
 SBATCH = {"SLURM_JOB_ID": "9", "SLURM_LOCALID": "0", "SLURM_PROCID": "0", "SLURM_NTASKS": "8"}
 
 
@@ -107,15 +113,11 @@ def case_strides_ties_and_views_on_a_device(path):
 
 
 def case_copies_go_through_reused_pinned_buffers(path):
-    from safeckpt.core.tensors import transfer
-
-    while not transfer._idle_pinned.empty():
-        transfer._idle_pinned.get()
     large = torch.rand(30_000_000)
     for _ in range(3):
         safeckpt.save(large.to("fake:3"), path)
         assert torch.equal(safeckpt.load(path).cpu(), large)
-    assert 1 <= len(backend.pinned) <= 8 and {device for _, device in backend.pinned} == {3}
+    assert 1 <= len(backend.pinned) <= RING and {device for _, device in backend.pinned} == {3}
     assert len(backend.host_addresses) > 6 * 8
     assert all(any(address in memory for memory, _ in backend.pinned) for address in backend.host_addresses)
 
@@ -139,9 +141,132 @@ def case_snapshots_reuse_pinned_memory_of_the_ranks_own_device(path):
     large = torch.rand(20_000_000)
     for number in range(3):
         safeckpt.save_async([(large + number).to("fake:3"), VALUES.to("fake:3").t()], path).result()
-    assert [device for _, device in backend.pinned] == [3, 3]
+    assert [device for _, device in backend.pinned] == [3, 3] and backend.called_from == {3}
     assert all(any(address in memory for memory, _ in backend.pinned) for address in backend.host_addresses)
     assert_same(safeckpt.load(path, "cpu"), [large + 2, VALUES.t()])
+
+
+def awkward():
+    """New values each time, in more blocks than the ring has buffers, and of sizes that end nowhere near one."""
+    small = {f"small{n}": torch.rand(n + 1).half() for n in range(50)}
+    strided = {"transposed": torch.rand(1301, 2003).t(), "gaps": torch.rand(901, 600)[:, ::3]}
+    return {"long": torch.arange(23_000_001, dtype=torch.int32) + torch.randint(99999, ()).int(), **strided, **small}
+
+
+def queued(state, device="fake:3"):
+    """Tensors that get the values of `state` only once their stream has run."""
+    ready = {name: tensor.to(device) for name, tensor in state.items()}
+    return {name: torch.zeros_like(tensor).copy_(tensor) for name, tensor in ready.items()}
+
+
+def on_host(state):
+    return {name: tensor.cpu() for name, tensor in state.items()}
+
+
+def is_same(found, expected):
+    return all(torch.equal(found[name], tensor) for name, tensor in expected.items())
+
+
+def saves_between_kernels(path, save):
+    with backend.stream(backend.Stream(torch.device("fake:3"))):
+        finish = save(state := queued(expected := awkward()), path)
+        on_host({name: tensor.fill_(-1) for name, tensor in state.items()})
+    finish and finish.result()
+    return is_same(safeckpt.load(path, "cpu"), expected)
+
+
+def loads_between_kernels(path):
+    safeckpt.save(expected := awkward(), path)
+    safeckpt.load_into(target := queued(awkward()), path)
+    return is_same(on_host(target), expected) and is_same(on_host(safeckpt.load(path, "fake:3")), expected)
+
+
+ORDERED = (
+    partial(saves_between_kernels, save=safeckpt.save),
+    partial(saves_between_kernels, save=safeckpt.save_async),
+    loads_between_kernels,
+)
+
+
+def case_copies_lie_between_the_kernels_around_them(path):
+    for is_right in ORDERED:
+        assert is_right(path)
+    assert not any(blocks for *_, blocks in backend.copies)
+    assert len(used := {stream for _, stream, _ in backend.copies}) == 1
+    assert backend.current_stream(torch.device("fake:3")) not in used
+
+
+def case_each_wait_is_needed(path):
+    """Which shows that the case above can fail."""
+    for owner, wait, checks in [
+        (fake_devices.Stream, "wait_stream", ORDERED),
+        (fake_devices.Stream, "synchronize", ORDERED[1:]),
+        (fake_devices.Event, "synchronize", ORDERED),
+    ]:
+        for is_right in checks:
+            with mock.patch.object(owner, wait, lambda *_: None):
+                assert not is_right(path), (wait, is_right)
+            streams._side_stream(torch.device("fake:3")).synchronize()
+
+
+def case_a_stream_a_pickle_and_a_cast_keep_the_order(path):
+    safeckpt.save(queued(expected := awkward()), file := io.BytesIO())
+    torch.save(expected, path)
+    for source in (io.BytesIO(file.getvalue()), path):
+        safeckpt.load_into(target := queued({name: each.bfloat16() for name, each in awkward().items()}), source)
+        assert is_same(on_host(target), {name: each.bfloat16() for name, each in expected.items()})
+
+
+def case_a_state_on_two_devices_and_the_host(path):
+    expected = [awkward() for _ in range(3)]
+    for save in (safeckpt.save, lambda *given: safeckpt.save_async(*given).result()):
+        save([queued(expected[0], "fake:1"), expected[1], queued(expected[2], "fake:2")], path)
+        assert all(map(is_same, map(on_host, safeckpt.load(path)), expected))
+
+
+def case_no_copy_outlives_a_load_that_fails(path):
+    safeckpt.save(awkward(), path)
+    with open(path, "r+b") as file:
+        file.seek(90_000_000)
+        file.write(b"damage")
+    with pytest.raises(safeckpt.CorruptCheckpointError):
+        safeckpt.load_into(target := queued(awkward()), path)
+    expected = on_host({name: tensor.fill_(7) for name, tensor in target.items()})
+    assert ORDERED[0](path) and is_same(on_host(target), expected)
+
+
+def case_the_ring_does_not_grow_with_the_number_of_files(path):
+    state = {str(number): torch.rand(5_000_000) for number in range(12)}
+    safeckpt.save(state, path, max_shard_size="20MB")
+    assert is_same(on_host(safeckpt.load(path, "fake:3")), state)
+    assert len(backend.pinned) <= RING and backend.called_from == {3}
+
+
+def case_close_gives_pinned_memory_back(path):
+    for is_async in (True, False):
+        with safeckpt.Checkpointer(path / str(is_async), {"state": queued(awkward())}, background=is_async) as ckpt:
+            ckpt.save(1)
+            ckpt.resume()
+            assert backend.cache
+        assert not backend.cache and backend.called_from == {3}
+
+
+def case_a_forked_worker_frees_no_pinned_memory(path):
+    safeckpt.save_async(VALUES.to("fake:3"), path).result()
+    if not (child := os.fork()):
+        os._exit(sum(user() is not None for _, user in backend.cache))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+
+
+def case_a_device_gets_only_the_dtypes_that_it_has(path):
+    safeckpt.save({"wide": VALUES.double().to("fake:5"), "narrow": VALUES.to("fake:5")}, path)
+    backend.lacks = (torch.float64,)
+    for map_location in (None, "fake:5"):
+        loaded = safeckpt.load(path, map_location)
+        assert_same(loaded["wide"], VALUES.double())
+        assert str(loaded["narrow"].device) == "fake:5"
+    safeckpt.load_into(target := queued({"wide": VALUES * 0, "narrow": VALUES * 0}, "fake:5"), path)
+    assert_same(target["wide"].cpu(), VALUES)
 
 
 def case_diagnose_finds_a_model_on_another_ranks_device(_):
@@ -176,7 +301,7 @@ def case_ranks_compare_weights_on_their_devices(path):
 
     def of(values, device):
         flat = flatten({"even": values.to(device), "odd": values.half().view(-1)[:7].to(device)})
-        backend.host_addresses.clear()
+        backend.copies.clear()
         return fingerprint(flat, weights=True)
 
     nudged = VALUES.clone()
@@ -202,6 +327,9 @@ def case_mp_spawn_sets_no_variable(path):
 if __name__ == "__main__":
     outcomes = {}
     for name, case in [item for item in globals().items() if item[0].startswith("case_")]:
+        background.release_memory()
+        streams._pinned_for.clear()
+        can_hold.cache_clear()
         backend.reset()
         try:
             case(Path(sys.argv[1]) / name)

@@ -3,7 +3,6 @@
 import errno
 import functools
 import os
-import socket
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -16,8 +15,9 @@ from safeckpt.commit.weights_folder import is_in_checkpoint, store_folder
 from safeckpt.core.flat import Flat
 from safeckpt.core.flatten import every_name, flatten
 from safeckpt.core.state_index import StateIndex
-from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT, all_or_none
+from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT
 from safeckpt.distributed.ranks import Ranks
+from safeckpt.distributed.snapshots import snapshot_of
 from safeckpt.format.header import checked_metadata
 from safeckpt.format.index import parse_size, split_into_shards
 from safeckpt.pretrained.export import Export, exports_of
@@ -108,9 +108,7 @@ def save_async(
         place = f if path is None or not fs.is_local(path) else os.path.join(os.getcwd(), path)
         prepare = partial(_prepared, obj, place, metadata, max_shard_size, dedupe, durable)
         with job_for(obj, f, timeout, prepare) as job:
-            sharers = job.ranks.exchange(_SNAPSHOT, socket.gethostname()).count(socket.gethostname())
-            take = partial(snapshots.take, job.flats, name, sharers=sharers) if snapshots else lambda: None
-            copies = all_or_none(job.ranks, _SNAPSHOT, take)
+            copies = snapshot_of(job.flats, snapshots, name, job.ranks, _SNAPSHOT)
             if copies is not None:
                 _previous = background.start(name, partial(_write_and_close, job.write, copies, job.held.pop_all()))
                 return _previous

@@ -7,7 +7,6 @@ prefers the index, so for it the rename or the removal of that commits.
 
 import contextlib
 import itertools
-import os
 import re
 from collections.abc import Mapping
 
@@ -26,7 +25,6 @@ from safeckpt.storage import fs
 from safeckpt.storage.common.interface import Fence, Sink, naming
 from safeckpt.storage.common.names import WEIGHTS_LOCK
 from safeckpt.storage.common.retrying import retrying
-from safeckpt.storage.locations import open_sink
 from safeckpt.storage.lock import acquire, blaming_a_lost_lock
 from safeckpt.tensorio.write.flat_file import draft_of, write_values
 
@@ -81,8 +79,7 @@ def is_in_checkpoint(flat: Flat, folder: str, name: str) -> bool:
     if not fs.exists(fs.join(folder, MANIFEST)) or name not in (manifest := read_manifest(folder)).files:
         return False
     draft = draft_of(flat, {})
-    with open_sink(os.devnull, draft.file_size, durable=False) as sink:
-        write_values(sink, draft, flat.values)
+    write_values(None, draft, flat.values)
     if draft.digest != manifest.files[name].checksum:
         return False
     check_file(folder, manifest, name)

@@ -35,16 +35,33 @@ def _reaches(data: memoryview, size: int, positive: int, negative: int) -> bool:
     return int(np.frombuffer(data, f"u{size}").max()) >= (1 << 8 * size - 1) + negative
 
 
+def _is_far_from_infinite(data: memoryview, dtype: str) -> bool:
+    """One pass where `is_finite` takes two: some bit of the exponent is set in no value, as when all are below 2."""
+    size, bits = _INFINITY.get(dtype) or _NAN_ONLY[dtype]
+    seen = int(np.bitwise_or.reduce(np.frombuffer(data, np.uint64)))
+    return all(seen >> shift & bits != bits for shift in range(0, 64, 8 * size))
+
+
 class FiniteWatch:
-    """An observer for one file's entries."""
+    """An observer for one file's entries. Several threads may call it."""
 
     def __init__(self, dtypes: dict[int, str], masks: Container[int] = ()) -> None:
-        self._dtypes = dtypes
+        self._dtypes = {index: dtype for index, dtype in dtypes.items() if dtype in _INFINITY or dtype in _NAN_ONLY}
         self._masks = masks
+        self._with_large_values: set[int] = set()
         self.failed: dict[int, bool] = {}
         """The entries that are not finite, and whether each holds NaN."""
 
     def __call__(self, index: int, data: memoryview) -> None:
-        watched = index in self._dtypes and not self.failed.get(index)
-        if watched and not is_finite(data, self._dtypes[index], allow_negative_infinity=index in self._masks):
-            self.failed[index] = has_nan(data, self._dtypes[index])
+        if (dtype := self._dtypes.get(index)) is None or self.failed.get(index):
+            return
+        if index not in self._with_large_values and not len(data) % 8:
+            if _is_far_from_infinite(data, dtype):
+                return
+            self._with_large_values.add(index)
+        if is_finite(data, dtype, allow_negative_infinity=index in self._masks):
+            return
+        if has_nan(data, dtype):
+            self.failed[index] = True
+        else:
+            self.failed.setdefault(index, False)

@@ -75,7 +75,7 @@ class Receivers:
             strides = entry.strides or row_major(entry.shape)
             if is_alike and self._takes_strides and parameter.layout is torch.strided:
                 strides = parameter.stride() if is_dense(entry.shape, parameter.stride()) else strides
-            device = parameter.device if self._is_plain else self._plan.placement.device(entry.device)
+            device = parameter.device if self._is_plain else self._plan.placement.device(entry.device, dtype)
             tensor = self._reused_or_new(position, key, (entry.shape, strides, dtype, device))
         self._plan.stream(checkpoint, index, tensor)
         return tensor

@@ -205,13 +205,13 @@ class _Narrowing(Regions):
         self._dtypes = dtypes
         self._on_overflow = on_overflow
 
-    def __call__(self, start: int, data: memoryview) -> None:
+    def __call__(self, start: int, data: memoryview, non_blocking: bool = False) -> None:
         values = transfer.aligned(data, self.dtype).view(self.dtype)
         for dtype in [dtype for dtype in self._dtypes if casts.overflows(values, dtype)]:
             if casts.overflows(values, dtype, self._present(dtype, start // self.dtype.itemsize, len(values))):
                 self._dtypes.remove(dtype)
                 self._on_overflow(dtype)
-        super().__call__(start, data)
+        super().__call__(start, data, non_blocking)
 
     def _present(self, dtype: torch.dtype, first: int, count: int) -> Tensor | None:
         """What is about to be written over, if this rank has all of it."""

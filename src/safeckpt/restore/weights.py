@@ -273,7 +273,8 @@ class WeightsLoad:
 
         def device_of(name: str) -> torch.device:
             entries = list(structure.entries_under([self.saved.get(self._settled.covered.get(name, name))])) or anywhere
-            return placement.device(self._checkpoint.entries[entries[0]].device if entries else "cpu")
+            saved_from = self._checkpoint.entries[entries[0]].device if entries else "cpu"
+            return placement.device(saved_from, weights.live[name].dtype)
 
         # A load hook may count on the present value of what the file lacks, as BatchNorm's does.
         unsaved = [name for name in wanted if name not in self.saved and name not in self._settled.covered]

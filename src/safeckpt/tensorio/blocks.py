@@ -2,7 +2,7 @@
 
 import mmap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from safeckpt.format.checksums import CHUNK, DIGEST, chunk_count
 from safeckpt.format.entries import Entry
@@ -85,9 +85,6 @@ def plan_blocks(
         yield Block(data_start + offset, size, pieces)
 
 
-Allocator: TypeAlias = Callable[[int], memoryview]
-
-
 def host_memory(size: int) -> memoryview:
     # A mapping goes back to the system when dropped. Only a private one can have huge pages.
     private = hasattr(mmap, "MAP_PRIVATE")
@@ -100,16 +97,28 @@ def host_memory(size: int) -> memoryview:
 class Buffers:
     """Buffers for the blocks of `nbytes` of data, each allocated when first needed and then reused."""
 
-    def __init__(self, nbytes: int, allocate: Allocator | None = None) -> None:
+    non_blocking = False
+    """Whether a copy to or from a device may go on after its call has returned."""
+
+    def __init__(self, nbytes: int) -> None:
         self._size = min(BUFFER, nbytes + SLACK)
-        self._allocate = allocate or host_memory
         self._free: list[memoryview] = []
+
+    def _allocate(self) -> memoryview:
+        return host_memory(self._size)
 
     def take(self) -> memoryview:
         if self._free:
             return self._free.pop()
-        memory = self._allocate(self._size)
+        memory = self._allocate()
         return memory[-syscalls.address_of(memory) % PAGE :]
+
+    def mark(self) -> Callable[[], None]:
+        """A function that waits for the copies which have been queued so far."""
+        return lambda: None
 
     def give_back(self, buffer: memoryview) -> None:
         self._free.append(buffer)
+
+    def give_back_once_copied(self, buffer: memoryview) -> None:
+        self.give_back(buffer)

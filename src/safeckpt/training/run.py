@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -13,8 +12,9 @@ from functools import partial
 from typing import Any
 
 from safeckpt.core.rng import GlobalRandomState
-from safeckpt.distributed.rank_groups import RankGroups, all_or_none, checked_timeout, on_each, patiently
+from safeckpt.distributed.rank_groups import RankGroups, checked_timeout, on_each, patiently
 from safeckpt.distributed.ranks import Ranks
+from safeckpt.distributed.snapshots import snapshot_of
 from safeckpt.errors import CheckpointError, Problem
 from safeckpt.layouts.base import Layout
 from safeckpt.runs.base import SaveDir
@@ -152,7 +152,6 @@ class Run:
         with ExitStack() as held:
             node_ranks, self._fence = lock_on_each_node(folder, self.groups, held)
             self.ranks.node_ranks = self.groups.writers.node_ranks = node_ranks
-            self._ranks_on_host = self.ranks.exchange(START, socket.gethostname()).count(socket.gethostname())
             self._held, self._folder, self.has_opened = held.pop_all(), folder, True
 
     def open_mirror(self) -> None:
@@ -249,12 +248,8 @@ class Run:
             )
 
     def _snapshot(self, plan: SavePlan, call: str) -> SavePlan | None:
-        if self._snapshots is None:
-            return None
-        # Where ranks write parts of their own, each of those on this host is about to take as much.
-        sharers = self._ranks_on_host if plan.places or not self.ranks.leads else 1
-        take = partial(self._snapshots.take, [file.flat for file in plan.files], self._folder.root, sharers=sharers)
-        if (flats := all_or_none(self.ranks, call, take)) is None:
+        flats = snapshot_of([file.flat for file in plan.files], self._snapshots, self._folder.root, self.ranks, call)
+        if flats is None:
             return None
         files = [dataclasses.replace(file, flat=flat) for file, flat in zip(plan.files, flats, strict=True)]
         return dataclasses.replace(plan, files=files)

@@ -10,6 +10,9 @@ import pytest
 import torch
 
 import safeckpt
+from safeckpt.distributed import snapshots
+from safeckpt.storage.common.syscalls import address_of
+from safeckpt.storage.local.files import LocalSink
 from safeckpt.tensorio.write import background, snapshot
 from tests.support.compare import assert_same
 from tests.support.models import Tied
@@ -31,6 +34,32 @@ def test_the_file_is_the_one_that_save_writes(tmp_path, large_state, monkeypatch
     assert isinstance(future, futures.Future)
     assert future.result() is None
     assert (tmp_path / "later").read_bytes() == (tmp_path / "now").read_bytes()
+
+
+def test_the_disk_is_given_the_snapshot_itself(tmp_path, large_state, monkeypatch):
+    slabs, given = [], []
+    allocate, write = snapshot.host_memory, LocalSink.write_pages
+    monkeypatch.setattr(snapshot, "SLAB", 4 << 20)
+    monkeypatch.setattr(snapshot, "host_memory", lambda size: slabs.append(allocate(size)) or slabs[-1])
+    monkeypatch.setattr(LocalSink, "write_pages", lambda sink, *what: given.append(what) or write(sink, *what))
+    with safeckpt.Checkpointer(tmp_path, {"first": torch.ones(5), "second": large_state}) as ckpt:
+        ckpt.save(1)
+    assert all(any(data.obj is slab.obj for slab in slabs) for data, _ in given)
+    assert not any(number % 4096 for data, offset in given for number in (address_of(data), len(data), offset))
+    assert (
+        sum(len(data) for data, _ in given) > 0.99 * (tmp_path / "checkpoint-1/state/second.safetensors").stat().st_size
+    )
+    assert_same(safeckpt.load(tmp_path / "checkpoint-1")["second"], large_state)
+
+
+@pytest.mark.parametrize("size", [0, 1, 4095, 4096, 4097, (1 << 20) - 1, 1 << 20, (1 << 20) + 1, (17 << 20) + 5])
+@pytest.mark.parametrize("place", ["file", "stream", "shards"])
+def test_sizes_at_the_boundaries_of_pages_and_slabs(tmp_path, monkeypatch, size, place):
+    monkeypatch.setattr(snapshot, "SLAB", 1 << 20)
+    state = {name: torch.randint(256, (size,), dtype=torch.uint8) for name in "ab"} | {"c": torch.rand(size % 5000)}
+    target = io.BytesIO() if place == "stream" else tmp_path / place
+    safeckpt.save_async(state, target, **{"max_shard_size": size + 1} if place == "shards" else {}).result()
+    assert_same(safeckpt.load(io.BytesIO(target.getvalue()) if place == "stream" else target), state)
 
 
 @pytest.mark.parametrize("place", ["file", "folder/"])
@@ -73,9 +102,9 @@ def refuse_memory(size):
     raise OSError(errno.ENOMEM, "no memory")
 
 
-@pytest.mark.parametrize(("name", "stand_in"), [("free_memory", lambda: 1000), ("host_memory", refuse_memory)])
-def test_without_memory_it_saves_in_the_foreground_and_says_so(path, monkeypatch, caplog, name, stand_in):
-    monkeypatch.setattr(snapshot, name, stand_in)
+@pytest.mark.parametrize("patch", [(snapshots, "free_memory", lambda: 1000), (snapshot, "host_memory", refuse_memory)])
+def test_without_memory_it_saves_in_the_foreground_and_says_so(path, monkeypatch, caplog, patch):
+    monkeypatch.setattr(*patch)
     assert safeckpt.save_async(torch.ones(1000), path).done()
     assert safeckpt.load(path).sum() == 1000
     assert "would not fit in memory" in caplog.text

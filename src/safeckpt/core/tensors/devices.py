@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
 
 from safeckpt.errors import CheckpointError
+from safeckpt.runtime.log import logger
 
 Device: TypeAlias = torch.device | str | int
 MapLocation: TypeAlias = Device | Mapping[Any, Any] | Callable[[Any, str], Any] | None
@@ -139,6 +140,21 @@ def _requested_device(request: Any) -> torch.device:
     return device if device.index is not None else torch.device(device.type, _current_index(device.type))
 
 
+@cache
+def can_hold(device: torch.device, dtype: torch.dtype) -> bool:
+    """MPS, for one, has no float64."""
+    try:
+        torch.empty(1, dtype=dtype, device="meta" if device.type in ("cpu", "cuda") else device)
+    except TypeError:
+        return False
+    return True
+
+
+@cache
+def _mention_unheld(device: torch.device, dtype: torch.dtype) -> None:
+    logger.warning("%s cannot hold %s, so such tensors are loaded onto the CPU.", device, dtype)
+
+
 class Placement:
     """One load's answer to `map_location`, in any form that `torch.load` takes."""
 
@@ -153,10 +169,13 @@ class Placement:
         mapping = self._map_location if isinstance(self._map_location, Mapping) else {}
         return {str(saved): request for saved, request in mapping.items()}
 
-    def device(self, saved: str) -> torch.device:
+    def device(self, saved: str, dtype: torch.dtype | None = None) -> torch.device:
         """Where a tensor that was saved from `saved` goes, unless `function` says otherwise."""
         if saved not in self._decided:
             by_device = self.function is not None or isinstance(self._map_location, Mapping)
             request = self._requests.get(saved) if by_device else self._map_location
             self._decided[saved] = _default_device(saved) if request is None else _requested_device(request)
+        if dtype is not None and not can_hold(self._decided[saved], dtype):
+            _mention_unheld(self._decided[saved], dtype)
+            return CPU
         return self._decided[saved]

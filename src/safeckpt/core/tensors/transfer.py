@@ -1,9 +1,7 @@
 """Moving values between tensors and host bytes. All traffic between host and device passes through here."""
 
-import contextlib
 import ctypes
-import queue
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,10 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from safeckpt.core.tensors.devices import Placement
+from safeckpt.core.tensors.devices import Placement, can_hold
 from safeckpt.format.boxes import Box, boxes_between, intersection
 from safeckpt.runtime.copying import copy_bytes
-from safeckpt.runtime.log import logger
 
 Value: TypeAlias = Tensor | NDArray[Any] | Callable[[int, memoryview], None]
 
@@ -47,10 +44,10 @@ def new_like(pattern: Tensor, nbytes: int) -> tuple[Tensor, memoryview]:
     return tensor, _view_of_memory(tensor.data_ptr(), nbytes, _WRITABLE)
 
 
-def gather(value: Value, start: int, out: memoryview, *, every_core: bool = False) -> None:
+def gather(value: Value, start: int, out: memoryview, *, every_core: bool = False, non_blocking: bool = False) -> None:
     """Fill `out` with the row-major bytes of `value` from `start`, and never copy more than that.
 
-    `every_core` is for a caller that has no threads of its own at work.
+    `every_core` is for a caller that has no threads of its own at work, and `non_blocking` for one in `side_streams`.
     """
     if isinstance(value, np.ndarray):
         first, lead = divmod(start, value.itemsize)
@@ -63,7 +60,7 @@ def gather(value: Value, start: int, out: memoryview, *, every_core: bool = Fals
         copy_bytes(out, memory[start : start + len(out)])
     else:
         for box, staged in _matching_parts(value, value.dtype, start, out):
-            staged.copy_(box)
+            _copy(staged, box, non_blocking)
 
 
 def blocks_of(tensor: Tensor) -> Iterator[Tensor]:
@@ -84,14 +81,20 @@ def host_blocks(tensor: Tensor, dtype: torch.dtype) -> Iterator[memoryview]:
         yield memory
 
 
-def scatter(target: Tensor, dtype: torch.dtype, start: int, data: memoryview) -> None:
+def scatter(target: Tensor, dtype: torch.dtype, start: int, data: memoryview, non_blocking: bool = False) -> None:
     """Copy row-major bytes of `dtype`, from `start`, into a target of any strides, device and dtype."""
     for box, staged in _matching_parts(target, dtype, start, data):
-        box.copy_(staged)
+        _copy(box, staged, non_blocking)
 
 
 def scatter_box(
-    target: Tensor, box: Box, shape: Sequence[int], dtype: torch.dtype, start: int, data: memoryview
+    target: Tensor,
+    box: Box,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    start: int,
+    data: memoryview,
+    non_blocking: bool = False,
 ) -> None:
     """As `scatter`, into a target that stands for one box of a tensor of `shape`."""
     target, seen_as = _as_bits(target, dtype)
@@ -99,8 +102,15 @@ def scatter_box(
     for window in boxes_between(shape, first, first + len(staged)):
         if common := intersection(window, box):
             values = staged[at : at + window.numel].view(window.sizes)
-            target[common.within(box).slices].copy_(values[common.within(window).slices])
+            _copy(target[common.within(box).slices], values[common.within(window).slices], non_blocking)
         at += window.numel
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool) -> None:
+    if source.dtype != target.dtype and not can_hold(target.device, source.dtype):
+        source = source.to(target.dtype)
+    # torch applies a lazy conjugation or negation in a step of its own, which on the host would not wait for the copy.
+    target.copy_(source, non_blocking=non_blocking and not source.is_conj() and not source.is_neg())
 
 
 def aligned(data: memoryview, dtype: torch.dtype) -> Tensor:
@@ -151,50 +161,8 @@ def placed_by_function(tensor: Tensor, saved: str, placement: Placement) -> Tens
     assert placement.function is not None
     storage: Any = placement.function(tensor.untyped_storage(), saved)
     if storage is None:
-        return tensor.to(placement.device(saved))
+        return tensor.to(placement.device(saved, tensor.dtype))
     if not hasattr(storage, "untyped"):
         raise TypeError(f"A map_location function must return a storage or None, not a {type(storage).__name__}.")
     storage = storage.untyped()
     return torch.empty(0, dtype=tensor.dtype, device=storage.device).set_(storage, 0, tensor.shape, tensor.stride())
-
-
-def needing_pinned(devices: Iterable[torch.device]) -> torch.device | None:
-    """One of `devices` whose copies are faster with pinned memory, if there is one."""
-    return next((device for device in devices if device.type not in ("cpu", "meta", "mps")), None)
-
-
-_idle_pinned: queue.SimpleQueue[memoryview] = queue.SimpleQueue()
-
-
-@contextlib.contextmanager
-def staging(devices: Iterable[torch.device], size: int) -> Iterator[Callable[[int], memoryview] | None]:
-    """An allocator of pinned buffers of `size` bytes, kept from call to call. None if `devices` need none."""
-    device = needing_pinned(devices)
-    if device is None:
-        yield None
-        return
-    taken: list[memoryview] = []
-
-    def allocate(wanted: int) -> memoryview:
-        try:
-            taken.append(_idle_pinned.get_nowait())
-        except queue.Empty:
-            taken.append(pinned(size, device))
-        return taken[-1][:wanted]
-
-    try:
-        yield allocate
-    finally:
-        for buffer in taken:
-            _idle_pinned.put(buffer)
-
-
-def pinned(size: int, device: torch.device) -> memoryview:
-    # Pinning needs a context on the current device, which on most ranks would still be device 0.
-    make_current = getattr(getattr(torch, device.type, None), "device", None)
-    try:
-        with make_current(device) if make_current else contextlib.nullcontext():
-            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy().data
-    except RuntimeError as error:
-        logger.info("Copies to and from %s will be slower, because memory cannot be pinned: %s", device, error)
-        return torch.empty(size, dtype=torch.uint8, device="cpu").numpy().data

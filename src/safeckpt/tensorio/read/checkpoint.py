@@ -19,7 +19,7 @@ from safeckpt.format.structure import Structure
 from safeckpt.format.tree import Node, Tree, tag_of
 from safeckpt.runtime import progress
 from safeckpt.storage.common.interface import Source
-from safeckpt.tensorio.blocks import BLOCK, Allocator, Buffers
+from safeckpt.tensorio.blocks import BLOCK, Buffers
 from safeckpt.tensorio.read.reader import Reader, Target, bytes_needed
 
 Fill: TypeAlias = Callable[[int, memoryview], None]
@@ -43,7 +43,7 @@ class Part(ABC):
 
     @abstractmethod
     def read(
-        self, targets: Mapping[int, Target], allocate: Allocator | None, shared: bool, on_damage: OnDamage | None
+        self, targets: Mapping[int, Target], ring: Buffers | None, shared: bool, on_damage: OnDamage | None
     ) -> None: ...
 
     @abstractmethod
@@ -66,10 +66,10 @@ class SafetensorsPart(Part):
         self._verify = verify
 
     def read(
-        self, targets: Mapping[int, Target], allocate: Allocator | None, shared: bool, on_damage: OnDamage | None
+        self, targets: Mapping[int, Target], ring: Buffers | None, shared: bool, on_damage: OnDamage | None
     ) -> None:
         reader = Reader(self._source, self.header, verify=self._verify, on_damage=on_damage)
-        reader.read(targets, allocate, shared=shared)
+        reader.read(targets, ring, shared=shared)
 
     def read_range(self, index: int, start: int, out: memoryview) -> None:
         Reader(self._source, self.header, verify=self._verify).read_range(index, start, out)
@@ -142,7 +142,7 @@ class Checkpoint:
     def read(
         self,
         targets: Mapping[int, Target],
-        allocate: Allocator | None = None,
+        ring: Buffers | None = None,
         *,
         shared: bool = False,
         on_damage: OnDamage | None = None,
@@ -154,17 +154,17 @@ class Checkpoint:
             moved = {
                 n: to for n, to in targets.items() if to is not None and (n in self.relocated or n in self.refused)
             }
-            read_in_blocks(self.entries, moved, self.read_range, allocate)
+            read_in_blocks(self.entries, moved, self.read_range, ring)
             targets = {index: target for index, target in targets.items() if index not in moved}
         if len(self.parts) == 1:
-            self.parts[0].read(targets, allocate, shared, on_damage)
+            self.parts[0].read(targets, ring, shared, on_damage)
             return
         by_part: dict[int, dict[int, Target]] = defaultdict(dict)
         for index, target in targets.items():
             number, within = self._locate(index)
             by_part[number][within] = target
         for number in sorted(by_part):
-            self.parts[number].read(by_part[number], allocate, shared, on_damage)
+            self.parts[number].read(by_part[number], ring, shared, on_damage)
 
     def check(self, on_damage: OnDamage | None = None) -> None:
         """Read every byte and the structure, and keep nothing."""
@@ -189,10 +189,10 @@ def read_in_blocks(
     entries: Sequence[Entry],
     targets: Mapping[int, Target],
     read_range: Callable[[int, int, memoryview], None],
-    allocate: Allocator | None,
+    ring: Buffers | None,
 ) -> None:
     """`Part.read`, for a source that can only give ranges."""
-    buffer = None
+    buffers = ring or Buffers(BLOCK)
     for index, target in targets.items():
         if target is None:  # there is nothing left to check
             continue
@@ -201,9 +201,10 @@ def read_in_blocks(
             if isinstance(target, memoryview):
                 read_range(index, start, target[start : start + BLOCK])
             else:
-                buffer = buffer or Buffers(BLOCK, allocate).take()
+                buffer = buffers.take()
                 read_range(index, start, data := buffer[: min(BLOCK, span.stop - start)])
-                target(start, data)
+                (target.queue if buffers.non_blocking else target)(start, data)
+                buffers.give_back_once_copied(buffer)
         progress.advance(len(span))
 
 

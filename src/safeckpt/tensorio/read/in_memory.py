@@ -9,7 +9,7 @@ from safeckpt.core.flat import Flat
 from safeckpt.core.tensors import transfer
 from safeckpt.errors import CorruptCheckpointError
 from safeckpt.format.deferred import Deferred
-from safeckpt.tensorio.blocks import Allocator
+from safeckpt.tensorio.blocks import Buffers
 from safeckpt.tensorio.read.checkpoint import Checkpoint, OnDamage, Part, read_in_blocks
 from safeckpt.tensorio.read.reader import Target
 
@@ -31,9 +31,9 @@ class MemoryPart(Part):
         return super().files if self._files is None else self._files
 
     def read(
-        self, targets: Mapping[int, Target], allocate: Allocator | None, shared: bool, on_damage: OnDamage | None
+        self, targets: Mapping[int, Target], ring: Buffers | None, shared: bool, on_damage: OnDamage | None
     ) -> None:
-        read_in_blocks(self.entries, targets, self.read_range, allocate)
+        read_in_blocks(self.entries, targets, self.read_range, ring)
         for value in (self._values[index] for index, target in targets.items() if target is None):
             try:
                 value.check() if isinstance(value, Deferred) else None

@@ -17,10 +17,11 @@ from safeckpt.format.strides import row_major
 from safeckpt.format.tree import Node
 from safeckpt.runtime import collector
 from safeckpt.storage.common.syscalls import address_of, prefer_huge_pages
-from safeckpt.tensorio.blocks import BUFFER, FINE_BELOW
+from safeckpt.tensorio.blocks import FINE_BELOW
 from safeckpt.tensorio.read.checkpoint import Checkpoint
 from safeckpt.tensorio.read.reader import Target
 from safeckpt.tensorio.read.regions import all_into
+from safeckpt.tensorio.ring import ring_for
 
 _HUGE_PAGES_FROM = 1 << 20
 _BRIEF_BYTES = 512 << 20
@@ -96,8 +97,8 @@ def _room_for(
             values[index] = np.empty(entry.nbytes, np.uint8)
             targets[index] = values[index].data
             continue
-        device = CPU if placement.function else placement.device(entry.device)
         dtype = dtype_of(checkpoint, entry)
+        device = CPU if placement.function else placement.device(entry.device, dtype)
         if mmap and device == CPU and (mapped := _mapped(checkpoint, index, dtype)) is not None:
             values[index] = mapped
             if verify and checkpoint.has_checksums:
@@ -137,5 +138,5 @@ def _mapped(checkpoint: Checkpoint, index: int, dtype: torch.dtype) -> Tensor | 
 def read_targets(
     checkpoint: Checkpoint, targets: Mapping[int, Target], devices: Iterable[torch.device], *, cached: bool = False
 ) -> None:
-    with transfer.staging(devices, BUFFER) as allocate:
-        checkpoint.read(targets, allocate, shared=cached or local_rank() is not None)
+    with ring_for(devices) as ring:
+        checkpoint.read(targets, ring, shared=cached or local_rank() is not None)

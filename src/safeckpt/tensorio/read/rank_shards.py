@@ -14,7 +14,7 @@ from safeckpt.format.shard_map import ShardMap, shard_name
 from safeckpt.runtime import progress
 from safeckpt.storage import fs
 from safeckpt.storage.locations import open_source
-from safeckpt.tensorio.blocks import Allocator
+from safeckpt.tensorio.blocks import Buffers
 from safeckpt.tensorio.read.checkpoint import Checkpoint, OnDamage, SafetensorsPart
 from safeckpt.tensorio.read.reader import Reader, Target
 
@@ -57,15 +57,15 @@ class ShardedPart(SafetensorsPart):
         return self.entries[index].name in self._places.tensors
 
     def read(
-        self, targets: Mapping[int, Target], allocate: Allocator | None, shared: bool, on_damage: OnDamage | None
+        self, targets: Mapping[int, Target], ring: Buffers | None, shared: bool, on_damage: OnDamage | None
     ) -> None:
-        super().read({n: to for n, to in targets.items() if not self._is_in_shards(n)}, allocate, shared, on_damage)
+        super().read({n: to for n, to in targets.items() if not self._is_in_shards(n)}, ring, shared, on_damage)
         by_rank: dict[int, list[tuple[int, Box, Target]]] = defaultdict(list)
         for index in filter(self._is_in_shards, targets):
             for rank, box, target in self._split(index, 0, targets[index]):
                 by_rank[rank].append((index, box, target))
         for rank, wanted in by_rank.items():
-            self._read_shards(rank, wanted, allocate, shared, on_damage)
+            self._read_shards(rank, wanted, ring, shared, on_damage)
 
     def read_range(self, index: int, start: int, out: memoryview) -> None:
         if not self._is_in_shards(index):
@@ -92,7 +92,7 @@ class ShardedPart(SafetensorsPart):
         self,
         rank: int,
         wanted: list[tuple[int, Box, Target]],
-        allocate: Allocator | None,
+        ring: Buffers | None,
         shared: bool,
         on_damage: OnDamage | None,
     ) -> None:
@@ -108,7 +108,7 @@ class ShardedPart(SafetensorsPart):
                 self._headers[rank] = header, {entry.name: n for n, entry in enumerate(header.entries)}
             targets = {self._number_of(rank, index, box): target for index, box, target in wanted}
             reader = Reader(source, self._headers[rank][0], verify=self._verify, on_damage=on_damage)
-            reader.read(targets, allocate, shared=shared)
+            reader.read(targets, ring, shared=shared)
 
     def _number_of(self, rank: int, index: int, box: Box) -> int:
         (header, numbers), entry = self._headers[rank], self.entries[index]

@@ -17,7 +17,7 @@ from safeckpt.runtime.copying import SMALL, copy_bytes
 from safeckpt.runtime.workers import Workers
 from safeckpt.storage.common.interface import PAGE, Source
 from safeckpt.storage.remote import store as remote
-from safeckpt.tensorio.blocks import AT_THE_DISK, BLOCK, IN_FLIGHT, Allocator, Block, Buffers, Piece, plan_blocks
+from safeckpt.tensorio.blocks import AT_THE_DISK, BLOCK, IN_FLIGHT, Block, Buffers, Piece, plan_blocks
 
 
 class Receiver:
@@ -28,6 +28,10 @@ class Receiver:
 
     def __call__(self, start: int, data: memoryview) -> None:
         raise NotImplementedError
+
+    def queue(self, start: int, data: memoryview) -> None:
+        """As a call, after which a device may still be copying from `data`."""
+        self(start, data)
 
 
 Target: TypeAlias = memoryview | Receiver | None
@@ -56,13 +60,13 @@ class Reader:
         self._on_damage = on_damage
         self._at_the_disk = threading.Semaphore(AT_THE_DISK)
 
-    def read(self, targets: Mapping[int, Target], allocate: Allocator | None = None, *, shared: bool = False) -> None:
+    def read(self, targets: Mapping[int, Target], ring: Buffers | None = None, *, shared: bool = False) -> None:
         """`shared` says that other processes read this file too, and should find it in the page cache."""
         entries = self._header.entries
         spans = {index: target.span for index, target in targets.items() if callable(target)}
         nbytes = bytes_needed(entries, targets)
         direct = not shared and self._source.start_bulk_read(nbytes)
-        buffers = Buffers(nbytes + 2 * CHUNK * len(spans), allocate)  # whole chunks are read
+        buffers = ring or Buffers(nbytes + 2 * CHUNK * len(spans))  # whole chunks are read
         in_flight = remote.IN_FLIGHT if self._source.distant else IN_FLIGHT
         pending: deque[tuple[Future[None], Block, memoryview | None]] = deque()
 
@@ -76,8 +80,8 @@ class Reader:
                 self._deliver(block, targets, buffer)
             for piece, data in block.parts(buffer[block.offset % PAGE :]) if spans else ():
                 if callable(target := targets[piece.entry]):
-                    target(piece.start, data)
-            buffers.give_back(buffer)
+                    (target.queue if buffers.non_blocking else target)(piece.start, data)
+            buffers.give_back_once_copied(buffer)
 
         with Workers(self._threads(nbytes, direct)) as workers:
             for block in plan_blocks(entries, targets, self._header.data_start, spans):

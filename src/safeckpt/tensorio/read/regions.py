@@ -19,12 +19,15 @@ class Regions(Receiver):
         starts, stops = zip(*(box.span(shape) for box, _ in parts), strict=True) if parts else ([0], [0])
         self.span = range(min(starts) * dtype.itemsize, max(stops) * dtype.itemsize)
 
-    def __call__(self, start: int, data: memoryview) -> None:
+    def __call__(self, start: int, data: memoryview, non_blocking: bool = False) -> None:
         for box, tensor in self.parts:
             if box.sizes == self.shape:
-                transfer.scatter(tensor, self.dtype, start, data)
+                transfer.scatter(tensor, self.dtype, start, data, non_blocking)
             else:
-                transfer.scatter_box(tensor, box, self.shape, self.dtype, start, data)
+                transfer.scatter_box(tensor, box, self.shape, self.dtype, start, data, non_blocking)
+
+    def queue(self, start: int, data: memoryview) -> None:
+        self(start, data, non_blocking=True)
 
 
 def target_for(shape: tuple[int, ...], dtype: torch.dtype, parts: list[tuple[Box, Tensor]]) -> Target:

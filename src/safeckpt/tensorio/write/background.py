@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable, Iterator
 
 from safeckpt.core.internals import processes
+from safeckpt.core.tensors import streams
 from safeckpt.runtime.forks import in_forked_child
 from safeckpt.runtime.log import logger
 from safeckpt.storage.common import syscalls
@@ -107,6 +108,7 @@ def release_memory() -> None:
     if _lane.turn.acquire(blocking=False):  # otherwise another save is about to use it
         _lane.snapshots.release()  # a save in flight keeps its own hold on it
         _lane.turn.release()
+    streams.unpin_unused()
 
 
 def start(name: str, job: Callable[[], None]) -> Saving:
@@ -204,4 +206,11 @@ def _exit_if_unseen() -> None:
         os._exit(1)
 
 
-in_forked_child(lambda: _Lane.__init__(_lane))  # a forked child has no such thread to wait for
+_inherited: list[Snapshots] = []
+
+
+@in_forked_child
+def _start_afresh() -> None:
+    """A forked child has no such thread to wait for. Freeing pinned memory calls the device, which would crash it."""
+    _inherited.append(_lane.snapshots)
+    _Lane.__init__(_lane)

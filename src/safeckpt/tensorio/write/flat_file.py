@@ -1,7 +1,7 @@
 """Writing a flattened state to a file."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -10,11 +10,10 @@ from safeckpt.core.tensors import transfer
 from safeckpt.format.header import Draft
 from safeckpt.storage.common.interface import Sink
 from safeckpt.storage.locations import PathOrFile, open_sink, retrying_paths
-from safeckpt.tensorio.blocks import BUFFER
-from safeckpt.tensorio.write.writer import write_file
-
-Observer: TypeAlias = Callable[[int, memoryview], None]
-"""Sees an entry's index and some of its bytes, in whole elements, on their way to the file."""
+from safeckpt.tensorio.blocks import Buffers
+from safeckpt.tensorio.ring import ring_for
+from safeckpt.tensorio.write.image import image_of
+from safeckpt.tensorio.write.writer import Live, Observer, write_file
 
 
 def draft_of(flat: Flat, metadata: Mapping[str, str], marks: Mapping[str, str] | None = None) -> Draft:
@@ -32,12 +31,15 @@ def store_file(flat: Flat, f: PathOrFile, metadata: Mapping[str, str], *, durabl
     retrying_paths(attempt, f)
 
 
-def write_values(sink: Sink, draft: Draft, values: Sequence[Any], observe: Observer | None = None) -> None:
-    def fill(index: int, start: int, out: memoryview) -> None:
-        transfer.gather(values[index], start, out)
-        if observe is not None:
-            observe(index, out)
+def write_values(sink: Sink | None, draft: Draft, values: Sequence[Any], observe: Observer | None = None) -> None:
+    """Without a sink, it only seals `draft`."""
+    if (image := image_of(draft.entries, values)) is not None:
+        write_file(sink, draft, image, observe)
+        return
 
-    devices = (value.device for value in values if isinstance(value, Tensor) and not value.is_cpu)
-    with transfer.staging(devices, BUFFER) as allocate:
-        write_file(sink, draft, fill, allocate)
+    def fill(index: int, start: int, out: memoryview) -> None:
+        transfer.gather(values[index], start, out, non_blocking=buffers.non_blocking)
+
+    with ring_for(value.device for value in values if isinstance(value, Tensor) and not value.is_cpu) as ring:
+        buffers = ring or Buffers(draft.file_size - draft.data_start)
+        write_file(sink, draft, Live(fill, buffers), observe)
