@@ -17,7 +17,7 @@ import safeckpt
 from safeckpt.distributed import snapshots
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.storage import lock
-from safeckpt.tensorio.write import background
+from safeckpt.tensorio.write import background as lane
 from safeckpt.training import schedule
 from tests.support.cases import case, count, folder, logged, rank, run_cases
 from tests.support.compare import assert_same
@@ -172,7 +172,7 @@ def the_ranks_of_a_host_need_room_for_one_snapshot(root):
     for free, fits in ((105e6, True), (95e6, False)):
         with pytest.MonkeyPatch.context() as patch, safeckpt.Checkpointer(root / str(fits), state) as ckpt:
             patch.setattr(snapshots, "free_memory", lambda free=free: free)
-            patch.setattr(background, "start", start := mock.Mock(wraps=background.start))
+            patch.setattr(lane, "start", start := mock.Mock(wraps=lane.start))
             ckpt.save(1)
         assert start.called == fits
 

@@ -17,7 +17,7 @@ from safeckpt.runs.run_dir import RunDir
 from safeckpt.storage.common import syscalls
 from safeckpt.training.request import SaveRequest
 from safeckpt.training.run import Run, RunOptions
-from tests.support.power_cuts import Recording, failing, lay_out
+from tests.support.power_cuts import Recording, failing, intercepted, lay_out
 from tests.support.runs import resumed, save_steps, set_value, small_state, steps_in
 
 OLD, NEW = 1, 2
@@ -117,6 +117,32 @@ def read_named(top):
     return value
 
 
+def save_incrementally(top, steps, keep_last):
+    """The last step's value is NEW, and that of the others OLD."""
+    state = small_state()
+    state["model"].register_buffer("table", torch.arange(17_000.0))
+    with safeckpt.Checkpointer(top / "run", state, incremental=True, keep_last=keep_last) as ckpt:
+        ckpt.resume()
+        for step in steps:
+            set_value(state, NEW if step == 3 else OLD)
+            ckpt.save(step)
+
+
+def incrementally(keep_last):
+    def read(top):
+        assert all(safeckpt.verify(path).ok for path in top.glob("run/checkpoint-*"))
+        save_incrementally(top, [], keep_last)
+        assert not [path for path in (top / "run").iterdir() if not path.name.startswith("checkpoint-")]
+        weights = safeckpt.load(safeckpt.latest(top / "run"))["model"]
+        assert torch.equal(weights["table"], torch.arange(17_000.0))
+        return weights["bias"][0].item()
+
+    def prepare(top):
+        save_incrementally(top, [1, 2], keep_last)
+
+    return Scenario(prepare, lambda top: save_incrementally(top, [3], keep_last), read)
+
+
 SHARDS = {"max_shard_size": 64}
 SCENARIOS = {
     "new file": overwrite("file", None, {}),
@@ -139,6 +165,9 @@ OF_ADAPTERS = {
         lambda top: save_in_framework(top, OLD), lambda top: save_in_framework(top, NEW), read_framework
     ),
 }
+# These also sync the linked file, for its count of links, which this disk does not keep.
+INCREMENTAL = {f"incremental, keeping {count}": incrementally(count) for count in (1, 2)}
+ALL = SCENARIOS | OF_ADAPTERS | INCREMENTAL
 
 
 def prepared(scenario, top):
@@ -163,9 +192,9 @@ def no_real_syncs(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda fd: None)
 
 
-@pytest.mark.parametrize("name", SCENARIOS | OF_ADAPTERS)
+@pytest.mark.parametrize("name", ALL)
 def test_a_power_cut_leaves_old_or_new_and_each_sync_is_needed(name, tmp_path):
-    scenario = (SCENARIOS | OF_ADAPTERS)[name]
+    scenario = ALL[name]
     top = prepared(scenario, tmp_path / "top")
     recording = Recording(top, lambda: scenario.save(top))
     safe = list(recording.images())
@@ -176,7 +205,7 @@ def test_a_power_cut_leaves_old_or_new_and_each_sync_is_needed(name, tmp_path):
             check_images(scenario, (new for new in recording.images(sync) if new not in safe), tmp_path / "image")
 
 
-@pytest.mark.parametrize("scenario", (SCENARIOS | OF_ADAPTERS).values(), ids=SCENARIOS | OF_ADAPTERS)
+@pytest.mark.parametrize("scenario", ALL.values(), ids=ALL)
 def test_a_failure_of_any_call_leaves_old_or_new(scenario, tmp_path):
     outcomes = set()
     for number in itertools.count():
@@ -195,3 +224,11 @@ def test_a_failure_of_any_call_leaves_old_or_new(scenario, tmp_path):
         scenario.save(top)
         assert scenario.read(top) == NEW
     assert outcomes == {scenario.before, NEW}
+
+
+@pytest.mark.parametrize("name", INCREMENTAL)
+def test_the_incremental_scenarios_do_link_a_file(name, tmp_path):
+    top, calls = prepared(ALL[name], tmp_path / "top"), []
+    with intercepted(lambda name, _, call: calls.append(name) or call()):
+        ALL[name].save(top)
+    assert calls.count("link") == 1

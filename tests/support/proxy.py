@@ -13,7 +13,7 @@ class Proxy:
     def __init__(self, port, delay=0.0, window=64 << 20):
         """`delay` is added to a round trip. At most `window` bytes are under way on a connection, as in TCP."""
         self._port, self._delay, self._window = port, delay, window
-        self.requests, self.downloaded = [], 0
+        self.requests, self.downloaded, self.uploaded = [], 0, 0
         self.fault = lambda request: None
         """From a request's first line to None, a status, or ("up" or "down", the bytes to pass before hanging up)."""
         self._loop = asyncio.new_event_loop()
@@ -48,6 +48,7 @@ class Proxy:
                     allowed.clear()
                     allowed.update([fault] if fault else [])
                 self.downloaded += len(data) * (way == "down")
+                self.uploaded += len(data) * (way == "up")
                 left = allowed.get(way, sys.maxsize)
                 allowed[way] = left - len(data)
                 queue.put_nowait((time.monotonic() + self._delay / 2, data[:left]))

@@ -72,6 +72,13 @@ def gpt2():
     return tiny("GPT2LMHeadModel")
 
 
+def mostly_frozen_gpt2():
+    config = transformers.GPT2Config(vocab_size=32, n_positions=8, n_embd=64, n_layer=2, n_head=2)
+    model = transformers.GPT2LMHeadModel(config).requires_grad_(False)
+    model.transformer.h[1].attn.c_proj.requires_grad_()
+    return model
+
+
 def lora(base_seed=7, unfreeze=True, name="default"):
     peft = pytest.importorskip("peft")
     with torch.random.fork_rng():
@@ -96,7 +103,7 @@ def trainer(root, model=Plain, *, seed=0, safe=True, data=None, cls=transformers
     seed_all(seed)
     options = {
         key: settings.pop(key)
-        for key in ("background", "timeout", "mirror", "storage_options", "on_commit", "state")
+        for key in ("background", "timeout", "mirror", "storage_options", "on_commit", "state", "incremental")
         if key in settings
     } | {"resume": settings.pop("resumes", False)}
     extra = {

@@ -24,6 +24,7 @@ from safeckpt.storage.locations import folder_path
 )
 @click.option("--resume", is_flag=True, help="Have a Trainer with no checkpoint go on from its newest valid one.")
 @click.option("--background", is_flag=True, help="Have the frameworks write checkpoints while training goes on.")
+@click.option("--incremental", is_flag=True, help="Have the Trainer and Accelerate write only what has changed.")
 @click.option("--mirror", metavar="URL", help="Copy each Trainer or Accelerate checkpoint to this store or folder.")
 @click.option("--strict", is_flag=True, help="Raise an error where a value would need a pickle.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)

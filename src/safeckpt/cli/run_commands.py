@@ -99,18 +99,19 @@ def list_checkpoints(run_dir: str, as_json: bool) -> int:
     No tensor data is read, so damage does not show. For that, use doctor.
     """
     from safeckpt.runs.discovery import run_in
-    from safeckpt.runs.listing import list_run, room_of
+    from safeckpt.runs.listing import list_with_room
+    from safeckpt.runs.room import freed_by_removing
     from safeckpt.runs.strays import refuse_unordered
 
     run = run_in(_existing_folder(run_dir))
-    found, quarantined = list_run(run), room_of(run.quarantined())
+    (found, room), quarantined = list_with_room(run), freed_by_removing(run.quarantined())
     if not found:
         refuse_unordered(run_dir)
     if as_json:
         listed = [vars(info) | {"time": info.time and info.time.isoformat()} for info in found]
-        show_json({"checkpoints": listed, "set_aside": _totalled(quarantined)})
+        show_json({"checkpoints": listed, "nbytes": room, "set_aside": _totalled(quarantined)})
     else:
-        run_views.show_list(run_dir, found, quarantined)
+        run_views.show_list(run_dir, found, room, quarantined)
     return OK
 
 

@@ -62,7 +62,7 @@ def _amount(sizes: dict[str, int]) -> str:
     return f"{counted(len(sizes), 'checkpoint')}, {size_of(sum(sizes.values()))}"
 
 
-def show_list(root: str, found: list["CheckpointInfo"], quarantined: dict[str, int]) -> None:
+def show_list(root: str, found: list["CheckpointInfo"], room: int, quarantined: dict[str, int]) -> None:
     now, names = datetime.now(timezone.utc), list(dict.fromkeys(name for info in found for name in info.metrics))
     rows = [
         [
@@ -78,7 +78,9 @@ def show_list(root: str, found: list["CheckpointInfo"], quarantined: dict[str, i
     if found:
         show_columns([["checkpoint", "step", "age", "size", *names, ""], *rows])
         say()
-        say(f"{_amount({info.path: info.nbytes for info in found})}.")
+        total = sum(info.nbytes for info in found)
+        without_links = f" They share files, without which they would take {size_of(total)}." * (room < total)
+        say(f"{counted(len(found), 'checkpoint')}, {size_of(room)}.{without_links}")
     else:
         say(f"{root} holds no checkpoint.")
     _show_quarantined(quarantined)

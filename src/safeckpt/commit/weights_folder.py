@@ -14,10 +14,10 @@ from safeckpt.commit.protocol import Committer, Staged, commit
 from safeckpt.core.flat import Flat
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, some_of
 from safeckpt.format import index as layout
-from safeckpt.format.header import SIGNED_BYTES, Draft, is_signed
+from safeckpt.format.header import SIGNED_BYTES, Draft, Header, checksums_by_name, is_signed, read_header
 from safeckpt.format.index import ADAPTER_WEIGHTS, DIFFUSERS_WEIGHTS, INDEX_SUFFIX, WEIGHTS
 from safeckpt.format.limits import MAX_HEADER_BYTES
-from safeckpt.format.manifest import MANIFEST
+from safeckpt.format.manifest import INDEX, MANIFEST
 from safeckpt.layouts.native import check_file, read_manifest
 from safeckpt.runtime import progress
 from safeckpt.runtime.log import logger
@@ -76,14 +76,31 @@ def store_folder(
 
 def is_in_checkpoint(flat: Flat, folder: str, name: str) -> bool:
     """Whether `folder` is a training checkpoint with these very weights. Scripts often save both to one place."""
-    if not fs.exists(fs.join(folder, MANIFEST)) or name not in (manifest := read_manifest(folder)).files:
+    if not fs.exists(fs.join(folder, MANIFEST)):
         return False
-    draft = draft_of(flat, {})
-    write_values(None, draft, flat.values)
-    if draft.digest != manifest.files[name].checksum:
+    manifest = read_manifest(folder)
+    if (stored := next((each for each in (name, name + INDEX_SUFFIX) if each in manifest.files), None)) is None:
         return False
-    check_file(folder, manifest, name)
-    return True
+    write_values(None, draft := draft_of(flat, {}), flat.values)
+    if manifest.files[stored].role == INDEX:
+        is_same = _contents_of(
+            *(_header_of(fs.join(folder, each)) for each in manifest.holding(stored))
+        ) == _contents_of(draft)
+    else:
+        is_same = draft.digest == manifest.files[stored].checksum
+    for each in {stored, *manifest.holding(stored)} if is_same else ():
+        check_file(folder, manifest, each)
+    return is_same
+
+
+def _header_of(path: str) -> Header:
+    with fs.open_file(path) as source:
+        return read_header(source)
+
+
+def _contents_of(*files: Header | Draft) -> dict[str, object]:
+    checksums = {name: packed for file in files for name, packed in checksums_by_name(file).items()}
+    return {each.name: (each.dtype, each.shape, checksums[each.name]) for file in files for each in file.entries}
 
 
 class _WeightsCommitter(Committer):

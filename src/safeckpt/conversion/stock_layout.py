@@ -11,11 +11,12 @@ from safeckpt.commit.protocol import Staged, commit
 from safeckpt.conversion.differences import differences
 from safeckpt.core.tensors.devices import Placement
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, UnsafePickleError, some_of
-from safeckpt.format.index import WEIGHTS
+from safeckpt.format.index import INDEX_SUFFIX, WEIGHTS
 from safeckpt.format.manifest import (
     ATTACHED,
     BASE,
     CHANGED,
+    INDEX,
     MANIFEST,
     OWN_ENTRIES,
     PIECES,
@@ -94,7 +95,7 @@ def _is_anothers(name: str, manifest: Manifest) -> bool:
 
 def _copy_other_files(source: str, manifest: Manifest, target: str) -> None:
     guards = {name for name in GUARD_FILES if name not in manifest.needed}
-    ours = {name for name, file in manifest.files.items() if file.role in (TENSORS, PIECES, PLACES)}
+    ours = {name for name, file in manifest.files.items() if file.role in (TENSORS, PIECES, PLACES, INDEX)}
     for name in set(fs.files_in(source)) - ours - guards - {MANIFEST, PIN}:
         os.makedirs(os.path.dirname(os.path.join(target, name)), exist_ok=True)
         shutil.copyfile(os.path.join(source, name), os.path.join(target, name))
@@ -114,12 +115,16 @@ def _for_trainer(source: str, manifest: Manifest, target: str) -> None:
             "them. Resume it with the callback.",
             path=source,
         )
+    shards = {each for name, file in manifest.files.items() if file.role == INDEX for each in manifest.holding(name)}
     for name, file in manifest.files.items():
-        if file.role == TENSORS and not name.startswith((f"{STATE_FOLDER}/", f"{SECOND_PLACE}/")):
-            os.makedirs(os.path.dirname(os.path.join(target, name)), exist_ok=True)
-            tensors = safetensors.torch.load_file(os.path.join(source, name))
-            safetensors.torch.save_file(tensors, os.path.join(target, name), {"format": "pt"})
-            shutil.copymode(os.path.join(target, TRAINER_STATE), os.path.join(target, name))
+        is_weights = file.role in (TENSORS, INDEX) and name not in shards
+        if is_weights and not name.startswith((f"{STATE_FOLDER}/", f"{SECOND_PLACE}/")):
+            os.makedirs(os.path.dirname(path := os.path.join(target, name.removesuffix(INDEX_SUFFIX))), exist_ok=True)
+            tensors: dict[str, torch.Tensor] = {}
+            for each in manifest.holding(name):
+                tensors |= safetensors.torch.load_file(os.path.join(source, each))
+            safetensors.torch.save_file(tensors, path, {"format": "pt"})
+            shutil.copymode(os.path.join(target, TRAINER_STATE), path)
     if "model" in manifest.places and not os.path.lexists(path := os.path.join(target, WEIGHTS)):
         apart = {
             name: tensor.clone(memory_format=torch.contiguous_format)

@@ -149,6 +149,13 @@ class StateIndex:
         found = [*self.parameters, *(parameter for shadow in shadows for parameter in shadow.parameters())]
         return [each for each in found if not quantized.is_packed(each)]
 
+    def trained(self) -> list[Tensor]:
+        """Those of the `weights` that require gradients, and that an optimizer steps, as far as that shows."""
+        optimizers = [optimizer for _, optimizer in self.optimizers]
+        is_known = bool(optimizers) and not any(is_partitioned(each, self._models) for each in optimizers)
+        stepped = memories_of(each for optimizer in optimizers if is_known for each in parameters_of(optimizer))
+        return [each for each in self.weights() if each.requires_grad and (not is_known or memory_of(each) in stepped)]
+
     def buffers(self) -> dict[str, Tensor]:
         """The plain ones that state dicts hold, by path."""
         return {

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from safeckpt.errors import RESTORE, CheckpointError, CorruptCheckpointError, UnsupportedValueError, damaged
 from safeckpt.format import dtypes, json_text
-from safeckpt.format.checksums import DIGEST, header_digest
+from safeckpt.format.checksums import DIGEST, chunk_count, header_digest
 from safeckpt.format.entries import Entry, data_size, number_chunks, parse_entries, place, records_of
 from safeckpt.format.json_text import is_unicode
 from safeckpt.format.limits import MAX_HEADER_BYTES
@@ -85,7 +85,7 @@ class Draft:
 
     def sealed(self, checksums: bytes | bytearray) -> memoryview:
         """Everything that goes before the data."""
-        packed = base64.b64encode(checksums)
+        self.checksums, packed = bytes(checksums), base64.b64encode(checksums)
         self._text[self._checksums_at : self._checksums_at + len(packed)] = packed
         self._text[_OWN_DIGEST] = header_digest(self._text, _OWN_DIGEST)
         return memoryview(self._text)
@@ -94,6 +94,15 @@ class Draft:
     def digest(self) -> str:
         """The header's checksum, once it is sealed."""
         return self._text[_OWN_DIGEST].decode()
+
+
+def checksums_by_name(file: Header | Draft) -> dict[str, bytes]:
+    """Those of each entry, in one of our files or in a draft that is sealed."""
+    packed = file.checksums or b""
+    return {
+        entry.name: packed[DIGEST * entry.first_chunk : DIGEST * (entry.first_chunk + chunk_count(entry.nbytes))]
+        for entry in file.entries
+    }
 
 
 def _describe(entry: Entry) -> bytes:

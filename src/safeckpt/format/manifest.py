@@ -10,7 +10,7 @@ import xxhash
 
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, damaged
 from safeckpt.format import json_text
-from safeckpt.format.index import check_file_name
+from safeckpt.format.index import INDEX_SUFFIX, check_file_name, shard_names
 
 MANIFEST = "safeckpt_manifest.json"
 STATE_FOLDER = "state"
@@ -32,6 +32,8 @@ PIECES = "pieces"
 """One rank's shards of an entry's tensors. On disk a shard is a "piece", and a skeleton an "outline"."""
 PLACES = "places"
 """The list of an entry's shards."""
+INDEX = "index"
+"""What stands for an entry's file where an incremental save has made two of it."""
 ATTACHED = "attached"
 """State that a framework or a user's hook wrote."""
 CONFIG = "config"
@@ -44,6 +46,13 @@ class File:
     checksum: str
     """That of a tensor file's header, which covers its data; of any other file's content."""
     role: str
+    version: str = field(default="", compare=False)
+    """For a file that a later incremental save may share: what its storage calls these contents, such as an ETag."""
+
+
+def shards_behind(index: str) -> list[str]:
+    """The file of the tensors that change, and that of the others."""
+    return shard_names(2, 1, index.removesuffix(INDEX_SUFFIX))
 
 
 @dataclass(frozen=True)
@@ -96,8 +105,12 @@ class Manifest:
     @property
     def side_files(self) -> list[str]:
         """Those that a resume needs and that hold no entry, such as a second adapter's or a trainer's state."""
-        of_entries = {name for files in self.entries.values() for name in files.values()}
+        of_entries = {each for files in self.entries.values() for name in files.values() for each in self.holding(name)}
         return [name for name in self.needed if name not in of_entries and self.files[name].role != PIECES]
+
+    def holding(self, name: str) -> list[str]:
+        """The files that hold the tensors of an entry's file."""
+        return shards_behind(name) if self.files[name].role == INDEX else [name]
 
     def sizes(self, names: Iterable[str]) -> dict[str, int]:
         return {name: self.files[name].size for name in names}
@@ -124,6 +137,13 @@ def _own_checksum(stored: dict[str, Any]) -> str:
 def dump_manifest(manifest: Manifest) -> bytes:
     stored = {"version": VERSION, **asdict(manifest)}
     stored = {key: value for key, value in stored.items() if value or key not in ("suspect", "serial")}
+    for name, file in stored["files"].items():
+        if not file["version"]:
+            del file["version"]
+        # 0.1.0 opens an index if it has its first shard's checksum, and only of a config does it not check the content.
+        if file["role"] == INDEX:
+            first = manifest.files[shards_behind(name)[0]]
+            file |= {"checksum": first.checksum, "role": CONFIG, INDEX: file["checksum"]}
     # As text: JSON has no NaN, and tools that rewrite it turn 1.0 into 1.
     stored["metrics"] = {name: repr(value) for name, value in manifest.metrics.items()}
     return json.dumps(stored | {"checksum": _own_checksum(stored)}, indent=2).encode() + b"\n"
@@ -154,10 +174,7 @@ def _checked(stored: dict[str, Any]) -> Manifest:
         {name: float(_typed(value, str)) for name, value in stored["metrics"].items()},
         [_typed(name, str) for name in stored["non_finite"]],
         _typed(stored["entries"], dict),
-        {
-            name: File(_typed(file["size"], int), _typed(file["checksum"], str), _typed(file["role"], str))
-            for name, file in stored["files"].items()
-        },
+        {name: _file(file) for name, file in stored["files"].items()},
         stored["site"] and [_typed(rank, int) for rank in stored["site"]],
         _typed(stored.get("places", {}), dict),
         [_typed(name, str) for name in stored.get("suspect", ())],
@@ -165,12 +182,21 @@ def _checked(stored: dict[str, Any]) -> Manifest:
     )
     for name in manifest.files:
         check_file_name(name)
+        if not manifest.files.keys() >= set(manifest.holding(name)):
+            raise ValueError(f"the shards of {name!r} are not among its files")
     for entry, by_rank in manifest.entries.items():
         if "0" not in by_rank or not manifest.files.keys() >= set(by_rank.values()):
             raise ValueError(f"the entry {entry!r} has no file")
     if not manifest.files.keys() >= set(manifest.places.values()):
         raise ValueError("a list of shards is not among its files")
     return manifest
+
+
+def _file(stored: dict[str, Any]) -> File:
+    checksum, role = (stored[INDEX], INDEX) if INDEX in stored else (stored["checksum"], stored["role"])
+    return File(
+        _typed(stored["size"], int), _typed(checksum, str), _typed(role, str), _typed(stored.get("version", ""), str)
+    )
 
 
 def _typed(value: Any, expected: type) -> Any:

@@ -1,8 +1,10 @@
 """Where the shards of an entry's tensors lie: which rank holds which box of which tensor."""
 
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 from safeckpt.errors import damaged
@@ -39,6 +41,28 @@ class ShardMap:
     @property
     def holders(self) -> list[int]:
         return sorted({rank for layout in self.layouts for rank, _ in layout.shards})
+
+
+def with_moved(places: ShardMap, moved: Mapping[int, tuple[str, Sequence[tuple[int, int]]]], ranks: int) -> ShardMap:
+    """`moved` has, by rank, a second file and the ranges of the tensors in it. Its holder is that rank plus `ranks`."""
+    toggled = defaultdict(set)  # by the number of a tensor, the ranks at which a range starts or stops
+    for rank, (_, ranges) in moved.items():
+        for bound in chain(*ranges):
+            toggled[bound].add(rank)
+    layouts: dict[tuple[Layout, frozenset[int]], Layout] = {}
+    tensors, movers = {}, frozenset[int]()
+    for number, (name, (layout, strides)) in enumerate(places.tensors.items()):
+        if number in toggled:
+            movers ^= toggled[number]
+        if (layout, movers) not in layouts:
+            shards = [(rank + ranks * (rank in movers), box) for rank, box in layout.shards]
+            layouts[layout, movers] = Layout(layout.shape, shards)
+        tensors[name] = Placed(layouts[layout, movers], strides)
+    return ShardMap(tensors, places.files | {rank + ranks: name for rank, (name, _) in moved.items()})
+
+
+def tensor_of(shard: str) -> str:
+    return shard.rpartition("[")[0]
 
 
 def shard_name(tensor: str, box: Box) -> str:

@@ -2,8 +2,9 @@
 
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, TypeAlias
 
 from safeckpt.format import json_text
@@ -45,6 +46,28 @@ class Tree:
     def check(self, entries: Sequence[Entry]) -> None:
         """Raise ValueError unless it is shallow, acyclic, and no larger when expanded than `entries` allow."""
         _Checker(entries).check(self)
+
+    def reordered(self, order: Sequence[int]) -> "Tree":
+        """For a table of entries that has the present ones in this `order`."""
+        numbers = {old: new for new, old in enumerate(order)}
+        return Tree(_renumbered(self.root, numbers), [_renumbered(node, numbers) for node in self.shared])
+
+
+def _renumbered(node: Node, numbers: Mapping[int, int]) -> Node:
+    if (tag := tag_of(node)) in ("tensor", "view", "blob"):
+        return [tag, numbers[node[1]], *node[2:]]
+    if tag is None:
+        return node
+    made: list[Node] = []
+    for child in node:
+        if tag_of(child) != "tensors":
+            made.append(_renumbered(child, numbers))
+            continue
+        names = made.pop()  # a run falls apart into several
+        for _, run in groupby(range(child[1], child[2]), lambda old: numbers[old] - old):
+            olds = list(run)
+            made += (names, ["tensors", numbers[olds[0]], numbers[olds[-1]] + 1])
+    return made
 
 
 def flat_tree(count: int) -> Tree:

@@ -9,7 +9,7 @@ from safeckpt.installation.installing import Installation
 VARIABLE = "PYTHON_SAFECKPT_RUN"
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 _MIRROR = ",mirror="
-_FLAGS = ("strict", "resume", "background")
+_FLAGS = ("strict", "resume", "background", "incremental")
 
 _started: list[Installation] = []
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from safeckpt.runtime.import_hooks import when_imported
 
-_OPTIONS = ("resume", "background", "mirror", "storage_options", "on_commit", "timeout", "progress")
+_OPTIONS = ("resume", "background", "incremental", "mirror", "storage_options", "on_commit", "timeout", "progress")
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 _active: list["Installation"] = []
@@ -49,8 +49,8 @@ def install(*, strict: bool = False, **options: Any) -> Installation:
     Args:
         strict: Raise where safeckpt would otherwise warn, and write a pickle or leave a framework as it is.
         options: `resume=True` has a Trainer that is given no checkpoint go on from its newest valid one. The others
-            are those of the adapters: `background`, `mirror`, `storage_options`, `on_commit`, `timeout` and
-            `progress`. They add to those of an earlier `install`, and of `safeckpt run`.
+            are those of the adapters: `background`, `incremental`, `mirror`, `storage_options`, `on_commit`,
+            `timeout` and `progress`. They add to those of an earlier `install`, and of `safeckpt run`.
     """
     for name in sorted(options.keys() - set(_OPTIONS)):
         raise TypeError(f"install() has no option {name!r}. It takes strict, {', '.join(_OPTIONS)}.")
@@ -66,7 +66,9 @@ def is_first_rank() -> bool:
 
 
 def announcement(**settings: Any) -> str:
-    chosen = ", ".join(name for name in ("strict", "resume", "background", "mirror") if settings.get(name))
+    chosen = ", ".join(
+        name for name in ("strict", "resume", "background", "incremental", "mirror") if settings.get(name)
+    )
     return (
         f"safeckpt is on{f' ({chosen})' * bool(chosen)} for torch.save, torch.load, the Trainer, Accelerate and "
         "Lightning. Read what torch.save writes with safeckpt.load, or under `safeckpt run`."

@@ -21,6 +21,7 @@ def run_options(settings: Mapping[str, Any]) -> RunOptions:
         settings.get("progress"),
         mirror_at(settings.get("mirror"), settings.get("storage_options")),
         settings.get("on_commit"),
+        settings.get("incremental", False),
     )
 
 
@@ -32,6 +33,7 @@ def combined(own: RunOptions, installed: RunOptions) -> RunOptions:
         installed.progress if own.progress is None else own.progress,
         own.mirror or installed.mirror,
         own.on_commit or installed.on_commit,
+        own.incremental or installed.incremental,
     )
 
 

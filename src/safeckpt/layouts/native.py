@@ -121,7 +121,8 @@ def _as_it_is(folder: str, manifest: Manifest) -> Manifest:
     """Without the entries whose files are gone, and with a framework's files free to be edited. Weights must stay."""
 
     def files_of(entry: str) -> list[str]:
-        return [*manifest.entries[entry].values(), *([manifest.places[entry]] if entry in manifest.places else [])]
+        names = [each for name in manifest.entries[entry].values() for each in (name, *manifest.holding(name))]
+        return [*names, *([manifest.places[entry]] if entry in manifest.places else [])]
 
     others = [entry for entry in manifest.entries if not entry.startswith("model") and entry not in OWN_ENTRIES]
     gone = {
@@ -205,9 +206,9 @@ def _check_size(folder: str, manifest: Manifest, name: str) -> None:
 
 
 def _check_belongs(checkpoint: Checkpoint, manifest: Manifest, name: str) -> None:
-    part = checkpoint.parts[0]
-    if not isinstance(part, SafetensorsPart) or part.header.digest != manifest.files[name].checksum:
-        raise other_file(part.name)
+    for part, held in zip(checkpoint.parts, manifest.holding(name), strict=False):
+        if not isinstance(part, SafetensorsPart) or part.header.digest != manifest.files[held].checksum:
+            raise other_file(part.name)
 
 
 def check_file(folder: str, manifest: Manifest, name: str, on_damage: OnDamage | None = None) -> None:
@@ -217,7 +218,7 @@ def check_file(folder: str, manifest: Manifest, name: str, on_damage: OnDamage |
     if manifest.files[name].role in (TENSORS, PIECES):
         with fs.open_file(path) as source:
             part = SafetensorsPart(source, verify=True)
-            # A skeleton's tree fits only the whole tensors.
+            # A skeleton's tree fits only the whole tensors, and a shard's only all the shards.
             make_tree = (lambda _: flat_tree(0)) if OUTLINE in part.header.own else stored_tree
             checkpoint = Checkpoint(path, "safeckpt", [part], make_tree)
             _check_belongs(checkpoint, manifest, name)

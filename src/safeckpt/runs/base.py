@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from safeckpt.commit.folders import FolderCommitter
 from safeckpt.commit.in_place import InPlaceCommitter
+from safeckpt.commit.incremental import Donors, donors_among
 from safeckpt.commit.link import LinkCommitter
 from safeckpt.commit.rename import RenameCommitter
 from safeckpt.errors import CheckpointError, LockLostError
@@ -40,6 +41,10 @@ class SaveDir(ABC):
         """Ranks may reach the root by different paths, so they exchange relative ones."""
         return fs.absolute(fs.join(self.root, name))
 
+    def beside(self, name: str) -> str:
+        """As `within`, for the name of one of the `earlier` checkpoints."""
+        return fs.join(fs.parent(self.path(0)), name)
+
     def manifest_of(self, step: int) -> Manifest | None:
         """That of the checkpoint which a save of `step` would replace."""
         return own_manifest(self.path(step), None if self.is_named else step)
@@ -47,6 +52,17 @@ class SaveDir(ABC):
     def checkpoints(self, above: int = -1) -> list[tuple[int, str]]:
         """The step and the folder of each that has a number, valid or not, newest first."""
         return []
+
+    @abstractmethod
+    def earlier(self) -> list[str]:
+        """The checkpoints that this run has saved before, valid or not, newest first."""
+
+    def donors_for(self, coming: Manifest, retention: Retention) -> Donors:
+        """For an incremental save."""
+        return donors_among(self.earlier(), {self.path(step) for step in self._steps_going(coming, retention)})
+
+    def _steps_going(self, coming: Manifest, retention: Retention) -> list[int]:
+        return [coming.step]
 
     def quarantine_later(self, step: int, rollback_step: int | None) -> bool:
         """Before a save: see to it that no stale checkpoint will outrank it. Returns whether there was one."""

@@ -14,7 +14,7 @@ from safeckpt.layouts.files.checks import unchecked
 from safeckpt.layouts.torch_save.secrets import holds_secret
 from safeckpt.layouts.trainer import ARGUMENTS
 from safeckpt.runs.discovery import runs_in, without_emptied
-from safeckpt.runs.listing import room_of
+from safeckpt.runs.room import freed_by_removing
 from safeckpt.runs.selection import ATTEMPTS, is_gone, select, too_fast
 from safeckpt.runs.strays import refuse_unordered
 from safeckpt.storage import fs
@@ -109,7 +109,9 @@ def _check_once(root: str, report: Callable[[str, int | None], CheckpointReport]
     if not reports:
         refuse_unordered(root)
         raise FileNotFoundError(errno.ENOENT, "There is no training checkpoint here. For other files, use verify", root)
-    return RunReport(reports, [*foreign, *_leaks(root)], run.counts_steps, quarantined=room_of(run.quarantined()))
+    return RunReport(
+        reports, [*foreign, *_leaks(root)], run.counts_steps, quarantined=freed_by_removing(run.quarantined())
+    )
 
 
 def _is_training(path: str) -> bool:

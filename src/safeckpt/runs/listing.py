@@ -11,6 +11,7 @@ from safeckpt.format.limits import MAX_HEADER_BYTES
 from safeckpt.format.manifest import MANIFEST, parse_manifest
 from safeckpt.layouts.detect import detect
 from safeckpt.layouts.trainer import TRAINER_STATE, trainer_metrics, trainer_state
+from safeckpt.runs.room import Links, room_of
 from safeckpt.runs.run_dir import RunDir
 from safeckpt.runs.selection import ATTEMPTS, is_gone
 from safeckpt.runtime.log import logger
@@ -26,7 +27,7 @@ class CheckpointInfo:
     path: str
     metrics: dict[str, float] = field(default_factory=dict)
     nbytes: int = 0
-    """Of the files that were committed with it."""
+    """Of the files that were committed with it, even those that it shares with another."""
     pinned: bool = False
     time: datetime | None = None
     """When it was saved."""
@@ -34,11 +35,20 @@ class CheckpointInfo:
     """Whether a resume will skip it for NaN or infinite values."""
 
 
-def list_run(run: RunDir) -> list[CheckpointInfo]:
-    """Oldest first."""
+def list_with_room(run: RunDir) -> tuple[list[CheckpointInfo], int]:
+    """And the bytes that they take together."""
+    found = list_run(run, shared := dict[str, list[str]]())
+    sizes = {info.path: info.nbytes for info in found}
+    return found, Links({path: shared.get(path, ()) for path in sizes}).used(sizes)
+
+
+def list_run(run: RunDir, shared: dict[str, list[str]] | None = None) -> list[CheckpointInfo]:
+    """Oldest first. `shared` is given the files of each that may be in another too."""
     for _ in range(ATTEMPTS):
         steps = {path: step for step, path in reversed(run.checkpoints())}
-        found = dict(zip(steps, fs.for_each(partial(_info, steps), list(steps)), strict=True))
+        found = dict(
+            zip(steps, fs.for_each(partial(_info, steps, {} if shared is None else shared), list(steps)), strict=True)
+        )
         odd = [path for path, info in found.items() if info is None and not is_gone(path)]
         newest = next(reversed(steps), None)
         if newest is None or found[newest] or newest in odd:  # or else a live run has saved another since
@@ -49,7 +59,7 @@ def list_run(run: RunDir) -> list[CheckpointInfo]:
     return list(filter(None, found.values()))
 
 
-def _info(steps: dict[str, int], path: str) -> CheckpointInfo | None:
+def _info(steps: dict[str, int], shared: dict[str, list[str]], path: str) -> CheckpointInfo | None:
     step = steps[path]
     with contextlib.suppress(CorruptCheckpointError, FileNotFoundError):
         names = fs.names_in(folder := path)
@@ -59,6 +69,7 @@ def _info(steps: dict[str, int], path: str) -> CheckpointInfo | None:
             folder = layout.folder
         content = fs.read(name := fs.join(folder, MANIFEST), MAX_HEADER_BYTES)
         if (manifest := parse_manifest(name, content)).step == step:
+            shared[path] = [name for name, file in manifest.files.items() if file.version]
             has_logs = not manifest.metrics and TRAINER_STATE in manifest.files
             return CheckpointInfo(
                 step,
@@ -83,9 +94,3 @@ def _info_of_stock(step: int, path: str, pinned: bool) -> CheckpointInfo:
         pinned,
         None if saved is None else datetime.fromtimestamp(saved, timezone.utc),
     )
-
-
-def room_of(paths: list[str]) -> dict[str, int]:
-    """The bytes in each file or folder."""
-    files = {path: [path, *(fs.join(path, name) for name in fs.files_in(path))] for path in paths}
-    return {path: sum(filter(None, fs.for_each(fs.size_of, held))) for path, held in files.items()}

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 
 from safeckpt.errors import CheckpointError
@@ -29,6 +30,15 @@ class NamedDir(SaveDir):
 
     def paths(self) -> list[str]:
         return [self.root]
+
+    def earlier(self) -> list[str]:
+        """This one, and those beside it whose names differ only in their numbers, such as `step_500`."""
+        parent, numbers = fs.parent(self.root), re.compile(r"\d+")
+        stem = numbers.split(os.path.basename(self.root))
+        may_list = len(stem) > 1 and (not fs.is_local(parent) or os.access(parent, os.R_OK))
+        alike = [name for name in fs.names_in(parent) if numbers.split(name) == stem] if may_list else []
+        alike.sort(key=lambda name: list(map(int, numbers.findall(name))), reverse=True)
+        return [fs.join(parent, name) for name in alike] if may_list else [self.root]
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

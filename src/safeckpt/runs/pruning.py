@@ -17,8 +17,9 @@ from safeckpt.layouts.detect import detect
 from safeckpt.layouts.native import is_committed
 from safeckpt.layouts.trainer import best_step
 from safeckpt.runs.discovery import run_in
-from safeckpt.runs.listing import list_run, room_of
+from safeckpt.runs.listing import list_run
 from safeckpt.runs.retention import Retention
+from safeckpt.runs.room import Links, room_of
 from safeckpt.runs.run_dir import RunDir
 from safeckpt.runs.selection import ATTEMPTS, is_gone, probe_files, select, too_fast
 from safeckpt.runs.strays import refuse_unordered
@@ -32,8 +33,14 @@ class Pruning:
     """The newest checkpoint of which every byte is intact."""
     checkpoints: list[Manifest]
     quarantined: list[str]
-    sizes: dict[str, int]
+    nbytes: dict[str, int]
     """Of all that is to go, by path."""
+    links: Links
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The room that each will free."""
+        return self.links.freed(self.nbytes)
 
     def apply(self) -> dict[str, int]:
         """Returns the part of `sizes` that has gone. A checkpoint may have been pinned since."""
@@ -49,7 +56,8 @@ class Pruning:
             self._check_one_stays()
             if not is_pinned(path):
                 _remove_all(path)
-        return {path: size for path, size in self.sizes.items() if not is_pinned(path) and not is_committed(path)}
+        gone = {path: size for path, size in self.nbytes.items() if not is_pinned(path) and not is_committed(path)}
+        return self.links.freed(gone)
 
     def _check_one_stays(self) -> None:
         """A run that has rolled back quarantines the newest, and saves the older steps anew."""
@@ -82,7 +90,7 @@ def _plan(root: str, retention: Retention, quarantined: bool) -> Pruning | None:
         if quarantined and run.quarantined():
             advice = "Move one back into the run's folder, or delete them yourself."
             raise CheckpointError("its only checkpoints are set aside, so they stay.", path=root, advice=advice)
-        return Pruning(run, None, [], [], {})
+        return Pruning(run, None, [], [], {}, Links({}))
     try:
         run.is_frameworks, best = detect(valid[1]).is_frameworks, best_step(valid[1])
     except (CheckpointError, FileNotFoundError):
@@ -107,7 +115,8 @@ def _plan(root: str, retention: Retention, quarantined: bool) -> Pruning | None:
         for path in (run.quarantined() if quarantined else ())
         if not is_pinned(path) and not any(target.startswith(os.path.join(fs.real(path), "")) for target in linked)
     ]
-    return Pruning(run, valid, doomed, aside, sizes | room_of(aside))
+    sizes |= room_of(aside)
+    return Pruning(run, valid, doomed, aside, sizes, Links.within(sizes))
 
 
 def _remove_all(path: str) -> None:

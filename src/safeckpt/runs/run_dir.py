@@ -71,6 +71,12 @@ class RunDir(SaveDir):
     def paths(self) -> list[str]:
         return [path for step, path in self._numbered() if path == self.path(step)]
 
+    def earlier(self) -> list[str]:
+        return self.paths()
+
+    def _steps_going(self, coming: Manifest, retention: Retention) -> list[int]:
+        return [coming.step, *(manifest.step for manifest in self.not_kept_by(retention, coming=coming))]
+
     def checkpoints(self, above: int = -1) -> list[tuple[int, str]]:
         listed = [(step, path) for step, path in self._numbered() if step > above]
         # A live run may have begun to remove all that were listed, once it had committed another.
@@ -136,11 +142,15 @@ class RunDir(SaveDir):
         self.committer.remove(doomed, keep_user_files=not self.is_frameworks)
 
     def not_kept_by(
-        self, retention: Retention, damaged: Container[str] = (), metrics: _Metrics | None = None
+        self,
+        retention: Retention,
+        damaged: Container[str] = (),
+        metrics: _Metrics | None = None,
+        coming: Manifest | None = None,
     ) -> list[Manifest]:
         """Oldest first. `damaged` are the folders that a look at every byte has found to be.
 
-        `metrics`, by folder, take the place of the manifests'.
+        `metrics`, by folder, take the place of the manifests'. `coming` counts as if it were saved already.
         """
         if retention.keeps_all:
             return []
@@ -156,6 +166,9 @@ class RunDir(SaveDir):
         if not fs.is_local(self.root) and retention.keep_every:
             self._kept_for_good = {e.manifest.step: e for e in whole if not e.manifest.step % retention.keep_every}
         pinned = {each.manifest.step for each in judged if each.is_pinned}
+        if coming is not None:
+            new = _Judged(coming, True, False)
+            judged, whole = ([new, *(e for e in some if e.manifest.step != coming.step)] for some in (judged, whole))
         # One that has lost a file must not stand in for a whole one.
         kept = set().union(*(retention.kept([each.manifest for each in some], pinned) for some in (judged, whole)))
         return sorted((each.manifest for each in judged if each.manifest.step not in kept), key=lambda m: m.step)

@@ -45,6 +45,7 @@ open_file = _on_its_storage(Storage[Any].open_file)
 atomic_file = _on_its_storage(Storage[Any].atomic_file)
 new_file = _on_its_storage(Storage[Any].new_file)
 write_new = _on_its_storage(Storage[Any].write_new)
+share = _on_its_storage(Storage[Any].share)
 remove = _on_its_storage(Storage[Any].remove)
 peek = _on_its_storage(Storage[Any].peek)
 swap = _on_its_storage(Storage[Any].swap)
@@ -89,6 +90,11 @@ def is_file(path: str) -> bool:
 def is_device(path: str) -> bool:
     """Or a pipe: such as /dev/null, which must be written to and never replaced, and cannot be read back."""
     return is_local(path) and os.path.exists(path) and not os.path.isfile(path)
+
+
+def is_same_file(first: str, second: str) -> bool:
+    """Whether the two are links to one file."""
+    return is_local(first) and is_file(first) and is_file(second) and os.path.samefile(first, second)
 
 
 def size_of(path: str) -> int | None:

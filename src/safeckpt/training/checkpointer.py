@@ -56,6 +56,8 @@ class Checkpointer:
             if that does, the next save waits for it, and its failure is raised as a save's is.
         mirror: A URL or a second folder, to which each checkpoint is copied in the background. `resume` fetches
             from it whatever is newer than `root` has.
+        incremental: Write only the tensors that have changed. The others are hard-linked, or copied on the server,
+            from an earlier checkpoint, so each checkpoint is still whole.
     """
 
     def __init__(
@@ -76,6 +78,7 @@ class Checkpointer:
         storage_options: StorageOptions = None,
         on_commit: OnCommit | None = None,
         mirror: PathOrFile | None = None,
+        incremental: bool = False,
     ) -> None:
         check_state(state)
         refuse_stand_ins(state)
@@ -83,7 +86,9 @@ class Checkpointer:
         self._state = state
         self._retention = Retention(keep_last, keep_every, keep_best, metric, mode)
         self._schedule = Schedule(every, keep_every)
-        self._options = RunOptions(background, timeout, progress, mirror_at(mirror, storage_options), on_commit)
+        self._options = RunOptions(
+            background, timeout, progress, mirror_at(mirror, storage_options), on_commit, incremental
+        )
         self._signals = tuple(map(signal.Signals, signals))
         self._run: Run | None = None
         self._saved: int | None = None

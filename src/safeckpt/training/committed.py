@@ -17,7 +17,7 @@ class Committed:
     nbytes: int
     """The size of its files, from all ranks."""
     bytes_written: int
-    """How many of those bytes this save wrote."""
+    """How many of those bytes this save wrote. An incremental one shares the others with an earlier checkpoint."""
     stall_seconds: float
     """How long training waited for it, and for the save before."""
     write_seconds: float
@@ -27,6 +27,8 @@ class Committed:
 
     def __str__(self) -> str:
         amount = f"{size_of(self.nbytes)} in {self.write_seconds:.2f} s"
+        if self.bytes_written < self.nbytes:
+            amount += f", of which {size_of(self.bytes_written)} had to be written"
         return f"Saved {self.path}: {amount}. Training waited {self.stall_seconds:.2f} s."
 
 

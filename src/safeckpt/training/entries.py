@@ -1,6 +1,8 @@
 """A run's live state, flattened entry by entry on this rank."""
 
-from dataclasses import dataclass, field
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import xxhash
@@ -29,6 +31,8 @@ from safeckpt.training.request import MODEL, SAME_AS_RANK_0, SaveRequest, check_
 _SMALLEST_PIECE = 4 << 10
 # Below this, an entry that all ranks have is written sooner than they could agree on sharing the work.
 WORTH_SHARING = 32 << 20
+# A buffer up to this size is taken for a running statistic, which changes even in a frozen layer.
+_LARGEST_STATISTIC = 32 << 10
 
 
 @dataclass
@@ -44,6 +48,12 @@ class TensorFile:
     role: str = TENSORS
     marks: dict[str, str] = field(default_factory=dict)
     """For the header."""
+    frozen: set[int] = field(default_factory=set)
+    """For an incremental save, the entries that training is not expected to change."""
+    single_file_for: str | None = None
+    """As for an `Export`."""
+    last_checksum: str = ""
+    """That of this file at the last save, if it is likely to be the same again."""
 
 
 class Fingerprint(NamedTuple):
@@ -140,7 +150,10 @@ class Entries:
         return self.within(export, export.name)
 
     def weight_files(self) -> list[TensorFile]:
-        return [self._file(self.within(each, each.name), flat, MODEL, prefix=MODEL) for each, flat in self.exports]
+        return [
+            replace(self._file(self.within(each, each.name), flat, MODEL, MODEL), single_file_for=each.single_file_for)
+            for each, flat in self.exports
+        ]
 
     def state_file(self, key: str, name: str) -> TensorFile:
         return self._file(name, self._flat(key, self._state.get(key)), key, prefix="")
@@ -160,7 +173,22 @@ class Entries:
         if key == MODEL and not watched and not _has_no_parameters(self._state.get(key)):
             watched = {index for index, entry in enumerate(flat.entries) if entry.device != HOST}
         paths = [joined(prefix, entry.name) for entry in flat.entries]
-        return TensorFile(name, flat, paths, watched, flat.entries_in(memories_of(self._request.masks)))
+        masks = flat.entries_in(memories_of(self._request.masks))
+        return TensorFile(name, flat, paths, watched, masks, frozen=self._frozen_in(flat, key))
+
+    def _frozen_in(self, flat: Flat, key: str) -> set[int]:
+        if not self._request.is_incremental:
+            return set()
+        # In a module, that goes for large buffers too, and for the scales of quantized weights.
+        is_module = isinstance(self._state.get(key), nn.Module)
+        return (set(range(len(flat.entries))) if is_module else flat.entries_in(self._parameters)) - flat.entries_in(
+            self._changing
+        )
+
+    @cached_property
+    def _changing(self) -> set[Hashable]:
+        statistics = (each for each in self.state_index.buffers().values() if each.nbytes <= _LARGEST_STATISTIC)
+        return memories_of([*self.state_index.trained(), *statistics])
 
 
 def _has_no_parameters(model: object) -> bool:

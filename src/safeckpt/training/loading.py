@@ -167,10 +167,11 @@ class Load:
     def _read(self) -> None:
         if self.verify_all and self.manifest is not None and self.ranks.rank == 0:
             of_absent_ranks = {
-                name
+                each
                 for files in self.manifest.entries.values()
                 for rank, name in files.items()
                 if int(rank) >= self.ranks.count
+                for each in self.manifest.holding(name)
             }
             for name in (*self.manifest.side_files, *sorted(of_absent_ranks)):
                 check_file(self._plan.checkpoint.name, self.manifest, name)

@@ -4,8 +4,10 @@ import atexit
 import os
 import threading
 from contextlib import ExitStack
+from dataclasses import replace
 
 from safeckpt.commit.folders import is_pinned
+from safeckpt.commit.incremental import Sharing, version_of
 from safeckpt.commit.protocol import Staged, commit
 from safeckpt.core.internals import processes
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, LockLostError, Problem
@@ -32,18 +34,27 @@ from safeckpt.tensorio.write import background
 USE_A_MIRROR = "A checkpoint in the adapter's mirror= is fetched into the local one."
 
 
-def _copy(source: str, target: SaveDir, step: int, *, check: bool) -> None:
+def _copy(
+    source: str, target: SaveDir, step: int, *, check: bool, sharing: tuple[Sharing, Retention] | None = None
+) -> None:
     """Through the target's own commit, so that it is there whole or not at all."""
     if (manifest := (layout := detect(source)).manifest) is None:
         raise missing_manifest(source)
-    source, staged = layout.folder, target.committer.begin(step)
+    source, staged, fence = layout.folder, target.committer.begin(step), target.committer.fence
+    files, needed = dict(manifest.files), set(manifest.needed)
     try:
-        for name in manifest.files:
-            if name in manifest.needed or fs.is_file(fs.join(source, name)):
-                fs.copy(fs.join(source, name), fs.join(staged, name), target.committer.fence)
+        shares = None
+        if sharing and any(file.version for file in files.values()) and sharing[0].is_worth_trying(staged):
+            (shares := sharing[0]).begin(target.donors_for(manifest, sharing[1]), staged, fence)
+        for name, file in manifest.files.items():
+            is_shared = shares is not None and shares.share(name, file)
+            if not is_shared and (name in needed or fs.is_file(fs.join(source, name))):
+                fs.copy(fs.join(source, name), fs.join(staged, name), fence)
+            if file.version:
+                files[name] = replace(file, version=version_of(fs.join(staged, name), file.size))
         for name in manifest.needed if check else ():
             check_file(staged, manifest, name)
-        commit(target.committer, Staged.of(staged, manifest))
+        commit(target.committer, Staged.of(staged, replace(manifest, files=files)))
     except CorruptCheckpointError as error:  # the copy is about to go, and the damage is the source's
         path = fs.join(source, fs.relative(error.path or staged, staged))
         raise error.problem._replace(path=str(path)).error() from None
@@ -100,6 +111,7 @@ class Mirror:
         self._named: dict[str, str] = {}
         self._serials: dict[str, int] = {}
         self._pinned: set[str] = set()
+        self._sharing = Sharing()
         self.fetched: str | None = None
         """The newest checkpoint, if it has been fetched and no run has begun since."""
         processes.before_thread_pools_end(self._at_exit)
@@ -200,7 +212,7 @@ class Mirror:
             for each in (*_lacking(retention.best, step, local, remote), step):
                 # Or a damaged one could take the place of the mirror's last valid one.
                 require_valid(local.path(each), Scope(Depth.BYTES, Purpose.LOAD))
-                _copy(local.path(each), remote, each, check=False)
+                _copy(local.path(each), remote, each, check=False, sharing=(self._sharing, retention))
             self._copy_pins(local, remote)
             remote.prune(retention)
             remote.committer.recover()

@@ -37,7 +37,8 @@ class SaveRequest:
     with_base: bool = False
     """Whether the model is saved whole and under its live keys, even if its library has a layout of its own."""
     masks: Sequence[Tensor] = ()
-    """The parameters that may hold -inf. The run fills this in."""
+    """The parameters that may hold -inf. The run fills this in, and the next."""
+    is_incremental: bool = False
 
 
 def check_state(state: Any) -> None:

@@ -9,6 +9,7 @@ from concurrent import futures
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from safeckpt.core.rng import GlobalRandomState
@@ -17,6 +18,7 @@ from safeckpt.distributed.ranks import Ranks
 from safeckpt.distributed.snapshots import snapshot_of
 from safeckpt.errors import CheckpointError, Problem
 from safeckpt.layouts.base import Layout
+from safeckpt.layouts.native import is_committed
 from safeckpt.runs.base import SaveDir
 from safeckpt.runs.retention import Retention
 from safeckpt.runs.run_dir import RunDir
@@ -30,6 +32,7 @@ from safeckpt.training import resuming
 from safeckpt.training.committed import Committed, OnCommit, checked_hook
 from safeckpt.training.divergence import Divergence
 from safeckpt.training.dry_run import DryRun
+from safeckpt.training.incremental import Incremental
 from safeckpt.training.loading import Load
 from safeckpt.training.locking import START, lock_on_each_node
 from safeckpt.training.mirror import Mirror
@@ -48,7 +51,9 @@ class RunOptions:
         progress: bool | None,
         mirror: Mirror | None = None,
         on_commit: OnCommit | None = None,
+        incremental: bool = False,
     ) -> None:
+        self.incremental = incremental
         self.background, self.progress, self.mirror = background, progress, mirror
         self.timeout, self.on_commit = checked_timeout(timeout), checked_hook(on_commit)
 
@@ -67,6 +72,7 @@ class Run:
         self.has_committed = False
         """Whether the last save got that far, whatever failed afterwards. Only on rank 0."""
         self.divergence = Divergence()
+        self._incremental = Incremental() if options.incremental else None
         self._thread_in_hook: int | None = None
         self._saving: background.Saving | None = None
         self._held, self._unlocking, self._pid = ExitStack(), threading.Lock(), os.getpid()
@@ -201,7 +207,10 @@ class Run:
         """In the background if the options say so, unless it must be done `now`."""
         folder, step, mirror, since = self._folder, self._step, self.options.mirror, self._since
         call, path = f"the save of step {step}", folder.path(step)
-        plan = plan_save(dataclasses.replace(request, masks=self.divergence.masks or ()), self.ranks, call)
+        request = dataclasses.replace(
+            request, masks=self.divergence.masks or (), is_incremental=self.options.incremental
+        )
+        plan = self._laid_out(plan_save(request, self.ranks, call), call)
         serial = self.ranks.exchange(call, mirror.serial_of(folder))[0] if mirror else 0
         job = partial(
             WriteJob,
@@ -214,6 +223,7 @@ class Run:
             metrics or {},
             self.divergence,
             serial,
+            self._incremental,
         )
         then = partial(self._after_commit, folder, retention)
         if self.options.background and not now and (copied := self._snapshot(plan, call)):
@@ -223,6 +233,18 @@ class Run:
         self._turn.close()  # the hook may wait for a thread that saves
         with shown("Saving", path, self.options.progress):
             job(lambda: time.monotonic() - since, then, plan)()
+
+    def _laid_out(self, plan: SavePlan, call: str) -> SavePlan:
+        if (incremental := self._incremental) is None:
+            return plan
+        folder = self._folder
+
+        def last_two() -> list[str]:
+            return [os.path.basename(path) for path in islice(filter(is_committed, folder.earlier()), 2)]
+
+        is_first = any(self.ranks.exchange(call, incremental.is_new or None))  # rank 0 may have saved alone
+        earlier = [folder.beside(name) for name in self.ranks.run_on_first(call, last_two)[::-1]] if is_first else []
+        return on_each(self.ranks, call, partial(incremental.lay_out, plan, earlier))
 
     def _after_commit(self, folder: SaveDir, retention: Retention, committed: Committed) -> None:
         """Part of the save, so that no later one prunes the checkpoint meanwhile, and all ranks hear of a failure."""

@@ -5,10 +5,11 @@ and the same everywhere, that is only a skeleton, and each rank writes its shard
 """
 
 import dataclasses
+import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from safeckpt.core.state_index import StateIndex
 from safeckpt.distributed.gathering import Gathering
@@ -16,8 +17,10 @@ from safeckpt.distributed.planner import OWN_WAY, LocalShards, agree_on_shard_ma
 from safeckpt.distributed.rank_groups import on_each
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.errors import CheckpointError, some_of
+from safeckpt.format.header import Draft
+from safeckpt.format.index import INDEX_SUFFIX, dump_index
 from safeckpt.format.manifest import BUFFERS, OWN_ENTRIES, PIECES, STATE_FOLDER
-from safeckpt.format.shard_map import ShardMap
+from safeckpt.format.shard_map import ShardMap, dump_shard_map, with_moved
 from safeckpt.tensorio.read.rank_shards import OUTLINE
 from safeckpt.training.dry_run import DryRun
 from safeckpt.training.entries import Entries, Fingerprint, TensorFile
@@ -25,7 +28,17 @@ from safeckpt.training.request import MODEL, SaveRequest
 
 _Fingerprints: TypeAlias = Sequence[Mapping[str, Fingerprint | None]]
 """By rank."""
+_Moved: TypeAlias = dict[str, tuple[str, list[tuple[int, int]]]]
+"""By entry, a rank's second file of shards, and the ranges of the numbers of the tensors in it."""
 _KEEP_APART = f"Under another key than {MODEL!r}, each rank's module is saved by itself, and resumes on the same ranks."
+
+
+class Division(NamedTuple):
+    """How an incremental save makes two files of one."""
+
+    names: list[str]
+    apart: frozenset[str]
+    """The tensors in the second."""
 
 
 @dataclass
@@ -39,6 +52,34 @@ class SavePlan:
     """For each entry that is in shards, the file that is to list them, and the list."""
     optimizers: Collection[str] = ()
     """Their paths in the state."""
+    divided: dict[str, Division] = field(default_factory=dict)
+    """Of this rank's files, by the name that each would have had."""
+
+    def indexes(self, drafts: Mapping[str, Draft]) -> dict[str, bytes]:
+        """What stands for each file that is divided, other than one of shards."""
+        contents = {}
+        for whole, (names, _) in self.divided.items():
+            if whole not in names:
+                entries = {os.path.basename(name): drafts[name].entries for name in names}
+                digests = {os.path.basename(name): drafts[name].digest for name in names}
+                contents[whole + INDEX_SUFFIX] = dump_index(entries, digests)
+        return contents
+
+    def moved_by(self, rank: int) -> _Moved:
+        moved = {}
+        for key, (_, places) in self.places.items():
+            if (division := self.divided.get(places.files.get(rank, ""))) is not None:
+                marks = "".join("01"[name in division.apart] for name in places.tensors)
+                moved[key] = division.names[1], [each.span() for each in re.finditer("1+", marks)]
+        return moved
+
+    def shard_maps(self, moved: Sequence[_Moved]) -> dict[str, bytes]:
+        """The files that list the shards, given what `moved_by` returns on each rank."""
+        contents = {}
+        for key, (name, places) in self.places.items():
+            told = {rank: theirs[key] for rank, theirs in enumerate(moved) if key in theirs}
+            contents[name] = dump_shard_map(with_moved(places, told, len(moved)) if told else places)
+        return contents
 
 
 def check_savable(request: SaveRequest, dry_run: DryRun | None, ranks: Ranks, call: str) -> None:
@@ -128,10 +169,12 @@ def _gathered_adapters(entries: Entries, ranks: Ranks, call: str) -> list[Tensor
 
 def _shards_file(whole: TensorFile, own_shards: LocalShards, shard_map: ShardMap, rank: int) -> TensorFile:
     flat, origins = own_shards.own_shards(shard_map, rank)
-    parameters, masks = (
-        {n for n, origin in enumerate(origins) if origin in chosen} for chosen in (whole.parameters, whole.masks)
+    parameters, masks, frozen = (
+        {n for n, origin in enumerate(origins) if origin in chosen}
+        for chosen in (whole.parameters, whole.masks, whole.frozen)
     )
-    return TensorFile(whole.name, flat, [whole.paths[origin] for origin in origins], parameters, masks, PIECES)
+    paths = [whole.paths[origin] for origin in origins]
+    return TensorFile(whole.name, flat, paths, parameters, masks, PIECES, frozen=frozen)
 
 
 def _file_stems(keys: Iterable[str]) -> dict[str, str]:

@@ -42,6 +42,7 @@ class SafeCheckpointPlugin:
             one than this machine, that is fetched when the plugin is attached, or a folder of your naming is loaded.
         storage_options: For the mirror, as for `safeckpt.save`.
         on_commit: Called on the main process once a checkpoint is durable, as for `safeckpt.Checkpointer`.
+        incremental: Have `save_state` write only the tensors that have changed, as for a Checkpointer.
     """
 
     def __init__(
@@ -53,8 +54,11 @@ class SafeCheckpointPlugin:
         mirror: str | None = None,
         storage_options: StorageOptions = None,
         on_commit: OnCommit | None = None,
+        incremental: bool = False,
     ) -> None:
-        self._options = RunOptions(background, timeout, progress, mirror_at(mirror, storage_options), on_commit)
+        self._options = RunOptions(
+            background, timeout, progress, mirror_at(mirror, storage_options), on_commit, incremental
+        )
         self._attached: list[Attached] = []
 
     def attach(self, accelerator: Accelerator) -> "SafeCheckpointPlugin":

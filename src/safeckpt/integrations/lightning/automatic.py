@@ -62,6 +62,8 @@ def build_trainer(
                 "Lightning's checkpoints get no %s. To keep them in a store, make dirpath a URL.",
                 " and no ".join(unserved),
             )
+        if settings.get("incremental") and trainer.is_global_zero:
+            logger.warning("Lightning's checkpoints are not incremental. Each is written in full.")
         callback = next((each for each in trainer.callbacks if isinstance(each, SafeCheckpointCallback)), None)
         if callback is None:
             before_saving = sum(not is_a(each, "Checkpoint") for each in trainer.callbacks)

@@ -31,6 +31,7 @@ class SafeCheckpointCallback(TrainerCallback):
         on_commit: Called on the main process once a checkpoint is durable, as for `safeckpt.Checkpointer`.
         state: More to save in each checkpoint and to restore in place, such as `{"ema": ema}`, as for a Checkpointer.
         resume: Have a `train()` that is given no checkpoint go on from the newest valid one, if there is one.
+        incremental: Write only the tensors that have changed, as for a Checkpointer.
     """
 
     def __init__(
@@ -44,8 +45,9 @@ class SafeCheckpointCallback(TrainerCallback):
         on_commit: OnCommit | None = None,
         state: Mapping[str, Any] | None = None,
         resume: bool = False,
+        incremental: bool = False,
     ) -> None:
-        options = RunOptions(background, timeout, progress, mirror_at(mirror, storage_options), on_commit)
+        options = RunOptions(background, timeout, progress, mirror_at(mirror, storage_options), on_commit, incremental)
         self._settings = Settings(options, checked_state(state), resume)
         self._is_attached = False
 

@@ -13,6 +13,7 @@ from safeckpt.api.saving import save_exports
 from safeckpt.core.parallel.wrappers import unwrap
 from safeckpt.format.index import CONFIGS, WEIGHT_NAMES
 from safeckpt.format.keys import SECRET
+from safeckpt.format.manifest import INDEX
 from safeckpt.layouts.detect import detect
 from safeckpt.layouts.huggingface import holds_weights
 from safeckpt.pretrained import adapters, embeddings
@@ -94,8 +95,11 @@ def push_checkpoint(trainer: Any, folder: str) -> None:
         return
     if hasattr(trainer.callback_handler, "on_push_begin"):
         trainer.callback_handler.on_push_begin(args, trainer.state, trainer.control)
-    _copy(folder, [name for name in fs.files_in(folder) if name in (*WEIGHT_NAMES, *CONFIGS)], args.output_dir)
-    if (manifest := detect(folder).manifest) and MODEL in manifest.places and not holds_weights(folder):
+    manifest = detect(folder).manifest
+    indexes = {name for name, file in manifest.files.items() if file.role == INDEX} if manifest else set()
+    published = set(fs.files_in(folder)).intersection((*WEIGHT_NAMES, *CONFIGS))
+    _copy(folder, sorted(published - indexes), args.output_dir)
+    if published & indexes or (manifest and MODEL in manifest.places and not holds_weights(folder)):
         convert(folder, args.output_dir, entry=MODEL, max_shard_size=SHARD_SIZE)
     if embeddings.is_embedding_model(unwrap(trainer.model)):
         convert(folder, args.output_dir)

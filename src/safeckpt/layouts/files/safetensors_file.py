@@ -6,7 +6,7 @@ from safeckpt.tensorio.read.rank_shards import OUTLINE, refuse_skeleton
 
 
 def checkpoint_of(part: SafetensorsPart) -> Checkpoint:
-    if OUTLINE in part.header.own:
+    if OUTLINE in part.header.own and "shard" not in part.header.own:
         return Checkpoint(part.name, "safeckpt", [part], refuse_skeleton)
     if part.header.own and "shard" not in part.header.own:
         return Checkpoint(part.name, "safeckpt", [part], stored_tree, part.header.metadata)

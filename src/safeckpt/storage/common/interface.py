@@ -114,6 +114,8 @@ class Storage(ABC, Generic[P]):
     is_local = False
     parallel_requests = 0
     """How many are worth making at once. 0 where threads gain nothing."""
+    can_share = False
+    """Whether `share` is worth a try."""
 
     @abstractmethod
     def join(self, path: P, /, *names: str) -> str: ...
@@ -197,6 +199,13 @@ class Storage(ABC, Generic[P]):
     def copy(self, source: P, target: P, /) -> bool:
         """Without moving the bytes through this host. False where that cannot be done."""
         return False
+
+    def share(self, source: P, target: P, version: str, /, fence: Fence = unfenced) -> None:
+        """As `new_file`, with the contents of `source`, and without writing them. It raises where that is refused.
+
+        A store holds `source` to its `version`. On a disk that would prove little, so the caller reads `target` back.
+        """
+        raise OSError(errno.ENOTSUP, "This storage has neither links nor copies on the server", str(target))
 
     @abstractmethod
     def remove(self, path: P, /, fence: Fence = unfenced, *, may_return: bool = False) -> None:

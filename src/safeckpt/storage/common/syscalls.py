@@ -133,6 +133,13 @@ def cached_pages(fd: int, offsets: list[int]) -> list[bool] | None:
         return answers
 
 
+def evict(path: str) -> None:
+    """Drop a synced file from the page cache."""
+    if hasattr(os, "posix_fadvise"):
+        with open(path, "rb") as file, unless_refused():
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def map_privately(fd: int) -> mmap.mmap:
     if _libc is None:
         return mmap.mmap(fd, 0, access=mmap.ACCESS_COPY)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from safeckpt.storage.common import syscalls
-from safeckpt.storage.common.interface import Fence, Info, Sink, Source, Storage, unfenced
+from safeckpt.storage.common.interface import Fence, Info, Sink, Source, Storage, replaced, unfenced
 from safeckpt.storage.common.retrying import retrying
 from safeckpt.storage.common.streams import SpooledSource
 from safeckpt.storage.local import atomic, copy_replace
@@ -22,7 +22,7 @@ _open: set[io.FileIO] = set()
 
 
 class LocalStorage(Storage[str]):
-    is_local = True
+    is_local = can_share = True
 
     def join(self, path: str, *names: str) -> str:
         return os.path.join(path, *names)
@@ -81,6 +81,15 @@ class LocalStorage(Storage[str]):
         fence()
         os.makedirs(os.path.dirname(path), exist_ok=True)
         return atomic.new_file(path, size)
+
+    def share(self, source: str, target: str, version: str, /, fence: Fence = unfenced) -> None:
+        fence()
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        if os.path.islink(source):  # to a file that is someone else's
+            raise replaced(source)
+        os.link(source, target)
+        self.sync_written(target)  # the count of its links, and its data if it is a copy that nobody has synced
+        syscalls.evict(target)  # so that the disk is checked, and not the cache
 
     def _put(self, path: str, content: bytes, *, overwrite: bool) -> None:
         with (

@@ -13,6 +13,7 @@ import errno
 import secrets
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from fsspec.asyn import sync
@@ -24,6 +25,8 @@ from safeckpt.storage.remote.store import DENIED, IN_FLIGHT, Store
 from safeckpt.storage.remote.url import Url
 
 _PIECE = 1 << 20
+# The server moves these bytes, so no memory of ours limits them. Several parts are still faster than one.
+_COPIED_PART = 64 << 20
 # Enough of a file's start to hold its header's checksum.
 _TELLING_BYTES = 64
 _TAKEN = ("PreconditionFailed", "ConditionalRequestConflict", "412")
@@ -42,7 +45,7 @@ def _code_of(error: BaseException) -> str:
 
 
 class S3Store(Store):
-    checks_versions = True
+    checks_versions = can_share = True
     _client_retries = True
 
     def _explained(self, error: Exception) -> tuple[int, str]:
@@ -192,21 +195,54 @@ class S3Store(Store):
             fence()
             self._publish(url, size, content[0], only_new, "put_object", Body=content[0])
             return
-        upload = self._request(url, "create_multipart_upload")["UploadId"]
-        parts: dict[int, dict[str, Any]] = {}
         start = bytearray()
 
         def send(number: int, data: bytes) -> None:
-            answer = self._request(url, "upload_part", UploadId=upload, PartNumber=number + 1, Body=data)
+            add_part(number, "upload_part", Body=data)
+            start.extend(data[: _TELLING_BYTES * (number == 0)])
+
+        with self._multipart(url, size, start, fence, only_new) as add_part, Workers(IN_FLIGHT) as workers:
+            yield (sink := PartsSink(url, size, send, workers))
+            sink.finish()
+
+    def share(self, source: Url, target: Url, version: str, /, fence: Fence = unfenced) -> None:
+        """In parts even if it is small, since only those can be fenced."""
+        bucket, key, _ = self._fs.split_path(source.key)
+        origin = {"CopySource": {"Bucket": bucket, "Key": key}, "CopySourceIfMatch": version}
+        if (found := self.file_info(source)) is None:
+            raise replaced(source)
+        size, start = found.size, bytearray(min(_TELLING_BYTES, found.size))
+        self.read_into(source, Info(size, version=version), memoryview(start), 0)
+        step = max(_COPIED_PART, part_size(target, size))
+        with (
+            self._multipart(target, size, start, fence, only_new=True) as add_part,
+            self._unchanged(source, version),  # a store may know no conditions
+            Workers(IN_FLIGHT) as workers,
+        ):
+            ranges = (f"bytes={at}-{min(at + step, size) - 1}" for at in range(0, size, step))
+            # S3 refuses a range of an object of less than 5 MB.
+            spans = [{"CopySourceRange": each} for each in ranges] if size > step else [{}]
+            copies = (partial(add_part, n, "upload_part_copy", **origin, **span) for n, span in enumerate(spans))
+            for job in list(map(workers.submit, copies)):
+                job.result()
+
+    @contextlib.contextmanager
+    def _multipart(
+        self, url: Url, size: int, start: bytearray, fence: Fence, only_new: bool
+    ) -> Iterator[Callable[..., None]]:
+        """Gives what makes the request for a part. By the end of the block, `start` has the object's first bytes."""
+        upload = self._request(url, "create_multipart_upload")["UploadId"]
+        parts: dict[int, dict[str, Any]] = {}
+
+        def add_part(number: int, method: str, **arguments: Any) -> None:
+            answer = self._request(url, method, UploadId=upload, PartNumber=number + 1, **arguments)
+            answer = answer.get("CopyPartResult", answer)
             # A checksum that the user has asked the store for must be repeated at the end.
             asked = f"Checksum{self._fs.s3_additional_kwargs.get('ChecksumAlgorithm', '?')}"
             parts[number] = {"PartNumber": number + 1} | {key: answer[key] for key in ("ETag", asked) if key in answer}
-            start.extend(data[: _TELLING_BYTES * (number == 0)])
 
         try:
-            with Workers(IN_FLIGHT) as workers:
-                yield (sink := PartsSink(url, size, send, workers))
-                sink.finish()
+            yield add_part
             fence()
             listed = {"Parts": [parts[number] for number in sorted(parts)]}
             self._publish(

@@ -144,6 +144,15 @@ class Store(Storage[Url]):
     def new_file(self, url: Url, size: int, /, fence: Fence = unfenced) -> contextlib.AbstractContextManager[Sink]:
         return self.upload(url, size, fence, only_new=True)
 
+    @contextlib.contextmanager
+    def _unchanged(self, url: Url, version: str) -> Iterator[Info]:
+        """Raises unless the object has this version both before and after the block."""
+        if (found := self.file_info(url)) is None or found.version != version:
+            raise replaced(url)
+        yield found
+        if self.file_info(url) != found:
+            raise replaced(url)
+
     def _put(self, url: Url, content: bytes, *, overwrite: bool) -> None:
         if overwrite:
             with self.upload(url, len(content)) as sink:
@@ -271,6 +280,13 @@ class BlobStore(Store):
 
 
 class GoogleStore(BlobStore):
+    can_share = True
+
+    def share(self, source: Url, target: Url, version: str, /, fence: Fence = unfenced) -> None:
+        with self._unchanged(source, version):
+            fence()
+            self.copy(source, target)
+
     def copy(self, source: Url, target: Url) -> bool:
         self._call(target, lambda: self._fs.cp_file(source.key, target.key))
         return True

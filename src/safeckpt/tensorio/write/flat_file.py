@@ -17,7 +17,8 @@ from safeckpt.tensorio.write.writer import Live, Observer, write_file
 
 
 def draft_of(flat: Flat, metadata: Mapping[str, str], marks: Mapping[str, str] | None = None) -> Draft:
-    tree = flat.stored_tree()
+    # In a shard, one more entry would change the numbers of those in the next.
+    tree = flat.tree.dumps() if marks and "shard" in marks else flat.stored_tree()
     return Draft(flat.entries, metadata, {"tree": tree, **(marks or {})})
 
 
