@@ -13,7 +13,7 @@ from tests.support.cases import case, folder, rank, run_cases
 from tests.support.compare import assert_same
 from tests.support.depth import if_thorough
 from tests.support.engines_on_cpu import assert_runs_under, deepspeed_config, engine_on_cpu
-from tests.support.files import flip
+from tests.support.files import count_bytes_read, flip
 from tests.support.runs import steps_in
 from tests.support.sharded import weights_of
 from tests.support.trainers import IS_VERSION_4, Rows, gpt2, lora, on, pickles_in, trained, transformers
@@ -98,17 +98,44 @@ def deepspeeds_own_optimizer_and_scheduler():
     resumes("zero3-fp32", folder / "own", deepspeed=own, **settings)
 
 
-@case("fsdp2")
+@case("fsdp2", "zero3-bf16", "zero2-fp32", thorough=["fsdp1"])
 def a_damaged_piece_is_passed_over(kind):
     root, expected = folder / kind, from_pretrained(folder / kind / "out")
     dist.barrier()
-    if rank == 0:
-        flip(root / "checkpoint-9/state/optimizer.pieces-0.safetensors", -1)
+    damaged = {9: "optimizer.pieces-0", 6: "model.pieces-1" if kind != "zero2-fp32" else "optimizer.pieces-1"}
+    for step in damaged if rank == 0 else ():
+        flip(root / f"checkpoint-{step}/state/{damaged[step]}.safetensors", -1)
     dist.barrier()
     seen = []
     made = run(kind, root, resume=True, seed=1, callbacks=[on("on_train_begin", seen.append)])
-    assert seen == [6]
+    assert seen == [3]
     assert_same(made.weights, expected)
+
+
+@case(
+    "fsdp2",
+    "zero3-bf16",
+    thorough=["zero2-bf16", "zero2-fp32", "zero3-fp32", "fsdp1"],
+    skip="reads twice" * IS_VERSION_4,
+)
+def a_restart_reads_each_shard_once(root, kind):
+    def wide():
+        return transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=32, n_embd=256, n_layer=2, n_head=2))
+
+    run(kind, root, wide, max_steps=1)
+    own = (path for path in root.glob("checkpoint-1/**/*") if f"pieces-{1 - rank}" not in path.name)
+    size = sum(path.stat().st_size for path in own)
+    with pytest.MonkeyPatch.context() as patch:
+        counts, seen = count_bytes_read(patch), []
+        run(
+            kind,
+            root,
+            wide,
+            max_steps=1,
+            resume=True,
+            callbacks=[on("on_train_begin", lambda _: seen.append(sum(counts)))],
+        )
+    assert 0.9 < seen[0] / size < 1.1, seen[0] / size
 
 
 class OwnSave(transformers.Trainer):

@@ -41,6 +41,8 @@ class Scope(NamedTuple):
     share: slice = ALL
     """Of the files, where ranks divide the reading."""
     warnings: bool = False
+    to_load: bool = False
+    """Whether a load will follow, which should find the files in the page cache."""
 
     def if_renamed(self, path: str, step: int) -> Iterator[Problem]:
         if self.step not in (None, step):

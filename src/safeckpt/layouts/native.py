@@ -87,14 +87,14 @@ class NativeCheckpoint(Layout):
             yield from self._damage_in(manifest, manifest.side_files)
         elif scope.depth is Depth.BYTES:
             names = manifest.files if scope.purpose is Purpose.VERIFY else manifest.needed
-            yield from self._damage_in(manifest, sorted(names)[scope.share])
+            yield from self._damage_in(manifest, sorted(names)[scope.share], scope.to_load)
 
-    def _damage_in(self, manifest: Manifest, names: list[str]) -> Iterator[Problem]:
+    def _damage_in(self, manifest: Manifest, names: list[str], cached: bool = False) -> Iterator[Problem]:
         progress.expect(sum(manifest.sizes(names).values()))
         for name in names:
             damage: list[CorruptCheckpointError] = []
             try:
-                check_file(self.folder, manifest, name, damage.append)
+                check_file(self.folder, manifest, name, damage.append, cached=cached)
             except CorruptCheckpointError as error:
                 damage.append(error)
             yield from sorted(self._advised(error.problem) for error in damage)
@@ -211,7 +211,9 @@ def _check_belongs(checkpoint: Checkpoint, manifest: Manifest, name: str) -> Non
             raise other_file(part.name)
 
 
-def check_file(folder: str, manifest: Manifest, name: str, on_damage: OnDamage | None = None) -> None:
+def check_file(
+    folder: str, manifest: Manifest, name: str, on_damage: OnDamage | None = None, *, cached: bool = False
+) -> None:
     path = fs.join(folder, name)
     _check_size(folder, manifest, name)
     unread = manifest.files[name].size
@@ -222,7 +224,7 @@ def check_file(folder: str, manifest: Manifest, name: str, on_damage: OnDamage |
             make_tree = (lambda _: flat_tree(0)) if OUTLINE in part.header.own else stored_tree
             checkpoint = Checkpoint(path, "safeckpt", [part], make_tree)
             _check_belongs(checkpoint, manifest, name)
-            checkpoint.check(on_damage)
+            checkpoint.check(on_damage, cached=cached)
         unread -= sum(entry.nbytes for entry in checkpoint.entries)
     elif checksum_of_file(path) != manifest.files[name].checksum:
         raise damaged(path, "the file has changed since it was saved.")

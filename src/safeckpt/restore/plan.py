@@ -119,11 +119,12 @@ class Plan:
 
     def read(self, *, check_the_rest: bool = False) -> None:
         """Stream into the target's tensors. `check_the_rest` also checks the entries that go nowhere."""
-        rest = dict.fromkeys(range(len(self.checkpoint.entries) if check_the_rest else 0))
         self._streams.setdefault(self.checkpoint, defaultdict(list))
         try:
             for step in self.preparations:
                 step()
+            every = range(len(self.checkpoint.entries) if check_the_rest else 0)
+            rest = dict.fromkeys(index for index in every if index not in self.checkpoint.built)
             for checkpoint, streams in self._streams.items():
                 targets = {
                     index: self._target(tensors, checkpoint, checkpoint.entries[index])

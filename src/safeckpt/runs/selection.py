@@ -13,7 +13,8 @@ from safeckpt.runtime.progress import shown
 from safeckpt.runtime.switches import as_is_advice
 from safeckpt.storage import fs
 
-_REPLACED = "replaced"
+REPLACED = "replaced"
+"""The code of a problem after which `select` starts over."""
 # A live run may remove each checkpoint while we read it.
 ATTEMPTS = 10
 _MOST_LISTED = 10
@@ -70,7 +71,7 @@ def select(
         for step, path in candidates():
             if (problem := probe(step, path)) is None:
                 return Selection(root, (step, path), skipped, others)
-            if problem.code == _REPLACED:
+            if problem.code == REPLACED:
                 break
             if problem.code == OTHER_TOOL:
                 others.append(problem)
@@ -91,9 +92,9 @@ def probe_files(
     """By default it reads all of `share`. If a live run replaces the checkpoint meanwhile, `select` starts over."""
     before = _identity(path)
     with shown("Checking", path, progress):
-        problem = first_problem(path, Scope(depth, Purpose.RESUME, step, share))
+        problem = first_problem(path, Scope(depth, Purpose.RESUME, step, share, to_load=True))
     if problem is not None and (_identity(path) != before or is_gone(path)):
-        return problem._replace(code=_REPLACED)
+        return problem._replace(code=REPLACED)
     return problem
 
 

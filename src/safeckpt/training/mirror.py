@@ -11,7 +11,7 @@ from safeckpt.commit.incremental import Sharing, version_of
 from safeckpt.commit.protocol import Staged, commit
 from safeckpt.core.internals import processes
 from safeckpt.errors import CheckpointError, CorruptCheckpointError, LockLostError, Problem
-from safeckpt.format.manifest import Manifest, missing_manifest
+from safeckpt.format.manifest import MANIFEST, Manifest, missing_manifest
 from safeckpt.layouts.base import Depth, Purpose, Scope
 from safeckpt.layouts.check import first_problem, require_valid
 from safeckpt.layouts.detect import detect
@@ -67,6 +67,11 @@ def _lacking(best: int | None, step: int, local: SaveDir, remote: SaveDir) -> li
     if best is None or best >= step or remote.manifest_of(best) is not None:
         return []
     return [best] if local.manifest_of(best) is not None and not probe_files(best, local.path(best)) else []
+
+
+def _for(path: str, depth: Depth) -> Depth:
+    """Only a manifest tells of NaN without a look at the values."""
+    return depth if fs.is_file(fs.join(path, MANIFEST)) else Depth.BYTES
 
 
 def _newest_manifest(folder: SaveDir) -> Manifest | None:
@@ -248,15 +253,15 @@ class Mirror:
             logger.error("The last checkpoint is not in %s, so this process ends with status 1.", self.root)
             atexit.register(syscalls.force_exit_status, 1)
 
-    def fetch_newest(self, local: RunDir) -> None:
-        """Unless the local folder has as new a one. A Trainer's best comes too."""
+    def fetch_newest(self, local: RunDir, depth: Depth = Depth.BYTES) -> None:
+        """Unless the local folder has as new a one, which is valid to that `depth`. A Trainer's best comes too."""
         remote = self._counterpart(local)
         assert isinstance(remote, RunDir)
         _quarantine_given_up(local, remote)
         here, there = dict(reversed(local.checkpoints())), dict(reversed(remote.checkpoints()))
 
         def probe(step: int, _: str) -> Problem | None:
-            problem = probe_files(step, here[step]) if step in here else None
+            problem = probe_files(step, here[step], depth=_for(here[step], depth)) if step in here else None
             if step in there and (problem or step not in here):
                 if problem := self._fetch(there[step], local, step):
                     logger.warning("%s It is skipped.", problem.message)
@@ -278,20 +283,20 @@ class Mirror:
         ):
             logger.warning("The best checkpoint cannot be fetched. %s", problem.message)
 
-    def fetch(self, local: RunDir, step: int) -> None:
+    def fetch(self, local: RunDir, step: int, depth: Depth = Depth.BYTES) -> None:
         """For a step that the user has named, unless it is whole here."""
-        source, scope = self._counterpart(local).path(step), Scope(Depth.BYTES, Purpose.LOAD, step)
+        source, scope = self._counterpart(local).path(step), Scope(depth, Purpose.LOAD, step)
         is_needed = detect(source).has_manifest and first_problem(local.path(step), scope)
         if is_needed and (problem := self._fetch(source, local, step, Purpose.LOAD)):
             raise problem.error()
 
-    def fetch_named(self, path: str) -> None:
-        """Unless the one here is whole and as new, or is another tool's."""
+    def fetch_named(self, path: str, depth: Depth) -> None:
+        """Unless the one here is as new and whole to that `depth`, or is another tool's."""
         source = self._counterpart(local := NamedDir(path))
         here, there = local.manifest_of(0), source.manifest_of(0)
         if there is None or ((layout := detect(path)).is_finished and not layout.has_manifest):
             return
-        is_outdated = here is None or _is_outdated(here, there) or probe_files(None, path)
+        is_outdated = here is None or _is_outdated(here, there) or probe_files(None, path, depth=depth)
         if is_outdated and (problem := self._fetch(source.root, local, None)):
             raise problem.error()
 

@@ -1,6 +1,6 @@
 """Settling on the checkpoint that all ranks can use."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from safeckpt.layouts.detect import detect
 from safeckpt.restore.postcheck import PARTLY_WRITTEN
 from safeckpt.runs.discovery import run_in
 from safeckpt.runs.run_dir import RunDir
-from safeckpt.runs.selection import Selection, probe_files, select
+from safeckpt.runs.selection import REPLACED, Selection, probe_files, select
 from safeckpt.runs.strays import warn_of_strays
 from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
@@ -92,15 +92,26 @@ def loadable(path: str) -> Layout:
 class Resume:
     """Checks each candidate by loading it, so that a valid one is read once. The folder must be locked."""
 
-    def __init__(self, run_dir: RunDir, state: Mapping[str, Any], ranks: Ranks, progress: bool | None) -> None:
+    def __init__(
+        self,
+        run_dir: RunDir,
+        state: Mapping[str, Any],
+        ranks: Ranks,
+        progress: bool | None,
+        repair: Callable[[], None] | None = None,
+    ) -> None:
+        """`repair` replaces damaged checkpoints from the mirror."""
         self._run_dir, self._state, self._ranks, self._progress, self._touched = run_dir, state, ranks, progress, False
-        names = ranks.run_on_first(CALL, partial(_names_in, run_dir.root))
+        self._repair = repair
         self.loaded: Load | None = None
-        self._found: list[tuple[int, str]] = [(step, run_dir.within(name)) for step, name in names]
+
+    def _found(self) -> list[tuple[int, str]]:
+        names = self._ranks.run_on_first(CALL, partial(_names_in, self._run_dir.root))
+        return [(step, self._run_dir.within(name)) for step, name in names]
 
     def newest(self) -> int | None:
         """Load the newest valid checkpoint, and return its step. None if there is no checkpoint at all."""
-        selection = select(self._run_dir.root, self._found.copy, partial(self._attempt, Purpose.RESUME))
+        selection = select(self._run_dir.root, self._found, partial(self._attempt, Purpose.RESUME))
         # If none is valid they stay where they are, so that the next launch does not take the folder for a new run's.
         chosen = selection.or_raise(*[PARTLY_WRITTEN] * self._touched, by_hand="resume(step=...)")
         self._ranks.run_on_first(CALL, partial(self._report, selection))
@@ -117,10 +128,12 @@ class Resume:
             logger.warning("%s: its number counts epochs or saves, and is what resume() returns.", selection.chosen[1])
 
     def exactly(self, step: int) -> int:
-        if step not in (paths := dict(reversed(self._found))):
+        if step not in (paths := dict(reversed(self._found()))):
             held = f"steps {some_of(sorted(paths, reverse=True), 10)}" if paths else "no checkpoint"
             raise CheckpointError(f"{self._run_dir.path(step)} does not exist. {self._run_dir.root} holds {held}.")
         if (problem := self._attempt(Purpose.LOAD, step, paths[step])) is not None:
+            if problem.code == REPLACED:
+                return self.exactly(step)
             way_on = "Without step=, resume() takes the newest valid checkpoint."
             raise problem.error(way_on, *[PARTLY_WRITTEN] * self._touched)
         return step
@@ -141,6 +154,10 @@ class Resume:
             note = "A newer checkpoint turned out to be damaged while it was being loaded."
             raise error.with_note(f"{note} {PARTLY_WRITTEN}") from error
         self._touched |= load.touched
+        if problem is not None and (repair := self._repair) is not None:
+            self._repair = None
+            repair()
+            return problem._replace(code=REPLACED)
         if problem is None:
             self.loaded = load
             load.ready_for_training()

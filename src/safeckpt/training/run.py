@@ -17,7 +17,7 @@ from safeckpt.distributed.rank_groups import RankGroups, checked_timeout, on_eac
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.distributed.snapshots import snapshot_of
 from safeckpt.errors import CheckpointError, Problem
-from safeckpt.layouts.base import Layout
+from safeckpt.layouts.base import Depth, Layout
 from safeckpt.layouts.native import is_committed
 from safeckpt.runs.base import SaveDir
 from safeckpt.runs.retention import Retention
@@ -110,8 +110,9 @@ class Run:
             is_turn = self.groups.checks_files if on_each_node else self.ranks.rank == 0
             on_each(self.ranks, "the call to the mirror", lambda: action(mirror) if is_turn else None)
 
-    def fetch_newest(self, run_dir: RunDir) -> None:
-        self.with_mirror(lambda mirror: mirror.fetch_newest(run_dir), on_each_node=True)
+    def fetch_newest(self, run_dir: RunDir, depth: Depth = Depth.BYTES) -> None:
+        """A caller that leaves the checksums to its load passes less `depth`, and comes back if that finds damage."""
+        self.with_mirror(lambda mirror: mirror.fetch_newest(run_dir, depth), on_each_node=True)
 
     def select_newest(self, root: str, damaged: Mapping[str, Problem] | None = None) -> tuple[int, Layout] | None:
         return resuming.select_newest(root, self.groups, self.options.progress, damaged)
@@ -129,9 +130,18 @@ class Run:
 
     def resume(self, run_dir: RunDir, state: Mapping[str, Any], step: int | None) -> int | None:
         """`select_newest` and `restore` in one read, for the folder that is open."""
+
+        def fetch(depth: Depth) -> None:
+            self.with_mirror(
+                lambda mirror: (
+                    mirror.fetch_newest(run_dir, depth) if step is None else mirror.fetch(run_dir, step, depth)
+                )
+            )
+
         self.wait()
-        self.with_mirror(lambda mirror: mirror.fetch_newest(run_dir) if step is None else mirror.fetch(run_dir, step))
-        resume = resuming.Resume(run_dir, state, self.ranks, self.options.progress)
+        fetch(Depth.SIZES)
+        repair = partial(fetch, Depth.BYTES) if self.options.mirror else None
+        resume = resuming.Resume(run_dir, state, self.ranks, self.options.progress, repair)
         found = resume.newest() if step is None else resume.exactly(step)
         if resume.loaded is not None:
             self.divergence.note_restore(resume.loaded.path, resume.loaded.manifest)

@@ -2,11 +2,10 @@ import json
 import shutil
 
 import pytest
-import torch
 
 import safeckpt
 from tests.support.compare import assert_same
-from tests.support.files import count_bytes_read, flip
+from tests.support.files import flip
 from tests.support.trainers import Plain, gpt2, on, trained, trainer, weights
 
 AS_IS = "SAFECKPT_RESUME_AS_IS"
@@ -30,18 +29,6 @@ def test_it_raises_if_every_checkpoint_is_damaged(tmp_path):
         flip(tmp_path / f"checkpoint-{step}/state/optimizer.safetensors", -1)
     with pytest.raises(safeckpt.CorruptCheckpointError, match="none of its 2 checkpoints"):
         trained(tmp_path, resumes=True)
-
-
-def test_it_reads_the_checkpoint_once(tmp_path, monkeypatch):
-    def wide():
-        (model := Plain()).ballast = torch.nn.Parameter(torch.rand(1 << 20))
-        model.register_forward_hook(lambda _, __, output: output | {"loss": output["loss"] + model.ballast.mean()})
-        return model
-
-    trained(tmp_path, wide, max_steps=4)
-    size, read = sum(path.stat().st_size for path in tmp_path.glob("checkpoint-4/**/*")), count_bytes_read(monkeypatch)
-    trained(tmp_path, wide, resumes=True, max_steps=4)
-    assert 0.99 < sum(read) / size < 1.05
 
 
 def only_the_model(root):

@@ -4,20 +4,22 @@ import os
 import re
 import time
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from safeckpt.core.parallel.modules import is_sharded
 from safeckpt.distributed.buckets import wrapper_of
-from safeckpt.errors import CheckpointError, MismatchError, some_of
+from safeckpt.errors import CheckpointError, CorruptCheckpointError, MismatchError, Problem, some_of
 from safeckpt.format.manifest import SECOND_PLACE
 from safeckpt.integrations.accelerate import registries
 from safeckpt.integrations.accelerate.hooks import after_hooks
 from safeckpt.integrations.accelerate.loaders import STEM, Loaders
 from safeckpt.integrations.accelerate.participation import Participation
 from safeckpt.integrations.accelerate.passes import Habits
-from safeckpt.layouts.base import Layout
+from safeckpt.layouts.base import Depth, Layout
 from safeckpt.layouts.huggingface import holds_weights
+from safeckpt.restore.postcheck import PARTLY_WRITTEN
 from safeckpt.runs.base import SaveDir
 from safeckpt.runs.named_dir import NamedDir
 from safeckpt.runs.retention import Retention
@@ -26,7 +28,7 @@ from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
 from safeckpt.storage.locations import on_disk
 from safeckpt.training.dry_run import DryRun, refuse_layouts
-from safeckpt.training.mirror import USE_A_MIRROR
+from safeckpt.training.mirror import USE_A_MIRROR, Mirror
 from safeckpt.training.request import MODEL, SaveRequest, implied_by_engines
 from safeckpt.training.run import Run, RunOptions
 
@@ -149,9 +151,51 @@ class States:
         with self._run.with_groups(
             self._run.groups if is_collective else self._participation.to_load(_local(input_dir))
         ):
-            self._load(self._checkpoint_to_load(input_dir), strict)
+            self._load_newest(strict) if input_dir is None else self._load_named(_local(input_dir), strict)
 
-    def _load(self, checkpoint: Layout, strict: bool) -> None:
+    def _load_named(self, name: str, strict: bool) -> None:
+        """Its load is its check. Only if that fails is the mirror asked for a whole copy."""
+        for depth in (Depth.SIDE_FILES, Depth.BYTES):
+            self._run.with_mirror(partial(Mirror.fetch_named, path=name, depth=depth), on_each_node=True)
+            if not os.path.isdir(name):
+                raise ValueError(f"Tried to find {name} but folder does not exist")
+            try:
+                self._load(self._run.validate(name), strict)
+                return
+            except CorruptCheckpointError:
+                if self._run.options.mirror is None or depth is Depth.BYTES:
+                    raise
+
+    def _load_newest(self, strict: bool) -> None:
+        """Each one's load is its check, so a valid one is read once."""
+        if not self._accelerator.project_configuration.automatic_checkpoint_naming:
+            raise ValueError("No input_dir provided and automatic checkpoint naming is disabled.")
+        root, damaged = self._automatic_folder().root, dict[str, Problem]()
+        while True:
+            try:
+                found = self._run.select_newest(root, damaged)
+            except CorruptCheckpointError as error:
+                raise error.with_note(PARTLY_WRITTEN) if damaged else error from None
+            if found is None:
+                raise FileNotFoundError(
+                    f"{root} holds no checkpoint. To load only if there is one, ask safeckpt.checkpoints first."
+                )
+            step, checkpoint = found
+            if (name := os.path.basename(checkpoint.path)).startswith("checkpoint-"):
+                raise CheckpointError(
+                    f"it holds {name}, which would outrank every checkpoint_N that this run saves. Move it elsewhere, "
+                    "and pass its path to load_state to go on from it.",
+                    path=root,
+                )
+            self._run.rollback_step = step
+            try:
+                self._load(checkpoint, strict, is_chosen=True)
+                return
+            except CorruptCheckpointError as error:  # which all ranks get
+                damaged[checkpoint.path] = error.problem
+
+    def _load(self, checkpoint: Layout, strict: bool, *, is_chosen: bool = False) -> None:
+        self._count_on_from(checkpoint)
         accelerator, run, path, entries = self._accelerator, self._run, checkpoint.folder, list(checkpoint.files)
         models = registries.models(accelerator)
         state = registries.all_but_models_and_loaders(accelerator)
@@ -188,7 +232,7 @@ class States:
         state |= {_OWN: None} if _OWN in entries else {}
         # After a hook has taken some, the numbers of the rest no longer say which model is which.
         beside = _wrapped(models) if not left or len(left) == len(models) else {}
-        load = run.restore(path, state, beside=beside, strict=strict, was_touched=was_hooked)
+        load = run.restore(path, state, beside=beside, strict=strict, was_touched=was_hooked, verify_unused=is_chosen)
         for key, tracker in trackers.items():
             if (own_state := state.get(key.replace(STEM, "dl_state_dict"))) is not None:
                 tracker.loader.load_state_dict(own_state)
@@ -203,36 +247,13 @@ class States:
             each.most_ahead = max(of_rank.get(key, 0) for of_rank in ahead)
         self.loaders.after_load(habits)
 
-    def _checkpoint_to_load(self, input_dir: Any) -> Layout:
+    def _count_on_from(self, checkpoint: Layout) -> None:
         run, settings = self._run, self._accelerator.project_configuration
-        if input_dir is not None:
-            name = _local(input_dir)
-            run.with_mirror(lambda mirror: mirror.fetch_named(name), on_each_node=True)
-            if not os.path.isdir(name):
-                raise ValueError(f"Tried to find {name} but folder does not exist")
-            checkpoint = run.validate(name)
-        elif not settings.automatic_checkpoint_naming:
-            raise ValueError("No input_dir provided and automatic checkpoint naming is disabled.")
-        elif found := run.select_newest(self._automatic_folder().root):
-            step, checkpoint = found
-            if (name := os.path.basename(checkpoint.path)).startswith("checkpoint-"):
-                raise CheckpointError(
-                    f"it holds {name}, which would outrank every checkpoint_N that this run saves. Move it elsewhere, "
-                    "and pass its path to load_state to go on from it.",
-                    path=self._automatic_folder().root,
-                )
-            run.rollback_step = step
-        else:
-            raise FileNotFoundError(
-                f"{self._automatic_folder().root} holds no checkpoint. To load only if there is one, ask "
-                "safeckpt.latest first."
-            )
         if settings.automatic_checkpoint_naming:  # count on from the newest
             held = self._automatic_folder().checkpoints()
             is_own = any(os.path.realpath(path) == os.path.realpath(checkpoint.path) for _, path in held)
             newest = max(run.ranks.exchange("load_state()", held[0][0] if is_own else -1))
             settings.iteration = max(settings.iteration, newest + 1)
-        return checkpoint
 
 
 def _local(folder: Any) -> str:

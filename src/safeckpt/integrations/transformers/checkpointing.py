@@ -47,6 +47,8 @@ class Checkpointing:
         self.choice: Choice | None = None
         self.position = Position(trainer)
         self.diagnosing = Diagnosing(trainer)
+        self.prepared: Any = None
+        """What the Trainer has set up under an engine, which it cannot do twice."""
         self.has_stopped = False
         """Whether the Trainer is to take no further step, and to make no further save."""
         self._run: Run | None = None
@@ -71,10 +73,11 @@ class Checkpointing:
             self._run = None
 
     def fetch_from_mirror(self) -> None:
-        """Before the script asks `latest` for a checkpoint."""
+        """Before the script asks `latest` for a checkpoint. One that leaves the choice to us has its load check it."""
         if self._options.mirror is not None:
             with self._with_run() as run:
-                run.fetch_newest(_folder_at(self.trainer.args.output_dir))
+                depth = Depth.SIZES if self._settings.resume else Depth.BYTES
+                run.fetch_newest(_folder_at(self.trainer.args.output_dir), depth)
 
     @contextlib.contextmanager
     def training(self, root: Callable[[], str], end_epoch_again: Callable[[int], None]) -> Iterator[None]:
@@ -91,7 +94,7 @@ class Checkpointing:
 
     def checkpoint_to_resume(self, wanted: Any, *, is_trial: bool, can_start_over: bool) -> str | None:
         assert self._run is not None
-        self.choice = Choice(self._run, self.trainer.args.output_dir, can_start_over=can_start_over)
+        self.choice = Choice(self._run, _folder_at(self.trainer.args.output_dir), can_start_over=can_start_over)
         return self.choice.make(wanted, self._settings, is_trial=is_trial)
 
     def begin_training(self) -> None:

@@ -73,25 +73,41 @@ class Layer(_Stock):  # type: ignore[misc]
                 _hearing(self.callback_handler, ours),
                 sharding.deepspeed_loading_through(self, self._load_from_checkpoint),
             ):
-                # An engine cannot be set up twice.
-                is_fixed = sharding.has_engine(self) or self._overrides("_inner_training_loop", "_load_from_checkpoint")
                 path = ours.checkpoint_to_resume(
-                    resume_from_checkpoint, is_trial=trial is not None, can_start_over=not is_fixed
+                    resume_from_checkpoint, is_trial=trial is not None, can_start_over=self._can_start_over()
                 )
                 return super().train(path, *args, **kwargs)
         finally:
             self._safeckpt_at_work = None
+
+    def _can_start_over(self) -> bool:
+        """An engine cannot be set up twice, and only transformers 5 has a method for that step alone."""
+        if self._overrides("_inner_training_loop", "_load_from_checkpoint"):
+            return False
+        keeps_engine = sharding.HAS_OWN_SET_UP and not self._overrides("_prepare_for_training")
+        return not sharding.has_engine(self) or (keeps_engine and not self.args.auto_find_batch_size)
 
     def _inner_training_loop(
         self, batch_size: Any = None, args: Any = None, resume_from_checkpoint: Any = None, *rest: Any, **kwargs: Any
     ) -> Any:
         choice = self._safeckpt.choice
         while choice is not None and choice.path is not None:
-            with contextlib.suppress(FallBack):
-                if older := choice.fall_back():
+            with contextlib.suppress(FallBack), sharding.keeping(self.accelerator, self._safeckpt.prepared):
+                if (older := choice.fall_back()) and not sharding.loads_late(self):
                     self._safeckpt_load(older, self.model, to_train=True)
                 return super()._inner_training_loop(batch_size, args, choice.path, *rest, **kwargs)
         return super()._inner_training_loop(batch_size, args, resume_from_checkpoint, *rest, **kwargs)
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
+        ours, path = self._safeckpt, resume_from_checkpoint
+        if path is None or ours.choice is None or not ours.choice.is_open or not sharding.has_engine(self):
+            return super()._prepare_for_training(max_steps, train_dataloader, path)
+        ours.prepared = ours.prepared or super()._prepare_for_training(max_steps, train_dataloader, None)
+        if sharding.loads_late(self):
+            self._safeckpt_load(path, self.model if self.is_deepspeed_enabled else self.model_wrapped, to_train=True)
+        self._load_optimizer_and_scheduler(path)
+        self._load_scaler(path)
+        return ours.prepared
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Its class has no name by which pickle could find it."""
@@ -292,6 +308,9 @@ def install(trainer: Any, settings: Settings) -> None:
     check_fit(
         transformers.trainer, {sharding.LOADER: "deepspeed_engine checkpoint_path"}, "", "transformers", "4.57 or 5.27"
     )
+    if sharding.HAS_OWN_SET_UP:
+        set_up = {"_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint"}
+        check_fit(Trainer, set_up, "", "transformers", "4.57 or 5.27")
     _refuse_unsupported(trainer)
     if not isinstance(trainer, Layer):
         cls: Any = type(trainer)

@@ -15,6 +15,7 @@ from safeckpt.distributed.rank_groups import index_if_distributed, joined_ranks,
 LOADER = "deepspeed_load_checkpoint"
 ALL_RANKS_SAVE = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 23)
 """Whether the Trainer calls `_save` on every rank. If not, a subclass's own writes wherever it is called."""
+HAS_OWN_SET_UP = hasattr(transformers.Trainer, "_prepare_for_training")
 
 
 def has_sharded_weights(trainer: Any) -> bool:
@@ -24,6 +25,22 @@ def has_sharded_weights(trainer: Any) -> bool:
 def has_engine(trainer: Any) -> bool:
     """Whether the Trainer's own `save_model` would gather the weights, or write none."""
     return bool(trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or has_sharded_weights(trainer))
+
+
+def loads_late(trainer: Any) -> bool:
+    """Whether the weights are loaded only once the engine is set up."""
+    return bool(trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
+
+
+@contextlib.contextmanager
+def keeping(accelerator: Any, prepared: object) -> Iterator[None]:
+    """The Trainer's loop begins with a call that would destroy an engine which is `prepared` already."""
+    if prepared is not None:
+        accelerator.free_memory = lambda: vars(accelerator).pop("free_memory")
+    try:
+        yield
+    finally:
+        vars(accelerator).pop("free_memory", None) if prepared is not None else None
 
 
 def weights_on_first_rank(trainer: Any, timeout: timedelta) -> dict[str, Any]:

@@ -110,6 +110,8 @@ class Checkpoint:
 
     def __post_init__(self) -> None:
         self.entries = [entry for part in self.parts for entry in part.entries]
+        self.built: set[int] = set()
+        """The entries that have been read whole into new tensors, and so need no check of their own."""
         self._firsts = [0, *accumulate(len(part.entries) for part in self.parts)]
 
     @cached_property
@@ -166,9 +168,9 @@ class Checkpoint:
         for number in sorted(by_part):
             self.parts[number].read(by_part[number], ring, shared, on_damage)
 
-    def check(self, on_damage: OnDamage | None = None) -> None:
-        """Read every byte and the structure, and keep nothing."""
-        self.read(dict.fromkeys(range(len(self.entries))), on_damage=on_damage)
+    def check(self, on_damage: OnDamage | None = None, *, cached: bool = False) -> None:
+        """Read every byte and the structure, and keep nothing, unless they are to be `cached` for a load."""
+        self.read(dict.fromkeys(range(len(self.entries))), shared=cached, on_damage=on_damage)
         self.make_tree(self)
 
     def read_range(self, index: int, start: int, out: memoryview) -> None:

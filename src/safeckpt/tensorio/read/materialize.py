@@ -73,6 +73,7 @@ def read_values(
     with collector.paused(len(wanted) * is_brief):
         values, targets, devices = _room_for(checkpoint, wanted, placement, mmap=mmap, verify=verify)
         read_targets(checkpoint, targets, devices, cached=mmap)
+        checkpoint.built.update(targets)
         del targets
     if placement.function:
         for index, value in values.items():
