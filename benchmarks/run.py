@@ -13,6 +13,7 @@ import torch
 from benchmarks import (
     commands,
     consolidating,
+    incremental,
     many_ranks,
     measure,
     memory,
@@ -34,7 +35,9 @@ SUITES = {
     "memory": memory.beyond_the_state,
     "check": restoring.check,
     "stall": training.stall,
+    "cpu": training.cpu_time,
     "slowdown": training.slowdown,
+    "incremental": incremental.beside_full_saves,
     "many_saves": training.many_saves,
     "trainer": trainer.pause,
     "commands": commands.answers,

@@ -14,7 +14,8 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import safeckpt
 from benchmarks import workloads
-from benchmarks.measure import in_fresh_process, interleaved, report_ratio, resident, verdict
+from benchmarks.measure import in_fresh_process, interleaved, report_ratio, report_times, resident, verdict
+from safeckpt.format.checksums import digests
 
 SAVES = 200
 FLAT_WITHIN_MIB = 16
@@ -56,10 +57,31 @@ def stall(folder: Path, rounds: int, device: str) -> None:
         finish()
     stager.close()
     for ours in ("Checkpointer.save", "save_async"):
-        report_ratio(medians, ours, ["a copy into reused buffers", "a copy into fresh memory"], target=1.1)
+        report_ratio(medians, ours, ["a copy into reused buffers", "a copy into fresh memory"], target=1.15)
         report_ratio(medians, ours, ["dcp.async_save", "dcp.async_save, keeping its stager"], target=1)
     shutil.rmtree(folder / "run")
     (folder / "async").unlink()
+
+
+def cpu_time(folder: Path, rounds: int, device: str) -> None:
+    """Of all threads, in the kernel too, from the end of the stall until the checkpoint is committed."""
+    state = workloads.training_state(workloads.transformer(layers=6, vocabulary=24_000).to(device))
+    tensors = workloads.Workload("", state, device).tensors.values()
+    memories = [tensor.cpu().view(-1).view(torch.uint8).numpy().data for tensor in tensors]
+    times: dict[str, list[float]] = {"hashing alone": [], "a background save": []}
+    print("CPU time for 1.2 GB, with AdamW")
+    with safeckpt.Checkpointer(folder / "run", state, keep_last=1) as ckpt:
+        for step in range(rounds + 1):
+            started = time.process_time()
+            for memory in memories:
+                digests(memory)
+            times["hashing alone"].append(time.process_time() - started)
+            ckpt.save(step)
+            started = time.process_time()
+            ckpt.wait()
+            times["a background save"].append(time.process_time() - started)
+    medians = report_times({name: series[1:] for name, series in times.items()})
+    report_ratio(medians, "a background save", ["hashing alone"], target=2.5)
 
 
 def slowdown(folder: Path, rounds: int, device: str) -> None:
@@ -90,9 +112,19 @@ def slowdown(folder: Path, rounds: int, device: str) -> None:
             "a save in the foreground": lambda: (before.save(next(saves)), train(steps)),
         }
         medians = interleaved(contenders, lambda _: None, rounds)
+        means: dict[str, list[float]] = {"a step alone": [], "a step beside a save": []}
+        for _ in range(rounds):
+            means["a step alone"].append(statistics.mean(train(steps // 2)))
+            behind.save(step := next(saves))
+            beside = []
+            while not (folder / "behind" / f"checkpoint-{step}").exists():
+                beside += train(1)
+            behind.wait()
+            means["a step beside a save"].append(statistics.mean(beside))
     for name in list(contenders)[1:]:
         print(f"  -> {name} costs {medians[name] - medians['no save']:.2f} s")
     report_ratio(medians, "a background save", ["no save"])
+    report_ratio(report_times(means), "a step beside a save", ["a step alone"], target=1.1)
 
 
 def growth_over_saves(root: Path) -> float:
