@@ -5,7 +5,8 @@ import shutil
 import statistics
 import time
 import warnings
-from concurrent.futures import Future
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -13,10 +14,11 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import safeckpt
-from benchmarks import workloads
+from benchmarks import disk, workloads
 from benchmarks.measure import in_fresh_process, interleaved, report_ratio, report_times, resident, verdict
 from safeckpt.format.checksums import digests
 
+ALONE, BESIDE = "a step alone", "a step beside a save"
 SAVES = 200
 FLAT_WITHIN_MIB = 16
 
@@ -112,19 +114,33 @@ def slowdown(folder: Path, rounds: int, device: str) -> None:
             "a save in the foreground": lambda: (before.save(next(saves)), train(steps)),
         }
         medians = interleaved(contenders, lambda _: None, rounds)
-        means: dict[str, list[float]] = {"a step alone": [], "a step beside a save": []}
-        for _ in range(rounds):
-            means["a step alone"].append(statistics.mean(train(steps // 2)))
-            behind.save(step := next(saves))
-            beside = []
-            while not (folder / "behind" / f"checkpoint-{step}").exists():
-                beside += train(1)
-            behind.wait()
-            means["a step beside a save"].append(statistics.mean(beside))
+
+        def beside(job: Callable[[], object]) -> float:
+            with ThreadPoolExecutor(1) as thread:
+                times, future = [], thread.submit(job)
+                while not times or not future.done():
+                    times += train(1)
+            future.result()
+            return statistics.mean(times)
+
+        for threads in dict.fromkeys((cores := torch.get_num_threads(), max(1, cores - 1))):
+            torch.set_num_threads(threads)
+            means: dict[str, list[float]] = {ALONE: [], BESIDE: [], "a step beside raw direct writes": []}
+            alone, ours, raw = means.values()
+            for _ in range(rounds):
+                alone.append(statistics.mean(train(steps // 3)))
+                behind.save(next(saves))
+                ours.append(beside(behind.wait))
+                raw.append(beside(lambda: disk.write(folder / "raw", 1_200_000_000)))
+                (folder / "raw").unlink()
+            print(f"With {threads} of the cores training")
+            per_step = report_times(means)
+            report_ratio(per_step, BESIDE, [ALONE], target=1.1)
+            report_ratio(per_step, BESIDE, ["a step beside raw direct writes"])
+        torch.set_num_threads(cores)
     for name in list(contenders)[1:]:
         print(f"  -> {name} costs {medians[name] - medians['no save']:.2f} s")
     report_ratio(medians, "a background save", ["no save"])
-    report_ratio(report_times(means), "a step beside a save", ["a step alone"], target=1.1)
 
 
 def growth_over_saves(root: Path) -> float:

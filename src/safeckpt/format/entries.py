@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, groupby
+from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
@@ -18,6 +18,7 @@ from safeckpt.format.strides import checked_sizes, is_dense, row_major
 HOST = "host"
 
 _DEVICE = re.compile(r"[A-Za-z_]+(:\d{1,3})?")
+_ONLY_INT = {int}
 
 
 @dataclass(slots=True, init=False)
@@ -107,27 +108,41 @@ def parse_entries(table: dict[str, Any], records: dict[str, Any]) -> list[Entry]
     return entries
 
 
+def row_packer() -> Callable[[dict[str, Any]], Any]:
+    """For the JSON parser: a row becomes a small tuple at once. As dicts, many rows would outgrow every cache."""
+    layouts: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+
+    def packed(fields: dict[str, Any]) -> Any:
+        try:
+            shape, (start, stop) = fields["shape"], fields["data_offsets"]
+            # Or 1.0 and true would pass for 1.
+            if type(shape) is list and {type(start), type(stop), *map(type, shape)} == _ONLY_INT:
+                return layouts.setdefault(layout := (fields["dtype"], *shape), layout), start, stop
+        except (KeyError, TypeError, ValueError):  # it is no row, or `_parse_entry` will say what is wrong with it
+            pass
+        return fields
+
+    return packed
+
+
 def _parse_table(table: dict[str, Any], recorded: dict[int, str]) -> list[Entry]:
     """Neighbours mostly repeat a few dtypes and shapes, each of which is checked once."""
     entries: list[Entry] = []
     checked: dict[tuple[Any, ...], Entry] = {}
-    try:
-        shapes = [fields["shape"] for fields in table.values()]
-        numbers = chain(*shapes, *(fields["data_offsets"] for fields in table.values()))
-        # Or 1.0 and true would pass for 1.
-        is_regular = set(map(type, shapes)) <= {list} and set(map(type, numbers)) <= {int} and not recorded
-        for name, fields in table.items() if is_regular else ():
-            like, (start, stop) = checked.get(key := (fields["dtype"], *fields["shape"])), fields["data_offsets"]
-            if like is not None and start >= 0 and stop - start == like.nbytes:
-                entries.append(Entry(name, like.dtype, like.shape, None, "cpu", start))
-            else:
-                entries.append(_parse_entry(name, fields, None))
-                checked[key] = entries[-1]
-    except (KeyError, TypeError, ValueError):  # which the long way explains
-        is_regular = False
-    if is_regular:
-        return entries
-    return [_parse_entry(name, fields, recorded.get(index)) for index, (name, fields) in enumerate(table.items())]
+    for index, (name, row) in enumerate(table.items()):
+        if type(row) is not tuple:
+            entries.append(_parse_entry(name, row, recorded.get(index)))
+            continue
+        layout, start, stop = row
+        like = None if index in recorded else checked.get(layout)
+        if like is not None and start >= 0 and stop - start == like.nbytes:
+            entries.append(Entry(name, like.dtype, like.shape, None, "cpu", start))
+            continue
+        fields = {"dtype": layout[0], "shape": list(layout[1:]), "data_offsets": [start, stop]}
+        entries.append(_parse_entry(name, fields, recorded.get(index)))
+        if index not in recorded:
+            checked[layout] = entries[-1]
+    return entries
 
 
 def _parse_entry(name: str, fields: Any, recorded: str | None) -> Entry:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from safeckpt.errors import RESTORE, CheckpointError, CorruptCheckpointError, UnsupportedValueError, damaged
 from safeckpt.format import dtypes, json_text
 from safeckpt.format.checksums import DIGEST, chunk_count, header_digest
-from safeckpt.format.entries import Entry, data_size, number_chunks, parse_entries, place, records_of
+from safeckpt.format.entries import Entry, data_size, number_chunks, parse_entries, place, records_of, row_packer
 from safeckpt.format.json_text import is_unicode
 from safeckpt.format.limits import MAX_HEADER_BYTES
 from safeckpt.runtime import collector
@@ -155,7 +155,7 @@ def read_header(source: Source, *, verify: bool = True) -> Header:
 
 
 def _checked(source: Source, text: bytearray, *, intact: bool, verify: bool) -> Header:
-    table = json_text.loads(str(memoryview(text)[8:], "utf-8"))
+    table = json_text.loads(str(memoryview(text)[8:], "utf-8"), row_packer())
     metadata, own = _split_metadata(table)
     if own and not intact:
         if verify:

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
@@ -20,13 +21,13 @@ def is_unicode(text: str) -> bool:
     return text.isascii() or not _SURROGATE.search(text)
 
 
-def loads(text: str) -> Any:
+def loads(text: str, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
     """Parse `text`, raising ValueError for anything that is wrong with it."""
     # The parser recurses in C, guarded only by a limit that programs raise beyond what the stack holds.
     if sys.getrecursionlimit() > _SAFE_RECURSION_LIMIT and _depth(text) > _MAX_DEPTH:
         raise _too_deep()
     try:
-        return json.loads(text)
+        return json.loads(text, object_hook=object_hook)
     except RecursionError:
         raise _too_deep() from None
 

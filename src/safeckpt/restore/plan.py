@@ -121,15 +121,17 @@ class Plan:
         """Stream into the target's tensors. `check_the_rest` also checks the entries that go nowhere."""
         self._streams.setdefault(self.checkpoint, defaultdict(list))
         try:
-            for step in self.preparations:
-                step()
+            with collector.paused(len(self.checkpoint.entries)):
+                for step in self.preparations:
+                    step()
             every = range(len(self.checkpoint.entries) if check_the_rest else 0)
             rest = dict.fromkeys(index for index in every if index not in self.checkpoint.built)
             for checkpoint, streams in self._streams.items():
-                targets = {
-                    index: self._target(tensors, checkpoint, checkpoint.entries[index])
-                    for index, tensors in streams.items()
-                }
+                with collector.paused(len(streams)):
+                    targets = {
+                        index: self._target(tensors, checkpoint, checkpoint.entries[index])
+                        for index, tensors in streams.items()
+                    }
                 devices = {tensor.device for tensor in _written(streams)}
                 read_targets(checkpoint, rest | targets if checkpoint is self.checkpoint else targets, devices)
         except CorruptCheckpointError as error:

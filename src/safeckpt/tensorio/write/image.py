@@ -4,9 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from safeckpt.format.checksums import CHUNK
 from safeckpt.format.entries import Entry
 from safeckpt.runtime.copying import copy_bytes
 from safeckpt.storage.common.interface import PAGE
+
+# Few enough to stay in the cache for a second look, and enough for the time between the calls not to count.
+_AT_ONCE = 4 * CHUNK
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,12 +33,18 @@ class Image:
         for at, memory in self.spans(start, len(out)):
             copy_bytes(out[at : at + len(memory)], memory)
 
-    def view(self, start: int, size: int) -> memoryview:
-        """A copy only of what runs over the end of a slab."""
-        slab, within = divmod(self.offset + start, len(self.slabs[0]))
-        if len(memory := self.slabs[slab][within : within + size]) < size:
-            self(start, memory := memoryview(bytearray(size)))
-        return memory
+    def chunks(self, start: int, size: int) -> Iterator[tuple[int, memoryview]]:
+        """As `spans`, in a few whole chunks at a time. Only one that runs over the end of a slab is copied."""
+        done = 0
+        while done < size:
+            slab, within = divmod(self.offset + start + done, len(self.slabs[0]))
+            memory = self.slabs[slab][within : within + min(_AT_ONCE, size - done)]
+            if done + len(memory) < size:
+                memory = memory[: len(memory) - len(memory) % CHUNK]
+            if not memory:
+                self(start + done, memory := memoryview(bytearray(min(CHUNK, size - done))))
+            yield done, memory
+            done += len(memory)
 
 
 def image_of(entries: Sequence[Entry], values: Sequence[Any]) -> Image | None:

@@ -12,7 +12,7 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from safeckpt.errors import CheckpointError
-from safeckpt.format.checksums import CHUNK, DIGEST, digest
+from safeckpt.format.checksums import CHUNK, DIGEST, digests
 from safeckpt.format.header import Draft
 from safeckpt.runtime import progress
 from safeckpt.runtime.workers import Workers
@@ -37,12 +37,10 @@ class _Checksums:
 
     def add(self, index: int, start: int, data: memoryview) -> None:
         """`data` starts at a chunk boundary of the entry."""
-        at = (self._entries[index].first_chunk + start // CHUNK) * DIGEST
-        for offset in range(0, len(data), CHUNK):
-            self.packed[at : at + DIGEST] = digest(chunk := data[offset : offset + CHUNK])
-            at += DIGEST
-            if self._observe is not None:
-                self._observe(index, chunk)
+        at, found = (self._entries[index].first_chunk + start // CHUNK) * DIGEST, digests(data)
+        self.packed[at : at + len(found)] = found
+        if self._observe is not None:
+            self._observe(index, data)
 
 
 def write_file(sink: Sink | None, draft: Draft, data: Live | Image, observe: Observer | None = None) -> None:
@@ -92,8 +90,8 @@ def _write_image(sink: Sink | None, draft: Draft, image: Image, checksums: _Chec
                     workers.submit(partial(sink.write if len(memory) % PAGE else sink.write_pages, memory, offset))
                 )
         for index, entry in enumerate(draft.entries):
-            for start in range(0, entry.nbytes, CHUNK):
-                checksums.add(index, start, image.view(entry.start + start, min(CHUNK, entry.nbytes - start)))
+            for start, data in image.chunks(entry.start, entry.nbytes):
+                checksums.add(index, start, data)
         for job in jobs:
             job.result()
     progress.advance(draft.file_size - draft.data_start)
