@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export DS_ACCELERATOR := cpu
 export DS_BUILD_OPS := 0
 
-.PHONY: demo test test-scripts test-all test-transformers4 lint bench chart fuzz wheel-check test-oldest
+.PHONY: demo test test-scripts test-all test-transformers4 lint gpu-check bench chart fuzz wheel-check test-oldest
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
@@ -39,6 +39,10 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# With the Python that is there: a machine with a GPU has its own build of torch, and may have no network.
+gpu-check:
+	$(PYTHON) -m tests.gpu.run $(ARGS)
 
 bench: .venv/peers/ready
 	PYTHONPATH=.venv/peers $(BIN)/python -m benchmarks.run $(ARGS)

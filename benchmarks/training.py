@@ -114,6 +114,9 @@ def slowdown(folder: Path, rounds: int, device: str) -> None:
             "a save in the foreground": lambda: (before.save(next(saves)), train(steps)),
         }
         medians = interleaved(contenders, lambda _: None, rounds)
+        for name in list(contenders)[1:]:
+            print(f"  -> {name} costs {medians[name] - medians['no save']:.2f} s")
+        report_ratio(medians, "a background save", ["no save"])
 
         def beside(job: Callable[[], object]) -> float:
             with ThreadPoolExecutor(1) as thread:
@@ -138,9 +141,6 @@ def slowdown(folder: Path, rounds: int, device: str) -> None:
             report_ratio(per_step, BESIDE, [ALONE], target=1.1)
             report_ratio(per_step, BESIDE, ["a step beside raw direct writes"])
         torch.set_num_threads(cores)
-    for name in list(contenders)[1:]:
-        print(f"  -> {name} costs {medians[name] - medians['no save']:.2f} s")
-    report_ratio(medians, "a background save", ["no save"])
 
 
 def growth_over_saves(root: Path) -> float:

@@ -1,5 +1,4 @@
 import json
-import os
 import re
 import sys
 
@@ -11,7 +10,7 @@ import safeckpt
 from safeckpt.core.tensors.devices import local_rank
 from tests.support.compare import assert_same, shares_memory
 from tests.support.files import forge
-from tests.support.processes import ROOT, python, run
+from tests.support.processes import ROOT, run
 
 SCRIPT = ROOT / "tests" / "ranks" / "numbered_devices.py"
 without_accelerator = pytest.mark.skipif(torch.accelerator.is_available(), reason="this machine has an accelerator")
@@ -71,48 +70,3 @@ def test_nonsense_is_named(path, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "first")
     with pytest.raises(ValueError, match="LOCAL_RANK is 'first'"):
         local_rank()
-
-
-@pytest.mark.gpu
-def test_gpu_round_trip(path):
-    large = torch.randn(3000, 5000, device="cuda")
-    state = [large, large.t()[7:], (large * 2).t(), (large + 1)[:, ::3], large.bfloat16(), torch.ones(1)]
-    safeckpt.save(state, path)
-    loaded = safeckpt.load(path)
-    assert_same(loaded, state)
-    assert shares_memory(loaded[0], loaded[1]) and loaded[2].stride() == state[2].stride()
-    assert safeckpt.load(path, lambda storage, _: storage.cuda(0))[-1].is_cuda
-
-
-@pytest.mark.gpu
-def test_gpu_save_waits_for_the_current_stream(path):
-    with torch.cuda.stream(torch.cuda.Stream()):
-        tensor = torch.zeros(20_000_000, device="cuda")
-        for _ in range(200):
-            tensor += 1
-        safeckpt.save(tensor, path)
-    assert safeckpt.load(path, "cpu").eq(200).all()
-
-
-@pytest.mark.gpu
-def test_gpu_0_gets_no_context_from_another_rank(path):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two CUDA devices")
-    safeckpt.save(torch.ones(20_000_000, device="cuda:0"), path)
-    code = """
-        import sys, torch, safeckpt
-        assert safeckpt.load(sys.argv[1]).device == torch.device("cuda:1")
-        assert not torch._C._cuda_hasPrimaryContext(0)
-    """
-    run(python(code, os.fspath(path)), LOCAL_RANK="1", WORLD_SIZE="2")
-
-
-@pytest.mark.gpu
-def test_gpu_load_into_holds_no_second_copy(path):
-    saved, target = torch.nn.Linear(8000, 8000), torch.nn.Linear(8000, 8000, device="cuda", dtype=torch.bfloat16)
-    safeckpt.save(saved, path)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    safeckpt.load_into(target, path)
-    assert torch.cuda.max_memory_allocated() - before < 32 << 20
-    assert torch.equal(target.weight.cpu(), saved.weight.bfloat16())

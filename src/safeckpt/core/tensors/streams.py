@@ -79,4 +79,5 @@ def unpin_unused() -> None:
     """Give the system back the pinned memory that nothing refers to any more."""
     for device in list(_pinned_for):
         with _made_current(device):
+            _side_stream(device).synchronize()  # torch holds freed memory until an event on that stream has passed
             internals.empty_host_cache()
