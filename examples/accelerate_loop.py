@@ -22,7 +22,7 @@ def train(folder: str, *, stop: bool = False) -> torch.nn.Module:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(corpus.rows(), 2, shuffle=True))
 
-    if safeckpt.latest(f"{folder}/checkpoints"):
+    if safeckpt.checkpoints(f"{folder}/checkpoints"):
         accelerator.load_state()
     for _ in range(loader.iteration, 1):
         for batch in loader:

@@ -6,7 +6,6 @@ import tempfile
 import corpus
 from transformers import Trainer, TrainingArguments
 
-import safeckpt
 from safeckpt.integrations.transformers import SafeCheckpointCallback
 
 
@@ -14,8 +13,9 @@ def train(folder: str) -> Trainer:
     args = TrainingArguments(
         folder, per_device_train_batch_size=2, num_train_epochs=1, save_steps=2, report_to=[], full_determinism=True
     )
-    trainer = Trainer(corpus.model(), args, train_dataset=corpus.rows(), callbacks=[SafeCheckpointCallback()])
-    trainer.train(resume_from_checkpoint=safeckpt.latest(folder))
+    callback = SafeCheckpointCallback(resume=True)
+    trainer = Trainer(corpus.model(), args, train_dataset=corpus.rows(), callbacks=[callback])
+    trainer.train()
     return trainer
 
 

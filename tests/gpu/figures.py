@@ -54,6 +54,8 @@ def speed(folder, device):
     tensors, steps, in_flight = list(state.values()), itertools.count(), []
     pinned = [torch.empty_like(each, device="cpu", pin_memory=device.type == "cuda") for each in tensors]
     print(f"{sum(each.nbytes for each in tensors) / 1e9:.2f} GB in {len(tensors)} tensors")
+    if device.type == "cpu":
+        print("That is too little for these times to mean anything. For the CPU, use make bench.")
 
     def copy(targets, sources):
         return [target.copy_(source, non_blocking=True) for target, source in zip(targets, sources, strict=True)]

@@ -60,9 +60,8 @@ def a_pickle_and_each_form_of_map_location(folder, device):
     torch.save(state := [torch.randn(7, 5, device=device).t(), torch.ones(2)], path := folder / "file.pt")
     assert_same(safeckpt.load(path), state)
     safeckpt.save(state, path := folder / "file")
-    for map_location in (device, "local", {"cpu": device}, lambda storage, _: storage.to(device=device)):
-        if device.type == "cuda" or map_location != "local" or not torch.accelerator.is_available():
-            assert_same(safeckpt.load(path, map_location), [each.to(device) for each in state])
+    for map_location in (device, {"cpu": device}, lambda storage, _: storage.to(device=device)):
+        assert_same(safeckpt.load(path, map_location), [each.to(device) for each in state])
 
 
 @check()
