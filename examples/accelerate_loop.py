@@ -1,6 +1,7 @@
 """An Accelerate loop that is stopped in mid-epoch, and resumes to the weights of an unbroken run."""
 
 import tempfile
+from pathlib import Path
 
 import corpus
 import torch
@@ -8,7 +9,6 @@ from accelerate import Accelerator
 from accelerate.utils import ProjectConfiguration, set_seed
 from torch.utils.data import DataLoader
 
-import safeckpt
 from safeckpt.integrations.accelerate import SafeCheckpointPlugin
 
 
@@ -22,7 +22,7 @@ def train(folder: str, *, stop: bool = False) -> torch.nn.Module:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(corpus.rows(), 2, shuffle=True))
 
-    if safeckpt.checkpoints(f"{folder}/checkpoints"):
+    if any(Path(folder).glob("checkpoints/checkpoint_*")):
         accelerator.load_state()
     for _ in range(loader.iteration, 1):
         for batch in loader:

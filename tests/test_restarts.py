@@ -99,7 +99,7 @@ def test_latest_leaves_what_it_checks_in_the_page_cache_for_the_load(tmp_path):
     assert cached is None or all(cached)
 
 
-@pytest.mark.parametrize("way", ["resume", "True", "path", "mirror"])
+@pytest.mark.parametrize("way", ["resume", "True", "path"])
 def test_the_trainer(tmp_path, way):
     from tests.support import trainers
 
@@ -108,17 +108,34 @@ def test_the_trainer(tmp_path, way):
         model.register_forward_hook(lambda _, __, output: output | {"loss": output["loss"] + model.ballast.mean()})
         return model
 
-    mirror = {"mirror": str(tmp_path / "mirror")} if way == "mirror" else {}
-    trainers.trained(root := tmp_path / "run", wide, max_steps=8, **mirror)
-    how = {"True": {"resume": True}, "path": {"resume": root / "checkpoint-8"}}.get(way, {"resumes": True}) | mirror
-    with read_once(root / "checkpoint-8"):
-        trainers.trained(root, wide, max_steps=8, **how)
-    if mirror:
-        flip(root / "checkpoint-8" / "state" / "optimizer.safetensors", -1)
-        trainers.trained(
-            root, wide, max_steps=8, callbacks=[trainers.on("on_train_begin", (began := []).append)], **how
-        )
-        assert began == [8]
+    trainers.trained(tmp_path, wide, max_steps=8)
+    how = {"resume": {"resumes": True}, "True": {"resume": True}, "path": {"resume": tmp_path / "checkpoint-8"}}[way]
+    with read_once(tmp_path / "checkpoint-8"):
+        trainers.trained(tmp_path, wide, max_steps=8, **how)
+
+
+@pytest.mark.parametrize("damaged", ["trainer_state.json", "model.safetensors"])
+@pytest.mark.parametrize("asks_latest", [False, True])
+def test_a_trainers_mirror_repairs_damage_before_anyone_chooses(tmp_path, damaged, asks_latest):
+    from tests.support import trainers
+
+    settings, began = {"max_steps": 8, "resumes": True, "mirror": str(tmp_path / "mirror")}, []
+    trainers.trained(root := tmp_path / "run", **settings)
+    flip(root / "checkpoint-8" / damaged, -1)
+    made = trainers.trainer(root, callbacks=[trainers.on("on_train_begin", began.append)], **settings)
+    made.train(safeckpt.latest(root) if asks_latest else None)
+    assert began == [8]
+
+
+def test_accelerates_hooks_see_only_checked_files(tmp_path):
+    from tests.support.accelerators import Job, automatic
+
+    accelerator, seen = Job(**automatic(tmp_path)).accelerator, []
+    paths = [accelerator.save_state() for _ in range(2)]
+    flip(paths[1] / "model.safetensors", 3)
+    accelerator.register_load_state_pre_hook(lambda _, folder: seen.append(Path(folder)))
+    accelerator.load_state()
+    assert seen == paths[:1]
 
 
 @pytest.mark.parametrize("is_automatic", [False, True])

@@ -29,6 +29,7 @@ def the_trainer_resumes_exactly(folder, device, precision):
 
     skip_unless(device.type == "cuda" or precision != "fp16", "needs a GPU")
     transformers.logging.set_verbosity_error()
+    torch.use_deterministic_algorithms(True, warn_only=True)  # full_determinism would also make every launch block
     tokens = torch.randint(32, (24, 8))
 
     def train(seed, resume):
@@ -42,7 +43,6 @@ def the_trainer_resumes_exactly(folder, device, precision):
             save_steps=4,
             learning_rate=0.01,
             use_cpu=device.type == "cpu",
-            full_determinism=True,
             report_to=[],
             disable_tqdm=True,
             **{precision: True} if precision != "fp32" else {},

@@ -100,7 +100,8 @@ def a_save_while_kernels_are_queued(folder, device, way):
         with stream:
             tensor = torch.zeros(ELEMENTS, device=device)
             keep_busy(device)
-            finish = save(way, [tensor.fill_(value)], folder)
+            (folder / str(value)).mkdir()
+            finish = save(way, [tensor.fill_(value)], folder / str(value))
             tensor.fill_(-1)
             assert finish()[0].eq(value).all()
 

@@ -58,7 +58,7 @@ def test_a_failed_save_leaves_the_old_config(tmp_path, monkeypatch):
     safeckpt.save(tiny("BertModel"), tmp_path)
     before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
     model = tiny("GPT2LMHeadModel")
-    monkeypatch.setattr("safeckpt.core.tensors.transfer.gather", lambda *_: 1 / 0)
+    monkeypatch.setattr("safeckpt.core.tensors.transfer.gather", lambda *_, **__: 1 / 0)
     for size in ("1GB", "4KB"):
         with pytest.raises(ZeroDivisionError):
             safeckpt.save(model, tmp_path, max_shard_size=size)

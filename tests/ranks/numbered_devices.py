@@ -198,15 +198,37 @@ def case_copies_lie_between_the_kernels_around_them(path):
 
 def case_each_wait_is_needed(path):
     """Which shows that the case above can fail."""
-    for owner, wait, checks in [
-        (fake_devices.Stream, "wait_stream", ORDERED),
-        (fake_devices.Stream, "synchronize", ORDERED[1:]),
-        (fake_devices.Event, "synchronize", ORDERED),
-    ]:
+    side, real = streams._side_stream(torch.device("fake:3")), fake_devices.Stream.synchronize
+    for number, (owner, wait, checks) in enumerate(
+        [
+            (fake_devices.Stream, lambda stream: stream is side and real(stream), ORDERED),
+            (fake_devices.Stream, lambda stream: stream is side or real(stream), ORDERED[1:]),
+            (fake_devices.Event, lambda event: None, ORDERED[::2]),
+        ]
+    ):
         for is_right in checks:
-            with mock.patch.object(owner, wait, lambda *_: None):
-                assert not is_right(path), (wait, is_right)
-            streams._side_stream(torch.device("fake:3")).synchronize()
+            with mock.patch.object(owner, "synchronize", wait):
+                assert not is_right(path), (number, is_right)
+            side.synchronize()
+
+
+def case_a_host_tensor_that_the_device_is_still_writing(path):
+    for save in (safeckpt.save, lambda *given: safeckpt.save_async(*given).result()):
+        on_device, offloaded = VALUES.to("fake:3"), torch.zeros_like(VALUES)
+        save([offloaded.copy_(on_device, non_blocking=True), on_device], path)
+        assert_same(safeckpt.load(path)[0], VALUES)
+
+
+def case_a_failing_device_does_not_hide_the_users_error(path):
+    ckpt = safeckpt.Checkpointer(path, {"values": VALUES.to("fake:3")})
+    with mock.patch.object(torch.accelerator, "empty_host_cache", side_effect=RuntimeError) as freeing:
+        with pytest.raises(KeyError), ckpt:
+            ckpt.save(1)
+            raise KeyError
+        assert not freeing.called
+        with ckpt:
+            ckpt.save(2)
+        assert freeing.called
 
 
 def case_a_stream_a_pickle_and_a_cast_keep_the_order(path):

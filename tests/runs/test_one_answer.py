@@ -105,11 +105,11 @@ def by_resume(root, patch):
     return loaded[0] if loaded else None
 
 
-def by_adapter(resume, nothing, patch, *, checks_by_loading=False):
+def by_adapter(resume, nothing, patch):
     from safeckpt.training import resuming
 
     def choose(path, real=resuming.loadable):
-        if checks_by_loading and (layout := real(path)).has_manifest:
+        if (layout := real(path)).has_manifest:
             return layout
         raise Chosen(path)
 
@@ -138,13 +138,21 @@ def by_trainer(root, patch):
 
     patch.setattr(Layer, "_load_from_checkpoint", load)
     resume = functools.partial(trainer(root).train, resume_from_checkpoint=True)
-    return by_adapter(resume, ValueError, patch, checks_by_loading=True)
+    return by_adapter(resume, ValueError, patch)
 
 
 def by_accelerate(root, patch):
-    from tests.support.accelerators import Job, automatic
+    from tests.support.accelerators import Job, automatic  # isort: skip
+    from safeckpt.integrations.accelerate.states import States
 
-    return by_adapter(Job(**automatic(root.parent)).accelerator.load_state, FileNotFoundError, patch)
+    def load(states, step, checkpoint, strict):
+        """As for the Trainer."""
+        states._run.restore(checkpoint.folder, small_state(-1), verify_all=True)
+        raise Chosen(checkpoint.folder)
+
+    patch.setattr(States, "_load_chosen", load)
+    resume = Job(**automatic(root.parent)).accelerator.load_state
+    return by_adapter(resume, FileNotFoundError, patch)
 
 
 def answer(choose, root):

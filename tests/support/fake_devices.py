@@ -36,11 +36,9 @@ class Stream:
     def record_event(self):
         return Event(self, self._done + len(self._queue))
 
-    def wait_stream(self, other):
-        self.add(partial(other.run_until, other.record_event().count))
-
     def synchronize(self):
-        self.record_event().synchronize()
+        backend.called_from.add(backend.current)
+        self.run_until(self.record_event().count)
 
 
 class Event:

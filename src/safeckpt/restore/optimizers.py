@@ -1,5 +1,6 @@
 """Planning the load of an optimizer whose state is in torch's form: matched by name, and then given to its loader."""
 
+import contextlib
 import copy
 import warnings
 from collections import Counter
@@ -18,6 +19,7 @@ from safeckpt.errors import some_of
 from safeckpt.format.structure import joined
 from safeckpt.format.tree import Node, tag_of
 from safeckpt.restore import optimizer_fit, round_robin
+from safeckpt.restore.captured import keeping_captured_tensors
 from safeckpt.restore.empty_groups import regrouping
 from safeckpt.restore.flattened_optimizers import is_flattened, unflattened
 from safeckpt.restore.locating import Subtree, locate
@@ -293,8 +295,9 @@ class _OptimizerLoad:
         if self._is_plain:
             whole["state"] |= {n: self._dtypes.held_back(n, each) for n, each in state.items()}
         given = {n: copy.copy(each) for n, each in state.items()}  # a loader may take them apart
-        self._optimizer.optimizer.load_state_dict(whole)
-        self._dtypes.put_back(given, were_held_back=self._is_plain)
+        with keeping_captured_tensors(self._optimizer.optimizer) if self._is_plain else contextlib.nullcontext():
+            self._optimizer.optimizer.load_state_dict(whole)
+            self._dtypes.put_back(given, were_held_back=self._is_plain)
 
     def _complete_flat(self, flat: FlatOptimizer, whole: dict[str, Any]) -> None:
         held = {

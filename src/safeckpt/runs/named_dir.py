@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from safeckpt.errors import CheckpointError
+from safeckpt.format.manifest import MANIFEST
 from safeckpt.runs.base import SaveDir
 from safeckpt.runtime.log import logger
 from safeckpt.storage import fs
@@ -37,8 +38,14 @@ class NamedDir(SaveDir):
         stem = numbers.split(os.path.basename(self.root))
         may_list = len(stem) > 1 and (not fs.is_local(parent) or os.access(parent, os.R_OK))
         alike = [name for name in fs.names_in(parent) if numbers.split(name) == stem] if may_list else []
-        alike.sort(key=lambda name: list(map(int, numbers.findall(name))), reverse=True)
-        return [fs.join(parent, name) for name in alike] if may_list else [self.root]
+
+        def age(name: str) -> tuple[float, list[int]]:
+            """The numbers may go round, as in slot_0 and slot_1."""
+            with contextlib.suppress(OSError):  # which the look at its manifest will come upon too
+                return fs.modified_at(fs.join(parent, name, MANIFEST)) or 0, list(map(int, numbers.findall(name)))
+            return 0, []
+
+        return [fs.join(parent, name) for name in sorted(alike, key=age, reverse=True)] if may_list else [self.root]
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

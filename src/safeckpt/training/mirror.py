@@ -285,7 +285,8 @@ class Mirror:
 
     def fetch(self, local: RunDir, step: int, depth: Depth = Depth.BYTES) -> None:
         """For a step that the user has named, unless it is whole here."""
-        source, scope = self._counterpart(local).path(step), Scope(depth, Purpose.LOAD, step)
+        source = self._counterpart(local).path(step)
+        scope = Scope(_for(local.path(step), depth), Purpose.LOAD, step)
         is_needed = detect(source).has_manifest and first_problem(local.path(step), scope)
         if is_needed and (problem := self._fetch(source, local, step, Purpose.LOAD)):
             raise problem.error()

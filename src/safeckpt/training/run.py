@@ -110,9 +110,8 @@ class Run:
             is_turn = self.groups.checks_files if on_each_node else self.ranks.rank == 0
             on_each(self.ranks, "the call to the mirror", lambda: action(mirror) if is_turn else None)
 
-    def fetch_newest(self, run_dir: RunDir, depth: Depth = Depth.BYTES) -> None:
-        """A caller that leaves the checksums to its load passes less `depth`, and comes back if that finds damage."""
-        self.with_mirror(lambda mirror: mirror.fetch_newest(run_dir, depth), on_each_node=True)
+    def fetch_newest(self, run_dir: RunDir) -> None:
+        self.with_mirror(lambda mirror: mirror.fetch_newest(run_dir), on_each_node=True)
 
     def select_newest(self, root: str, damaged: Mapping[str, Problem] | None = None) -> tuple[int, Layout] | None:
         return resuming.select_newest(root, self.groups, self.options.progress, damaged)
@@ -139,7 +138,7 @@ class Run:
             )
 
         self.wait()
-        fetch(Depth.SIZES)
+        fetch(Depth.SIDE_FILES)  # the load checks the rest
         repair = partial(fetch, Depth.BYTES) if self.options.mirror else None
         resume = resuming.Resume(run_dir, state, self.ranks, self.options.progress, repair)
         found = resume.newest() if step is None else resume.exactly(step)

@@ -43,3 +43,14 @@ def test_a_folder_that_is_saved_again_shares_with_itself_and_not_with_another(tm
         assert safeckpt.verify(tmp_path / name).ok
     assert len(inodes["last"]) == len(inodes["best"]) == 1 and inodes["last"] != inodes["best"]
     assert_same(dict(safeckpt.load(tmp_path / "best")["model"]), weights_of(state))
+
+
+def test_names_that_go_round_never_share_with_the_save_before(tmp_path):
+    accelerator, plugin, state = prepared(0)
+    inodes = []
+    for number in range(8):
+        step_once(state)
+        path = accelerator.save_state(tmp_path / f"slot_{number % 3}")
+        plugin.wait()
+        inodes.append((path / UNCHANGED).stat().st_ino)
+    assert inodes == inodes[:2] * 4 and inodes[0] != inodes[1]

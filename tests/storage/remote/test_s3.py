@@ -144,10 +144,10 @@ def test_a_failed_upload_is_aborted_at_once(bucket, proxy, large_state, words):
 def test_an_interrupted_upload_never_appears(bucket, large_state, monkeypatch):
     from safeckpt.core.tensors import transfer
 
-    def gather(value, start, out, real=transfer.gather):
+    def gather(value, start, out, real=transfer.gather, **options):
         if value is large_state["bytes"]:
             raise KeyboardInterrupt
-        real(value, start, out)
+        real(value, start, out, **options)
 
     monkeypatch.setattr(transfer, "gather", gather)
     with pytest.raises(KeyboardInterrupt):

@@ -56,8 +56,9 @@ def side_streams(devices: list[torch.device]) -> Iterator[Mark]:
     with contextlib.ExitStack() as held:
         for device in devices:
             held.enter_context(_made_current(device))
+            # The host waits, and not only the side stream: what is queued may be a copy to or from a host tensor.
+            _backend(device).current_stream(device).synchronize()
             streams.append(side := _side_stream(device))
-            side.wait_stream(_backend(device).current_stream(device))
             held.enter_context(_backend(device).stream(side))
             held.callback(side.synchronize)  # also after a failure, or a late copy would land in reused memory
         yield mark
@@ -78,6 +79,9 @@ def pinned(size: int, device: torch.device) -> memoryview:
 def unpin_unused() -> None:
     """Give the system back the pinned memory that nothing refers to any more."""
     for device in list(_pinned_for):
-        with _made_current(device):
-            _side_stream(device).synchronize()  # torch holds freed memory until an event on that stream has passed
-            internals.empty_host_cache()
+        try:
+            with _made_current(device):
+                _side_stream(device).synchronize()  # torch holds freed memory until an event on that stream has passed
+                internals.empty_host_cache()
+        except RuntimeError as error:  # from earlier work on the device. No checkpoint depends on this
+            logger.warning("Pinned memory for %s could not be given back: %s", device, error)

@@ -153,9 +153,14 @@ class States:
         ):
             self._load_newest(strict) if input_dir is None else self._load_named(_local(input_dir), strict)
 
+    @property
+    def _checks_by_loading(self) -> bool:
+        """So that a valid checkpoint is read once. A hook may read its files too, and checks nothing."""
+        return not any(self._run.ranks.exchange("load_state()", bool(registries.load_hooks(self._accelerator)) or None))
+
     def _load_named(self, name: str, strict: bool) -> None:
-        """Its load is its check. Only if that fails is the mirror asked for a whole copy."""
-        for depth in (Depth.SIDE_FILES, Depth.BYTES):
+        """If the load finds damage, the mirror is asked for a whole copy."""
+        for depth in (Depth.SIDE_FILES, Depth.BYTES) if self._checks_by_loading else (Depth.BYTES,):
             self._run.with_mirror(partial(Mirror.fetch_named, path=name, depth=depth), on_each_node=True)
             if not os.path.isdir(name):
                 raise ValueError(f"Tried to find {name} but folder does not exist")
@@ -167,10 +172,9 @@ class States:
                     raise
 
     def _load_newest(self, strict: bool) -> None:
-        """Each one's load is its check, so a valid one is read once."""
         if not self._accelerator.project_configuration.automatic_checkpoint_naming:
             raise ValueError("No input_dir provided and automatic checkpoint naming is disabled.")
-        root, damaged = self._automatic_folder().root, dict[str, Problem]()
+        root, damaged = self._automatic_folder().root, dict[str, Problem]() if self._checks_by_loading else None
         while True:
             try:
                 found = self._run.select_newest(root, damaged)
@@ -178,21 +182,25 @@ class States:
                 raise error.with_note(PARTLY_WRITTEN) if damaged else error from None
             if found is None:
                 raise FileNotFoundError(
-                    f"{root} holds no checkpoint. To load only if there is one, ask safeckpt.checkpoints first."
+                    f"{root} holds no checkpoint. To load only if there is one, look for a checkpoint_N in it first."
                 )
-            step, checkpoint = found
-            if (name := os.path.basename(checkpoint.path)).startswith("checkpoint-"):
-                raise CheckpointError(
-                    f"it holds {name}, which would outrank every checkpoint_N that this run saves. Move it elsewhere, "
-                    "and pass its path to load_state to go on from it.",
-                    path=root,
-                )
-            self._run.rollback_step = step
             try:
-                self._load(checkpoint, strict, is_chosen=True)
+                self._load_chosen(*found, strict)
                 return
             except CorruptCheckpointError as error:  # which all ranks get
-                damaged[checkpoint.path] = error.problem
+                if damaged is None:
+                    raise
+                damaged[found[1].path] = error.problem
+
+    def _load_chosen(self, step: int, checkpoint: Layout, strict: bool) -> None:
+        if (name := os.path.basename(checkpoint.path)).startswith("checkpoint-"):
+            raise CheckpointError(
+                f"it holds {name}, which would outrank every checkpoint_N that this run saves. Move it elsewhere, "
+                "and pass its path to load_state to go on from it.",
+                path=self._automatic_folder().root,
+            )
+        self._run.rollback_step = step
+        self._load(checkpoint, strict, is_chosen=True)
 
     def _load(self, checkpoint: Layout, strict: bool, *, is_chosen: bool = False) -> None:
         self._count_on_from(checkpoint)

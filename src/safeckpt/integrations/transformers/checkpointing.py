@@ -73,11 +73,10 @@ class Checkpointing:
             self._run = None
 
     def fetch_from_mirror(self) -> None:
-        """Before the script asks `latest` for a checkpoint. One that leaves the choice to us has its load check it."""
+        """Before the script asks `latest` for a checkpoint."""
         if self._options.mirror is not None:
             with self._with_run() as run:
-                depth = Depth.SIZES if self._settings.resume else Depth.BYTES
-                run.fetch_newest(_folder_at(self.trainer.args.output_dir), depth)
+                run.fetch_newest(_folder_at(self.trainer.args.output_dir))
 
     @contextlib.contextmanager
     def training(self, root: Callable[[], str], end_epoch_again: Callable[[int], None]) -> Iterator[None]:
@@ -94,7 +93,7 @@ class Checkpointing:
 
     def checkpoint_to_resume(self, wanted: Any, *, is_trial: bool, can_start_over: bool) -> str | None:
         assert self._run is not None
-        self.choice = Choice(self._run, _folder_at(self.trainer.args.output_dir), can_start_over=can_start_over)
+        self.choice = Choice(self._run, self.trainer.args.output_dir, can_start_over=can_start_over)
         return self.choice.make(wanted, self._settings, is_trial=is_trial)
 
     def begin_training(self) -> None:

@@ -1,6 +1,7 @@
 """Which checkpoint a Trainer goes on from."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,6 @@ from safeckpt.errors import CheckpointError, CorruptCheckpointError, MismatchErr
 from safeckpt.integrations import automatic
 from safeckpt.integrations.transformers.settings import Settings
 from safeckpt.layouts.base import Layout
-from safeckpt.runs.run_dir import RunDir
 from safeckpt.runtime.switches import as_is_advice, is_taken_as_is
 from safeckpt.storage.locations import on_disk
 from safeckpt.training.mirror import USE_A_MIRROR
@@ -22,9 +22,8 @@ class FallBack(Exception):
 class Choice:
     """So that the newest checkpoint is read once, its load is its check, where the Trainer can start over."""
 
-    def __init__(self, run: Run, folder: RunDir, *, can_start_over: bool) -> None:
-        self._run, self._folder, self._root = run, folder, folder.root
-        self._may_repair = run.options.mirror is not None
+    def __init__(self, run: Run, output_dir: str, *, can_start_over: bool) -> None:
+        self._run, self._root = run, os.path.abspath(on_disk(output_dir, USE_A_MIRROR))
         self._damaged: dict[str, Problem] | None = {} if can_start_over else None
         self._chosen: Layout | None = None
 
@@ -50,7 +49,7 @@ class Choice:
         if wanted is not True:
             self._damaged = None
             self._take(self._run.validate(on_disk(wanted, USE_A_MIRROR)))
-        elif found := self._newest(check_mirror=self._damaged is None):
+        elif found := self._run.select_newest(self._root, self._damaged):
             self._take(found[1])
         elif not is_optional:
             raise ValueError(
@@ -58,13 +57,6 @@ class Choice:
                 "SafeCheckpointCallback(resume=True), or `safeckpt run --resume`."
             )
         return self.path
-
-    def _newest(self, *, check_mirror: bool) -> tuple[int, Layout] | None:
-        if check_mirror and self._may_repair:  # the mirror may have a whole copy of what is damaged here
-            self._may_repair = False
-            self._run.fetch_newest(self._folder)
-            self._damaged = None if self._damaged is None else {}
-        return self._run.select_newest(self._root, self._damaged)
 
     def _check_fetched(self, wanted: Any) -> None:
         if (mirror := self._run.options.mirror) is None:
@@ -99,7 +91,8 @@ class Choice:
         """The next older checkpoint, if the chosen one was found damaged."""
         if self._chosen is None or self._chosen.path not in (self._damaged or ()):
             return None
-        if (found := self._newest(check_mirror=True)) is None:
+        found = self._run.select_newest(self._root, self._damaged)
+        if found is None:
             raise CheckpointError("its checkpoints were removed during the resume. Start again.", path=self._root)
         self._take(found[1])
         return self.path

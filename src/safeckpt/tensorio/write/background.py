@@ -108,7 +108,8 @@ def release_memory() -> None:
     if _lane.turn.acquire(blocking=False):  # otherwise another save is about to use it
         _lane.snapshots.release()  # a save in flight keeps its own hold on it
         _lane.turn.release()
-    streams.unpin_unused()
+    if sys.exc_info()[0] is None:  # it waits for the device, which after a failure may be waiting for a dead rank
+        streams.unpin_unused()
 
 
 def start(name: str, job: Callable[[], None]) -> Saving:
