@@ -68,6 +68,13 @@ def test_shards():
     assert len(shards) > 1 and {name for shard in shards for name in shard} == set(expected)
 
 
+def test_an_incremental_checkpoint():
+    path = safeckpt.latest(contents.INCREMENTAL)
+    assert safeckpt.verify(path).ok and len(safeckpt.inspect(path).files) == 2
+    assert_same(found := safeckpt.load(path)["model"], contents.with_a_table().state_dict())
+    assert found["3.weight"] is found["0.weight"]
+
+
 @RUNS
 def test_a_run_resumes(tmp_path, name):
     shutil.copytree(FORMAT_1 / name, root := tmp_path / name)
