@@ -86,7 +86,7 @@ def _times(model: torch.nn.Module, folder: Path, rounds: int, title: str, target
 def beside_full_saves(folder: Path, rounds: int, device: str) -> None:
     _bytes_and_room(model := mostly_frozen(device), folder / "run")
     usual = {"keep_last": 1, "signals": ()}
-    _times(model, folder, rounds, "94% frozen, the first save", 1.05, **usual, background=False, is_new=True)
+    _times(model, folder, rounds, "94% frozen, the first save", 1, **usual, background=False, is_new=True)
     for is_frozen, background in itertools.product((True, False), (False, True)):
         if not is_frozen:
             model.requires_grad_()
