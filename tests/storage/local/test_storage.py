@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+import shutil
 
 import pytest
 import torch
@@ -75,3 +76,30 @@ def test_a_rename_that_a_scanner_holds_up_is_tried_again(tmp_path, monkeypatch, 
     save_steps(tmp_path / "run", [1, 2], keep_last=1)
     assert safeckpt.load(tmp_path / "file") == 1 and resumed(tmp_path / "run") == (2, 2)
     assert os.listdir(tmp_path / "run") == ["checkpoint-2"]
+
+
+@pytest.mark.parametrize("going, left", [("", []), ("inner", ["a"])])
+def test_a_folder_that_is_removed_while_it_is_listed_holds_nothing(tmp_path, monkeypatch, going, left):
+    (inner := tmp_path / "inner").mkdir()
+    for file in (tmp_path / "a", inner / "b"):
+        file.touch()
+    assert fs.files_in(str(tmp_path)) == ["a", "inner/b"]
+    scan = os.scandir
+
+    def scan_too_late(path):
+        if os.path.normpath(path) == str(tmp_path / going):
+            monkeypatch.undo()
+            shutil.rmtree(path)
+        return scan(path)
+
+    monkeypatch.setattr(os, "scandir", scan_too_late)
+    assert fs.files_in(str(tmp_path)) == left
+
+
+def test_a_folder_that_fails_to_be_listed_is_not_taken_for_empty(tmp_path, monkeypatch):
+    def fail(path):
+        raise OSError(errno.EIO, os.strerror(errno.EIO), path)
+
+    monkeypatch.setattr(os, "scandir", fail)
+    with pytest.raises(OSError, match="Input/output error"):
+        fs.files_in(str(tmp_path))

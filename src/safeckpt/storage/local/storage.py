@@ -21,6 +21,12 @@ _DESCRIPTORS_PER_OPEN_FILE = 8
 _open: set[io.FileIO] = set()
 
 
+def _raise_if_unexpected(error: OSError) -> None:
+    """A live run may have just removed a folder, and one such as lost+found is another user's."""
+    if error.errno not in _ABSENT and not isinstance(error, PermissionError):
+        raise error
+
+
 class LocalStorage(Storage[str]):
     is_local = can_share = True
 
@@ -50,7 +56,9 @@ class LocalStorage(Storage[str]):
 
     def names_in(self, path: str, *, deep: bool = False) -> list[str]:
         if deep:
-            return [file.relative_to(path).as_posix() for file in Path(path).rglob("*") if file.is_file()]
+            folders = os.walk(path or os.curdir, onerror=_raise_if_unexpected)
+            held = (Path(inner, name) for inner, _, names in folders for name in names)
+            return [file.relative_to(path).as_posix() for file in held if file.is_file()]
         try:
             return copy_replace.with_noted(path, retrying(lambda: os.listdir(path)))
         except (FileNotFoundError, NotADirectoryError):
