@@ -328,7 +328,7 @@ def uploads_by_step(proxy, root, steps, **options):
     return shares, weights
 
 
-@pytest.mark.parametrize("is_mirror", [False, True])
+@pytest.mark.parametrize("is_mirror", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_s3_copies_on_the_server(tmp_path, bucket, proxy, is_mirror):
     root, options = (tmp_path / "a", {"mirror": bucket / "run"}) if is_mirror else (bucket / "run", {})
     shares, weights = uploads_by_step(proxy, root, [1, 2, 3], keep_last=2, **options)
@@ -338,6 +338,7 @@ def test_s3_copies_on_the_server(tmp_path, bucket, proxy, is_mirror):
     assert_whole(bucket / "run", weights | more, storage_options=bucket.options)
 
 
+@pytest.mark.slow
 def test_s3_copies_a_large_file_in_parts(bucket, proxy, monkeypatch):
     monkeypatch.setattr("safeckpt.storage.remote.s3._COPIED_PART", 1)
     state = mostly_frozen(width=530)
@@ -347,6 +348,7 @@ def test_s3_copies_a_large_file_in_parts(bucket, proxy, monkeypatch):
     assert_whole(bucket / "run", weights, storage_options=bucket.options)
 
 
+@pytest.mark.slow
 def test_s3_holds_a_file_to_its_etag(bucket, proxy):
     uploads_by_step(proxy, bucket / "run", [1, 2])
     bucket.flip(f"run/checkpoint-1/{UNCHANGED}")
@@ -354,6 +356,22 @@ def test_s3_holds_a_file_to_its_etag(bucket, proxy):
     assert sharing(shares) == [4] and safeckpt.verify(bucket / "run/checkpoint-3", storage_options=bucket.options).ok
 
 
+@pytest.mark.slow
+def test_s3_publishes_no_copy_of_a_file_that_is_replaced_meanwhile(bucket, proxy):
+    uploads_by_step(proxy, bucket / "run", [1, 2])
+    is_copy = first(1, f"PUT checkpoint-3/{UNCHANGED}", True)
+
+    def replace_the_source(request):
+        if is_copy(request):
+            bucket.flip(f"run/checkpoint-1/{UNCHANGED}")
+
+    proxy.fault = replace_the_source
+    shares, weights = uploads_by_step(proxy, bucket / "run", [3])
+    assert is_copy.hits and not sharing(shares) and not bucket.uploads()
+    assert_same(dict(safeckpt.load(bucket / "run/checkpoint-3", storage_options=bucket.options)["model"]), weights[3])
+
+
+@pytest.mark.slow
 def test_s3_that_refuses_a_copy_gets_an_upload(bucket, proxy, caplog):
     _, weights = uploads_by_step(proxy, bucket / "run", [1, 2])
     proxy.fault = first(1, f"PUT checkpoint-3/{UNCHANGED}", 403)
@@ -362,6 +380,7 @@ def test_s3_that_refuses_a_copy_gets_an_upload(bucket, proxy, caplog):
     assert_whole(bucket / "run", weights | more, storage_options=bucket.options)
 
 
+@pytest.mark.slow
 def test_s3_takes_a_changed_file_after_its_copy(bucket):
     steps = itertools.count(1)
 
@@ -388,6 +407,7 @@ def three_ranks(two_ranks):
     return Launch(incremental_runs, two_ranks.folder, ranks=3)
 
 
+@pytest.mark.slow
 @each_case_of(incremental_runs, ranks=3)
 def test_on_three_ranks(three_ranks, name):
     three_ranks.check(name)

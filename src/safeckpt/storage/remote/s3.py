@@ -208,7 +208,7 @@ class S3Store(Store):
     def share(self, source: Url, target: Url, version: str, /, fence: Fence = unfenced) -> None:
         """In parts even if it is small, since only those can be fenced."""
         bucket, key, _ = self._fs.split_path(source.key)
-        origin = {"CopySource": {"Bucket": bucket, "Key": key}, "CopySourceIfMatch": version}
+        origin = {"CopySource": {"Bucket": bucket, "Key": key}}
         if (found := self.file_info(source)) is None:
             raise replaced(source)
         size, start = found.size, bytearray(min(_TELLING_BYTES, found.size))
@@ -216,7 +216,8 @@ class S3Store(Store):
         step = max(_COPIED_PART, part_size(target, size))
         with (
             self._multipart(target, size, start, fence, only_new=True) as add_part,
-            self._unchanged(source, version),  # a store may know no conditions
+            # Not CopySourceIfMatch: some stores ignore it, and SeaweedFS holds it to another ETag than it reports.
+            self._unchanged(source, version),
             Workers(IN_FLIGHT) as workers,
         ):
             ranges = (f"bytes={at}-{min(at + step, size) - 1}" for at in range(0, size, step))
