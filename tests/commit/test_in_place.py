@@ -37,6 +37,7 @@ def test_a_run_resumes_bit_for_bit_and_keeps_what_it_should(bucket, tmp_path):
     assert bucket.keys("run/checkpoint-4/") == ["notes.txt"] and not bucket.uploads()
 
 
+@pytest.mark.slow
 def test_damage_is_passed_over_and_set_aside(bucket, cli):
     given = {"storage_options": bucket.options}
     save_steps(bucket / "run", [1, 1, 2], **given)
@@ -113,6 +114,7 @@ def test_a_failed_save_leaves_nothing(bucket, proxy):
     assert bucket.tops("run/") == ["checkpoint-1"] and not bucket.uploads()
 
 
+@pytest.mark.slow
 def test_a_live_run_keeps_its_root_and_a_killed_ones_leftovers_go(bucket, proxy, monkeypatch):
     code = """
         import json, sys, torch, safeckpt

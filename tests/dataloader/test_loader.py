@@ -14,6 +14,7 @@ from torch.utils.data import (
 )
 
 import safeckpt
+from tests.support.depth import THOROUGH
 from tests.support.runs import Noisy, StatefulStream, seed_all
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(worker processes|set_vital).*")
@@ -109,10 +110,12 @@ def own_warnings(caplog):
     return [record.getMessage() for record in caplog.records if record.name == "safeckpt"]
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("make", LOADERS.values(), ids=LOADERS)
-def test_the_same_batches_follow_a_resume(make, workers, round_trip, caplog):
-    check_resumes(lambda: make(num_workers=workers), round_trip, stride=7 if workers else 1)
+WITH_WORKERS = LOADERS if THOROUGH else ["shuffled", "iterable", "own noise", "torchdata, stateful iterable"]
+
+
+@pytest.mark.parametrize("name, workers", [*((name, 0) for name in LOADERS), *((name, 2) for name in WITH_WORKERS)])
+def test_the_same_batches_follow_a_resume(name, workers, round_trip, caplog):
+    check_resumes(lambda: LOADERS[name](num_workers=workers), round_trip, stride=7 if workers else 1)
     assert not own_warnings(caplog)
 
 

@@ -70,6 +70,7 @@ def trl_arguments(tmp_path, language_model, *columns):
     ]
 
 
+@pytest.mark.slow
 def test_the_trl_command(tmp_path, language_model):
     command = ["-c", "from trl.cli import main; main()", "sft", *trl_arguments(tmp_path, language_model, "text")]
     assert_trainer_resumes(command, tmp_path, 60)

@@ -20,6 +20,7 @@ def mirror(bucket):
     return {"mirror": bucket / "run", "storage_options": bucket.options}
 
 
+@pytest.mark.slow
 def test_a_trainer_on_an_empty_disk_resumes_from_the_mirror(bucket, mirror, tmp_path):
     from tests.support.trainers import gpt2, on, trained, trainer, weights
 
@@ -46,6 +47,7 @@ def test_a_trainer_on_an_empty_disk_resumes_from_the_mirror(bucket, mirror, tmp_
     ).equal
 
 
+@pytest.mark.slow
 def test_damage_on_either_side_is_passed_over(bucket, mirror, tmp_path):
     from tests.support.files import flip
     from tests.support.trainers import trained, trainer
@@ -63,6 +65,7 @@ def test_damage_on_either_side_is_passed_over(bucket, mirror, tmp_path):
         trainer(tmp_path / "third", **mirror)
 
 
+@pytest.mark.slow
 def test_a_failed_copy_stops_nothing_and_is_raised_if_it_was_the_last(bucket, proxy, tmp_path, caplog):
     from tests.support.trainers import trained
 
@@ -80,6 +83,7 @@ def test_a_failed_copy_stops_nothing_and_is_raised_if_it_was_the_last(bucket, pr
         trained(tmp_path, mirror="s3://no-such-bucket/run", storage_options=proxy.options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_automatic", [True, False])
 def test_an_accelerator_on_an_empty_disk(bucket, mirror, tmp_path, is_automatic):
     from tests.support.accelerators import Job, automatic

@@ -131,7 +131,7 @@ def ran(job, script, root=None):
 
 
 @pytest.mark.parametrize(
-    "name", ["usual", "stream", *["seedable", "dispatched", "own generator", "workers"] * THOROUGH]
+    "name", ["usual", *["stream", "seedable", "dispatched", "own generator", "workers"] * THOROUGH]
 )
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_it_resumes_exactly(tmp_path, script, name, caplog):
