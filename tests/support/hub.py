@@ -32,12 +32,18 @@ def serving(folder):
                 answer = {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]}
             else:
                 answer = {"url": f"{address}/me/run"}
+            self.reply(answer)
+
+        def reply(self, answer):
             self.send_response(200)
             self.end_headers()
             self.wfile.write(json.dumps(answer).encode())
 
         def do_GET(self):
-            self.send_error(404)
+            if self.path.endswith("expand=xetEnabled"):  # huggingface_hub 0.34 asks before each commit
+                self.reply({"id": "me/run"})
+            else:
+                self.send_error(404)
 
         do_HEAD = do_GET
 
