@@ -208,7 +208,7 @@ class S3Store(Store):
     def share(self, source: Url, target: Url, version: str, /, fence: Fence = unfenced) -> None:
         """In parts even if it is small, since only those can be fenced."""
         bucket, key, _ = self._fs.split_path(source.key)
-        origin = {"CopySource": {"Bucket": bucket, "Key": key}}
+        origin = {"Bucket": bucket, "Key": key}
         if (found := self.file_info(source)) is None:
             raise replaced(source)
         size, start = found.size, bytearray(min(_TELLING_BYTES, found.size))
@@ -223,8 +223,8 @@ class S3Store(Store):
             ranges = (f"bytes={at}-{min(at + step, size) - 1}" for at in range(0, size, step))
             # S3 refuses a range of an object of less than 5 MB.
             spans = [{"CopySourceRange": each} for each in ranges] if size > step else [{}]
-            copies = (partial(add_part, n, "upload_part_copy", **origin, **span) for n, span in enumerate(spans))
-            for job in list(map(workers.submit, copies)):
+            copy = partial(add_part, method="upload_part_copy", CopySource=origin)
+            for job in [workers.submit(partial(copy, number, **span)) for number, span in enumerate(spans)]:
                 job.result()
 
     @contextlib.contextmanager
