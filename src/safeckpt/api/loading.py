@@ -9,8 +9,10 @@ from typing import Any
 from torch import nn
 
 from safeckpt.core import containers
+from safeckpt.core.parallel.pipeline import modules_of
 from safeckpt.core.rebuild import Rebuilder
 from safeckpt.core.tensors.devices import MapLocation, Placement, rank_and_count
+from safeckpt.distributed.pipeline.loading import names_in_stages
 from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT, index_if_distributed, joined_ranks, on_each
 from safeckpt.errors import CorruptCheckpointError, some_of
 from safeckpt.layouts.base import View
@@ -115,7 +117,7 @@ def load_into(
     """Load a checkpoint into objects that already exist, streaming into their own tensors.
 
     Args:
-        target: A module, wrapped or not; an optimizer; anything else with `state_dict` and
+        target: A module, wrapped or not; a pipeline's stages; an optimizer; anything else with `state_dict` and
             `load_state_dict`; a tensor; or containers of these, at any depth, which are filled in place too.
         f: As for `load`.
         entry: The dotted path of the part to load. Needed only where several parts fit.
@@ -139,9 +141,10 @@ def load_into(
         )
     if callable(map_location):
         raise TypeError("load_into takes a device or a dict as map_location, not a function.")
-    call, is_collective = "the load into sharded state", index_if_distributed(target).is_partitioned(as_target=True)
+    call, state_index = "the load into sharded state", index_if_distributed(target)
     f = resolve(f, storage_options)
-    with joined_ranks(is_collective, timeout, call) as ranks, ExitStack() as files:
+    with joined_ranks(state_index.is_partitioned(as_target=True), timeout, call) as ranks, ExitStack() as files:
+        staged = names_in_stages(state_index, ranks, call)
 
         def open_with(wanted: Wanted) -> AbstractContextManager[Checkpoint]:
             return open_checkpoint(f, verify=verify, wanted=wanted, view=_own_view())
@@ -152,6 +155,7 @@ def load_into(
             if isinstance(target, nn.Module) and not entry:
                 checkpoint, rivals = _best_entries(target, checkpoint, open_with, files)
             plan = Plan(round_robin.with_true_order(checkpoint), Placement(map_location), files, strict=strict)
+            plan.names_in_stages = staged
             if rivals:
                 plan.warn(
                     f"the model's weights were loaded, though {some_of(rivals)} would fit as well. For those, pass "
@@ -198,6 +202,8 @@ def _best_entries(
 
 
 def _needed_by(target: Any) -> Wanted:
+    if modules_of(target):
+        return lambda entry: entry.startswith("model")
     if (items := containers.items_of(target)) is not None:
         return lambda entry: entry in items or entry.startswith("model")
-    return lambda entry: entry.startswith("model") == isinstance(target, nn.Module)
+    return lambda entry: not entry.startswith("model")

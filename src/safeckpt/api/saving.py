@@ -53,7 +53,8 @@ def save(
 
     Args:
         obj: Any nesting of tensors, containers and plain values. A module, an optimizer or anything else
-            with `state_dict` and `load_state_dict` stands for its state; a module is unwrapped first.
+            with `state_dict` and `load_state_dict` stands for its state; a module is unwrapped first. A
+            `PipelineStage`, or a list of this rank's, stands for the whole model.
         f: A path, a URL or a binary file object. A path is a folder in the Hugging Face layout if it is one
             already, ends in a slash, or `max_shard_size` is given. A live model of transformers, PEFT,
             diffusers, sentence-transformers or PyTorchModelHubMixin then gets its library's layout and config.

@@ -13,7 +13,7 @@ from safeckpt.core.parallel.optimizers import flat_shards_among
 from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.devices import rank_and_count
 from safeckpt.distributed.gathering import Gathering
-from safeckpt.distributed.planner import compare_optimizers
+from safeckpt.distributed.pipeline.joining import complete_view
 from safeckpt.distributed.rank_groups import index_if_distributed, joined_ranks, on_each
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.errors import CheckpointError, UnsupportedValueError, some_of
@@ -45,7 +45,7 @@ def job_for(
         ranks = held.enter_context(joined_ranks(is_collective, timeout, call))
         if is_collective:
             _check_one_place(f, ranks, call)
-            compare_optimizers(state_index, ranks, call)
+            complete_view(state_index, ranks, call)
         flats, write = on_each(ranks, call, partial(prepare, state_index, ranks))
         if not is_collective and any(flat.sharded for flat in flats):  # deep within, or in an object's own state
             is_collective, ranks = True, held.enter_context(joined_ranks(True, timeout, call))

@@ -16,6 +16,7 @@ from safeckpt.core.kinds.base import Blob, Kind, Refusal, saving_at
 from safeckpt.core.parallel import dtensors, placeholders
 from safeckpt.core.parallel.modules import for_saving
 from safeckpt.core.parallel.optimizers import is_optimizer
+from safeckpt.core.parallel.pipeline import stages_in
 from safeckpt.core.parallel.wrappers import plain_state_dict
 from safeckpt.core.parameter_names import ParameterNames
 from safeckpt.core.sharing import storage_key
@@ -23,6 +24,7 @@ from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.sharded import Sharded
 from safeckpt.errors import UnsupportedValueError
 from safeckpt.format.deferred import Deferred, NamedState, Unreadable
+from safeckpt.format.entries import Entry
 from safeckpt.format.json_text import is_unicode
 from safeckpt.format.limits import MAX_NESTING
 from safeckpt.format.structure import joined
@@ -43,6 +45,10 @@ class Leaf:
     storage: Hashable = None
     is_computed_with: bool = False
     """Whether an object will go on with the loaded tensor itself, and not copy it into one of its own."""
+    like: Entry | None = None
+    """For one of a pipeline, its entry but for the name, as all ranks have agreed on it."""
+    tie: Hashable = None
+    """Equal for those of a pipeline that are one tensor. No rank need hold it."""
 
 
 def state_of(value: Any, path: str = "") -> Any:
@@ -75,6 +81,7 @@ class Capture:
         state_index: StateIndex | None = None,
         as_plain: AsPlain | None = None,
         as_pickled: bool = False,
+        path: str = "",
     ) -> None:
         """`every_name` gives a Parameter that is held twice a leaf under each name, as a tensor has.
 
@@ -103,7 +110,7 @@ class Capture:
         self._owners: list[object] = []
         self._live: dict[int, object] = {}
         self._maybe_placeholders: list[tuple[str, Tensor]] = []
-        self.root = self._node(state, "")
+        self.root = self._node(state, path)
         self._parameter_names.record(lambda: (leaf.value for leaf in self.leaves), self._node)
         if unpickled is None:
             placeholders.check_placeholders(self._maybe_placeholders)
@@ -166,6 +173,10 @@ class Capture:
         """The node, and whether the value's identity matters."""
         if id(value) in self._stand_ins:
             value = self._stand_ins[id(value)]()
+        if id(value) in self._state_index.joined:
+            node, leaves = self._state_index.joined[id(value)]
+            self.leaves += leaves
+            return node, True
         cls = type(value)
         if cls is dict:
             return ["dict", *self._pairs(value, path)], True
@@ -267,6 +278,8 @@ class Capture:
 
 def _unsupported(value: object) -> str:
     cls = type(value)
+    if stages_in(value):
+        return "it is a pipeline stage. Pass it to save or to a Checkpointer, by itself or in plain dicts and lists"
     if isinstance(value, type) or (callable(value) and hasattr(value, "__qualname__")):
         return (
             f"it is code ({value.__qualname__}), which only a pickle could hold. Leave it out, or save a name "

@@ -9,7 +9,7 @@ import numpy as np
 
 from safeckpt.core.capture import Leaf
 from safeckpt.core.state_index import memory_of
-from safeckpt.core.tensors.sharded import Sharded
+from safeckpt.core.tensors.sharded import ABSENT, Sharded
 from safeckpt.format.deferred import Unreadable
 from safeckpt.format.entries import HOST, Entry
 from safeckpt.format.header import METADATA
@@ -34,12 +34,13 @@ class Flat:
 
     @property
     def sharded(self) -> list[int]:
-        """The entries of which this rank holds only shards."""
-        return [index for index, value in enumerate(self.values) if type(value) is Sharded]
+        """The entries of which this rank holds only shards, or nothing."""
+        return [index for index, value in enumerate(self.values) if value is ABSENT or type(value) is Sharded]
 
     def entries_in(self, memories: set[Hashable]) -> set[int]:
         """`memories` come from `memory_of`."""
-        return {index for index, value in enumerate(self.values) if memory_of(value) in memories} if memories else set()
+        values = enumerate(self.values if memories else ())
+        return {index for index, value in values if value is not ABSENT and memory_of(value) in memories}
 
     def stored_tree(self) -> str:
         """The text for the header. This may add an entry, so it comes before the entries are written."""

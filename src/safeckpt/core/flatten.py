@@ -1,6 +1,6 @@
 """From a live state to flat records."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -54,10 +54,14 @@ def _flattened(capture: Capture, state: Any, in_full: Callable[[str], bool] | No
     ranked = leaves if in_full is None else sorted(leaves, key=lambda leaf: not in_full(leaf.path))
     found = find_homes([leaf.value for leaf in ranked], [leaf.storage for leaf in ranked])
     homes = {ranked[n]: home for n, home in found.items()}
+    tied: dict[Hashable, int] = {}
+    for n, leaf in enumerate(ranked):
+        if leaf.tie is not None and tied.setdefault(leaf.tie, n) != n:
+            homes[leaf] = Home(tied[leaf.tie], None)
     stored = [leaf for leaf in leaves if leaf not in homes or (in_full is not None and in_full(leaf.path))]
     unnamed = "" if isinstance(state, dict) else "tensor"
     names = unique_names([leaf.path.removeprefix(name_prefix) or unnamed for leaf in stored], set())
-    entries = [_entry(name, leaf) for name, leaf in zip(names, stored, strict=True)]
+    entries = [entry_of(name, leaf) for name, leaf in zip(names, stored, strict=True)]
     indices = {leaf: index for index, leaf in enumerate(stored)}
     borrowed = {leaf: _borrowing(leaf, home, indices[ranked[home.tensor]]) for leaf, home in homes.items()}
     tree = Finisher(entries, indices, borrowed, capture.repeated).finish(capture.root)
@@ -70,7 +74,9 @@ def _flattened(capture: Capture, state: Any, in_full: Callable[[str], bool] | No
     return Flat(entries, values, tree, dropped, capture.unreadable, capture.reduced)
 
 
-def _entry(name: str, leaf: Leaf) -> Entry:
+def entry_of(name: str, leaf: Leaf) -> Entry:
+    if (like := leaf.like) is not None:
+        return Entry(name, like.dtype, like.shape, like.strides, like.device)
     value = leaf.value
     if isinstance(value, Blob):
         return Entry(name, value.dtype, value.shape, device=HOST)

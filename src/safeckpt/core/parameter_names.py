@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from safeckpt.core.kinds.base import Refusal
 from safeckpt.core.parallel.modules import plain_model
 from safeckpt.core.parallel.optimizers import OptimizerView, parameters_of
+from safeckpt.core.parallel.pipeline import modules_of
 from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.sharded import identity_of
 from safeckpt.format.json_text import is_unicode
@@ -15,10 +16,10 @@ from safeckpt.format.structure import joined
 from safeckpt.format.tree import TRAINABLE, UNNAMED, Node, tag_of
 
 
-def names_by_parameter(modules: Iterable[tuple[str, nn.Module]]) -> dict[Hashable, list[tuple[str, str]]]:
+def names_by_parameter(models: Iterable[tuple[str, Any]]) -> dict[Hashable, list[tuple[str, str]]]:
     """By `identity_of`, every name of each parameter: its module's path in the state, and its name within that."""
     names: dict[Hashable, list[tuple[str, str]]] = {}
-    for path, module in modules:
+    for path, module in ((path, module) for path, model in models for module in modules_of(model)):
         for name, parameter in plain_model(module).named_parameters(remove_duplicate=False):
             names.setdefault(identity_of(parameter), []).append((path, name))
     return names

@@ -15,6 +15,7 @@ from safeckpt.core.kinds.classes import is_stateful
 from safeckpt.core.parallel import dtensors, redundancy
 from safeckpt.core.parallel.modules import is_sharded, is_sharded_target, plain_model
 from safeckpt.core.parallel.optimizers import OptimizerView, bare, is_optimizer, is_partitioned, parameters_of
+from safeckpt.core.parallel.pipeline import modules_of, stages_in
 from safeckpt.core.parallel.slots import FlatOptimizer
 from safeckpt.core.parallel.wrappers import unwrap
 from safeckpt.core.tensors.sharded import Sharded
@@ -42,6 +43,15 @@ class StateIndex:
         self._may_be_alone = may_be_alone
         self.is_whole_run = is_whole_run
         self.modules: list[tuple[str, nn.Module]] = []
+        """Those of a pipeline's stages have one path."""
+        self.pipelines: list[tuple[str, Any]] = []
+        """Each is a stage, or a list of this rank's stages."""
+        self.lists: list[tuple[str, Any]] = []
+        """Those that hold only stateful objects, as of an optimizer for each stage."""
+        self.joined: dict[int, Any] = {}
+        """By the id of what holds one rank's part of a pipeline's state, the node and the leaves of the whole."""
+        self.replicated_buffers: set[Hashable] = set()
+        """The memories of the stages' buffers that are as `joined` has them."""
         self.optimizers: list[tuple[str, Any]] = []
         self.others: list[tuple[str, Any]] = []
         """The stateful objects that are neither."""
@@ -59,6 +69,9 @@ class StateIndex:
     def _visit(self, value: Any, path: str, depth: int) -> None:
         if isinstance(value, nn.Module):
             self.modules.append((path, value))
+        elif stages_in(value):
+            self.pipelines.append((path, value))
+            self.modules += [(path, module) for module in modules_of(value)]
         elif is_optimizer(value):
             self.optimizers.append((path, value))
         elif isinstance(value, Tensor):
@@ -71,6 +84,8 @@ class StateIndex:
             self._holders += [value] * any(isinstance(each, (nn.Module, nn.Parameter)) for each in held)
         elif id(value) not in self._seen and depth < MAX_NESTING and not containers.is_only_scalars(value):
             self._seen.add(id(value))
+            if type(value) in (list, tuple) and value and all(map(is_stateful, value)):
+                self.lists.append((path, value))
             items = containers.items_of(value) or {}
             for position, (key, item) in enumerate(items.items() if len(items) <= _LONGEST else ()):
                 if type(item) not in containers.SCALARS:
@@ -79,6 +94,11 @@ class StateIndex:
     @property
     def has_weights(self) -> bool:
         return bool(self.modules or self.optimizers or self._held or self._has_distributed)
+
+    @property
+    def stage_numbers(self) -> list[int]:
+        """Ranks that have the same ones are replicas or shards of each other."""
+        return [stage.stage_index for _, value in self.pipelines for stage in stages_in(value)]
 
     def held_by_models(self) -> list[Tensor]:
         """Also by those beside the state."""
@@ -127,6 +147,7 @@ class StateIndex:
         modules = [module for _, module in self.modules]
         return (
             self._has_distributed
+            or bool(self.pipelines)
             or any(
                 is_sharded_target(each) if as_target else is_sharded(each, gathered_counts=False) for each in modules
             )

@@ -6,6 +6,7 @@ differently from the same step of an unbroken run.
 
 import gc
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -32,9 +33,11 @@ def wrapper_of(module: nn.Module) -> nn.Module:
 
 
 def _affected(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str, Any]]:
-    for path, model in modules:
-        wrappers = [inner for inner in model.modules() if isinstance(inner, DistributedDataParallel)]
-        for number, ddp in enumerate(wrappers):
+    wrappers = defaultdict[str, list[Any]](list)
+    for path, model in modules:  # a pipeline's stages have one path
+        wrappers[path] += [inner for inner in model.modules() if isinstance(inner, DistributedDataParallel)]
+    for path, found in wrappers.items():
+        for number, ddp in enumerate(found):
             if ddp.process_group.size() > 2 and (ddp.static_graph or not ddp.find_unused_parameters):
                 yield joined(path, str(number)), ddp
 

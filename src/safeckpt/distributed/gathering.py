@@ -55,7 +55,7 @@ class Gathering:
         def digests() -> dict[str, str]:
             found = {}
             for each in local_shards:
-                known = each.flat.entries_in(buffers).union(each.compared)
+                known = each.flat.entries_in(buffers).union(each.placed, each.doubtful)
                 for index, (entry, value) in enumerate(zip(each.flat.entries, each.flat.values, strict=True)):
                     if index not in known and isinstance(value, Tensor) and value.is_floating_point() and value.dim():
                         found[entry.name] = fingerprint(Flat([entry], [value], flat_tree(1), {}))[:12]

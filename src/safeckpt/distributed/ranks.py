@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -105,6 +105,12 @@ class Ranks:
             raise RanksLostError(self._lost)
         return [value for _, value in said]
 
+    def distinct(self, call: str, keys: Sequence[str], value: Any) -> dict[str, Any]:
+        """By key, the `value` of the first rank that has it. `keys` are those of all ranks, and only the first send."""
+        firsts = {key: rank for rank, key in reversed(list(enumerate(keys)))}
+        said = self.exchange(call, value if firsts[keys[self.rank]] == self.rank else None)
+        return {key: said[firsts[key]] for key in keys}
+
     def greatest(self, call: str, flags: list[int]) -> list[int]:
         """Each flag's greatest value on any rank. While all are zero, this takes one round."""
         raised = filter(None, self.exchange(call, flags if any(flags) else None))
@@ -151,14 +157,28 @@ class Ranks:
         return bool(self._store.compare_set(key, "", "all" if self.rank else "alone") == b"all")
 
     def _all_gather(self, call: str, value: Any) -> list[Any]:
-        heads = self._share(torch.tensor([xxhash.xxh32_intdigest(call.encode()), value is not None], device="cpu"))
-        # The usual step of training has nothing to say, and takes this one round.
-        if not heads[:, 1].any() and (heads[:, 0] == heads[0, 0]).all():
-            return [(call, None)] * self.count
-        text = bytearray(json.dumps([call, value]).encode())
-        longest = int(self._share(torch.tensor([len(text)], device="cpu")).max())
-        texts = self._share(torch.frombuffer(text.ljust(longest), dtype=torch.uint8))
-        return [json.loads(row.numpy().tobytes()) for row in texts]
+        text = b"" if value is None else json.dumps(value).encode()
+        heads = self._share(torch.tensor([xxhash.xxh32_intdigest(call.encode()), len(text)], device="cpu"))
+        if (heads[:, 0] == heads[0, 0]).all():
+            return [(call, json.loads(each) if each else None) for each in self._texts(text, heads[:, 1].tolist())]
+        text = json.dumps(call).encode()
+        sizes = self._share(torch.tensor([len(text)], device="cpu"))[:, 0].tolist()
+        return [(json.loads(each), None) for each in self._texts(text, sizes)]
+
+    def _texts(self, own: bytes, sizes: list[int]) -> list[bytes]:
+        """Not padded, since a few ranks may say a lot. The usual step of training says nothing, and sends nothing."""
+        if not any(sizes):
+            return [b""] * self.count
+        data = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
+        parts = data.split(sizes)
+        parts[self.rank].numpy().data[:] = own
+        if self.rank == 0:
+            for work in [self._group.recv([parts[rank]], rank, 0) for rank in range(1, self.count) if sizes[rank]]:
+                self._finish(work)
+        elif own:
+            self._finish(self._group.send([parts[self.rank]], 0, 0))
+        self._finish(self._group.broadcast(data, 0))
+        return [part.numpy().tobytes() for part in parts]
 
     def _share(self, row: Tensor) -> Tensor:
         """Through rank 0, since gloo's own all-gather takes as many hops as there are ranks."""
@@ -203,6 +223,11 @@ class Ranks:
         self._group = None
         _connected.discard(self)
         self._latest_works.clear()  # which hold the connections open
+
+
+def digest_of(value: Any) -> str:
+    """What a rank says in the place of a long value that many others have too."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(value).encode())
 
 
 def _described(error: Exception) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from safeckpt.core.flat import Flat
 from safeckpt.core.tensors import transfer
-from safeckpt.core.tensors.sharded import Sharded
+from safeckpt.core.tensors.sharded import ABSENT, Sharded
 from safeckpt.tensorio.blocks import BLOCK
 
 
@@ -21,7 +21,7 @@ def fingerprint(flat: Flat, *, skipped: Container[int] = (), weights: bool = Fal
     summed, buffer = [], None
     for index, (entry, value) in enumerate(zip(flat.entries, flat.values, strict=True)):
         digest.update(ascii((entry.name, entry.dtype, entry.shape)).encode())
-        if index in skipped or not entry.nbytes or isinstance(value, Sharded):
+        if index in skipped or not entry.nbytes or value is ABSENT or isinstance(value, Sharded):
             continue
         if isinstance(value, Tensor) and (memory := transfer.host_bytes(value)) is not None:
             digest.update(memory)

@@ -37,6 +37,11 @@ def declared_ties(model: Any) -> dict[str, str]:
     return dict(model.get_expanded_tied_weights_keys(all_submodels=True))
 
 
+def ties_as_built(model: Any) -> dict[str, str]:
+    """As `declared_ties`, for a model of which layers have been taken out since."""
+    return dict(getattr(model, "all_tied_weights_keys", {})) if is_pretrained(model) else {}
+
+
 def may_lack(model: Any, key: str) -> bool:
     return any(re.search(pattern, key) for pattern in libraries.ignorable_keys(model)[0])
 

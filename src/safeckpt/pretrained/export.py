@@ -22,6 +22,7 @@ from safeckpt.core.kinds.base import Refusal
 from safeckpt.core.kinds.tensors import holds_values_alone
 from safeckpt.core.parallel import dtensors
 from safeckpt.core.parallel.modules import plain_model
+from safeckpt.core.parallel.pipeline import stages_in
 from safeckpt.core.sharing import storage_key, view_key
 from safeckpt.core.tensors.sharded import ShardedUseError
 from safeckpt.format.index import ADAPTER_WEIGHTS, DIFFUSERS_WEIGHTS, SAVED_BESIDE, WEIGHT_NAMES, WEIGHTS
@@ -60,6 +61,8 @@ def exports_of(obj: Any, given: dict[str, Any] | None = None, *, original_format
 
     `original_format` is for publishing: it gives the keys of the family's Hub files, or a model card.
     """
+    if stages := stages_in(obj):
+        return [_of_stages(obj, plain_model(stages[0].submod))]
     if not isinstance(obj, nn.Module):
         return [Export(obj)]
     model: Any = plain_model(obj)
@@ -78,6 +81,13 @@ def exports_of(obj: Any, given: dict[str, Any] | None = None, *, original_format
     if internals.is_instance(model, *internals.HUB_MIXIN):
         return [Export(obj, configs=_mixin_configs(model), single_file_for="PyTorchModelHubMixin")]
     return [Export(obj)]
+
+
+def _of_stages(stages: Any, part: nn.Module) -> Export:
+    """A transformers model of which layers were taken out still has the whole one's config."""
+    if not conversion.is_pretrained(part) or next(part.parameters(), None) is None:
+        return Export(stages)
+    return Export(stages, functools.partial(_is_not_among, set(conversion.ties_as_built(part))), _configs_of(part))
 
 
 @functools.cache
@@ -144,6 +154,11 @@ def _transformers(model: Any, state: dict[str, Any]) -> Export:
                 f"from_pretrained would not find a {type(value).__name__} in the parts that safeckpt stores. Save "
                 "to a single file, or use the model's own save_pretrained"
             ).at(name)
+    declared = _declared_ties(model, state)
+    return Export(state, lambda name: name not in declared, _configs_of(model))
+
+
+def _configs_of(model: Any) -> dict[str, bytes]:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     config.dtype = str(model.dtype).removeprefix("torch.")
@@ -157,8 +172,7 @@ def _transformers(model: Any, state: dict[str, Any]) -> Export:
         if model.can_generate():
             model.generation_config.save_pretrained(folder)
 
-    declared = _declared_ties(model, state)
-    return Export(state, lambda name: name not in declared, _files_of(write))
+    return _files_of(write)
 
 
 def _declared_ties(model: Any, state: dict[str, Any]) -> set[str]:

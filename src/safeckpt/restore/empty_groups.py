@@ -1,9 +1,14 @@
-"""DeepSpeed drops an optimizer's empty parameter groups, and other engines keep them. A scheduler counts them too."""
+"""Targets with other parameter groups than were saved, which a scheduler counts too.
+
+DeepSpeed drops an optimizer's empty groups, and other engines keep them. A pipeline's stage may have only some.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from safeckpt.core import internals
+
+_NOT_BY_GROUP = (internals.INNER_SCHEDULERS, internals.MILESTONES)
 
 
 class Regrouping(NamedTuple):
@@ -11,6 +16,8 @@ class Regrouping(NamedTuple):
     """How many groups were saved."""
     sources: list[int | None]
     """For each of the target's groups, its number in the checkpoint. None for an empty one."""
+    optimizer: Any = None
+    """Where it holds only for the schedulers of this one."""
 
     def applied(self, saved: Sequence[Any], own: Sequence[Any]) -> list[Any]:
         return [each if source is None else saved[source] for source, each in zip(self.sources, own, strict=True)]
@@ -28,7 +35,7 @@ def regroup_scheduler(saved: dict[str, Any], own: Mapping[str, Any], change: Reg
     """In place, its lists that have an item for each group."""
     inner = internals.inner_schedulers(saved)
     for key, value in saved.items():
-        are_lists = type(value) is list and type(own.get(key)) is list and value is not inner
+        are_lists = type(value) is list and type(own.get(key)) is list and key not in _NOT_BY_GROUP
         if are_lists and (len(value), len(own[key])) == (change.saved, len(change.sources)):
             saved[key] = change.applied(value, own[key])
     for theirs, ours in zip(inner, internals.inner_schedulers(own), strict=False):

@@ -5,8 +5,6 @@ from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from torch import nn
-
 from safeckpt.core.parallel.optimizers import OptimizerView, parameters_of
 from safeckpt.core.parameter_names import names_by_parameter
 from safeckpt.core.tensors.sharded import identity_of
@@ -18,8 +16,8 @@ from safeckpt.restore.locating import Subtree
 from safeckpt.restore.optimizer_fit import own_names, recorded_parameters
 from safeckpt.restore.plan import Plan
 
-Models: TypeAlias = Mapping[str, tuple[nn.Module, Subtree]]
-"""The target's modules by path, each with the place where its state was found."""
+Models: TypeAlias = Mapping[str, tuple[Any, Subtree]]
+"""The target's modules and stages by path, each with the place where its state was found."""
 
 _Identities: TypeAlias = tuple[list[str | None], list[str | None]]
 """A name or None for each saved parameter, and for each of the target's."""

@@ -38,14 +38,10 @@ def plan_optimizer(
     plan: Plan, optimizer: OptimizerView, start: Subtree, path: str, models: Models, state_index: StateIndex
 ) -> bool:
     """False, with nothing planned, for an optimizer whose state is not in torch's form."""
-    structure = plan.checkpoint.structure
     own = None if optimizer.flat else optimizer.optimizer.state_dict()
     if own is not None and not _is_in_torchs_form(own, optimizer):
         return False
-    subtree = start if structure.is_optimizer_state(start.node) else None
-    subtree = subtree or locate(plan.checkpoint, start, lambda node: (structure.is_optimizer_state(node),))
-    if subtree is None and (flat := locate(plan.checkpoint, start, lambda node: (is_flattened(structure, node),))):
-        subtree = Subtree(unflattened(structure, flat.node), flat.path)
+    subtree = locate_optimizer(plan.checkpoint, start)
     if subtree is not None and (reason := _refusal_of_masters(plan.checkpoint, optimizer, subtree)):
         plan.problems.append(reason)
     elif subtree is not None:
@@ -55,6 +51,15 @@ def plan_optimizer(
     else:
         plan.problems.append(f"The checkpoint has no optimizer state for {called(path)}.")
     return True
+
+
+def locate_optimizer(checkpoint: Checkpoint, start: Subtree) -> Subtree | None:
+    structure = checkpoint.structure
+    subtree = start if structure.is_optimizer_state(start.node) else None
+    subtree = subtree or locate(checkpoint, start, lambda node: (structure.is_optimizer_state(node),))
+    if subtree is None and (flat := locate(checkpoint, start, lambda node: (is_flattened(structure, node),))):
+        return Subtree(unflattened(structure, flat.node), flat.path)
+    return subtree
 
 
 def _refusal_of_masters(checkpoint: Checkpoint, optimizer: OptimizerView, subtree: Subtree) -> str | None:

@@ -81,6 +81,10 @@ class Plan:
         self.stand_ins = StandIns()
         self.regroupings: list[Regrouping] = []
         """Of the optimizers, for their schedulers."""
+        self.names_in_stages: dict[str, set[str]] = {}
+        """By path, the keys that a pipeline's stages have on all ranks, and the names that their optimizers step."""
+        self.left_to_other_stages: set[int] = set()
+        """Entries that some stage loads, so that this rank need not check them."""
         self.prefers_masters = False
         """Whether training is to go on, so that fp32 weights had better come from a ZeRO optimizer's copy."""
         self._streams: dict[Checkpoint, dict[int, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
@@ -125,7 +129,8 @@ class Plan:
                 for step in self.preparations:
                     step()
             every = range(len(self.checkpoint.entries) if check_the_rest else 0)
-            rest = dict.fromkeys(index for index in every if index not in self.checkpoint.built)
+            covered = self.checkpoint.built | self.left_to_other_stages
+            rest = dict.fromkeys(index for index in every if index not in covered)
             for checkpoint, streams in self._streams.items():
                 with collector.paused(len(streams)):
                     targets = {

@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader
 from safeckpt.core import containers, internals
 from safeckpt.core.comparison import picture, same
 from safeckpt.core.containers import child_path
-from safeckpt.core.parallel.optimizers import is_optimizer
+from safeckpt.core.parallel.optimizers import bare, is_optimizer
+from safeckpt.core.stage_parts import is_scheduler
 from safeckpt.format.structure import joined
 from safeckpt.format.tree import Node
 from safeckpt.restore.empty_groups import regroup_scheduler
@@ -75,13 +76,18 @@ class Delegation:
             handover.expect(saved.value, were_live=saved.were_live)
             handover.excuse(excused)
             plan.checks.append(handover.check)
-            if isinstance(own, Mapping) and isinstance(saved.value, dict) and "last_epoch" in own:
+            if (
+                isinstance(own, Mapping)
+                and isinstance(saved.value, dict)
+                and ("last_epoch" in own or is_scheduler(target))
+            ):
                 plan.preparations.append(partial(self._follow_groups, saved, handover, excused))
         plan.completions.append(partial(saved.give_to, target, target.load_state_dict))
 
     def _follow_groups(self, saved: OwnState, handover: Handover, excused: list[Any]) -> None:
         """For a scheduler, once its optimizer has been planned."""
-        for change in self._plan.regroupings:
+        own = bare(self._target.optimizer) if is_scheduler(self._target) else None
+        for change in (each for each in self._plan.regroupings if each.optimizer is None or each.optimizer is own):
             regroup_scheduler(saved.value, self._own or {}, change)
             handover.expect(saved.value, were_live=saved.were_live)
             handover.excuse(excused)

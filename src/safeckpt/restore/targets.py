@@ -17,6 +17,8 @@ from safeckpt.core.in_place_update import InPlaceUpdate, addresses_of
 from safeckpt.core.kinds import classes, registry
 from safeckpt.core.kinds.classes import is_stateful
 from safeckpt.core.parallel.optimizers import is_optimizer
+from safeckpt.core.parallel.pipeline import stages_in
+from safeckpt.core.stage_parts import StageParts
 from safeckpt.core.state_index import StateIndex
 from safeckpt.errors import some_of
 from safeckpt.format.structure import Child, joined
@@ -27,6 +29,8 @@ from safeckpt.restore.optimizer_parameters import plan_beside_delegation
 from safeckpt.restore.optimizers import plan_optimizer
 from safeckpt.restore.plan import Plan, called, loading_into
 from safeckpt.restore.postcheck import Findings
+from safeckpt.restore.stage_optimizers import SavedOptimizer
+from safeckpt.restore.stages import plan_stages
 from safeckpt.restore.stateful_objects import Delegation
 from safeckpt.runtime import collector
 from safeckpt.tensorio.read.materialize import build
@@ -61,7 +65,7 @@ class _Liveness:
             return False
         if isinstance(value, Tensor):
             return not among_data or type(value) is not Tensor
-        if type(value) in _GENERATORS or is_stateful(value):
+        if _is_loaded_in_place(value):
             return True
         if (key := (id(value), among_data)) not in self._known:
             self._known[key] = value, False  # for a cycle
@@ -71,6 +75,10 @@ class _Liveness:
         return self._known[key][1]
 
 
+def _is_loaded_in_place(value: Any) -> bool:
+    return type(value) in _GENERATORS or is_stateful(value) or bool(stages_in(value))
+
+
 def _holds_data(container: Any) -> bool:
     return not isinstance(container, (Mapping, list, tuple))
 
@@ -78,7 +86,7 @@ def _holds_data(container: Any) -> bool:
 def _is_fixed(value: Any, among_data: bool) -> bool:
     """Whether it is live through dicts, lists and tuples alone, as a state dict or a dict of modules is."""
     if among_data or is_stateful(value) or not isinstance(value, (Mapping, list, tuple)):
-        return not among_data and (isinstance(value, Tensor) or type(value) in _GENERATORS or is_stateful(value))
+        return not among_data and (isinstance(value, Tensor) or _is_loaded_in_place(value))
     return any(_is_fixed(item, False) for item in (containers.items_of(value) or {}).values())
 
 
@@ -145,14 +153,25 @@ class _Walk:
         self._data: dict[str, Node] = {}
         self._loaded: dict[str, Any] = {}
         self._visited: dict[tuple[int, int], object] = {}
-        self.models: dict[str, tuple[nn.Module, Subtree]] = {}
+        self.models: dict[str, tuple[Any, Subtree]] = {}
+        parts = StageParts(state_index)
+        self._stages, self._of_stages, self._schedulers = (
+            {id(part.value): part for part in each} for each in (parts.models, parts.optimizers, parts.schedulers)
+        )
         self._optimizers: list[tuple[Any, Subtree, str]] = []
 
     def _taken(self) -> set[int]:
         return addresses_of(self._state_index.held_by_models()).union(*(claim() for claim in self._plan.claims))
 
     def visit(self, target: Any, subtree: Subtree, path: str, among_data: bool = False) -> _Outcome:
-        if is_stateful(target):
+        if part := self._stages.get(id(target)):
+            self.models[part.path] = target, plan_stages(self._plan, part, subtree)
+        elif id(target) in self._of_stages:
+            self._optimizers.append((target, subtree, path))
+        elif part := self._schedulers.get(id(target)):
+            for scheduler in part.members:
+                self._stateful(scheduler, subtree, path)
+        elif is_stateful(target):
             self._stateful(target, subtree, path)
         elif type(target) in _GENERATORS:
             self._generator(target, subtree, path)
@@ -189,16 +208,27 @@ class _Walk:
         # After the modules, which name the parameters and may yet have to give them memory.
         for optimizer, subtree, path in self._optimizers:
             with loading_into(path):
-                view = self._state_index.view_of(optimizer)
-                if not plan_optimizer(plan, view, subtree, path, self.models, self._state_index):
-                    delegation = Delegation(plan, optimizer, subtree, path, is_found=bool(path))
-                    plan_beside_delegation(plan, view, delegation.subtree, path, self.models, self._state_index)
-                    delegation.schedule()
+                if (part := self._of_stages.get(id(optimizer))) is None:
+                    self._optimizer(optimizer, subtree, path)
+                elif not plan.problems and self._plan.names_in_stages.keys() & self.models.keys():
+                    saved = SavedOptimizer(plan, subtree, part.path, self.models)
+                    for member in part.members:
+                        if (own := saved.part_for(self._state_index.view_of(member))) is not None:
+                            self._optimizer(member, own, path)
+                elif not plan.problems:
+                    plan.problems.append(f"{path!r} can be loaded only together with its stages.")
         if self._data:
             self._loaded = build(plan.checkpoint, self._data, plan.placement)
             results: list[Any] = []
             plan.completions.append(lambda: results.append(outcome()))
             plan.checks.append(lambda findings: self._check_data(findings, target, results[0]))
+
+    def _optimizer(self, optimizer: Any, subtree: Subtree, path: str) -> None:
+        plan, view = self._plan, self._state_index.view_of(optimizer)
+        if not plan_optimizer(plan, view, subtree, path, self.models, self._state_index):
+            delegation = Delegation(plan, optimizer, subtree, path, is_found=bool(path))
+            plan_beside_delegation(plan, view, delegation.subtree, path, self.models, self._state_index)
+            delegation.schedule()
 
     def _check_data(self, findings: Findings, target: Any, result: Any) -> None:
         if result is not target and not same(picture(result), picture(target)):

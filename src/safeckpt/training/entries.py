@@ -12,9 +12,10 @@ from safeckpt.core.flat import Flat
 from safeckpt.core.flatten import flatten
 from safeckpt.core.parallel.modules import is_sharded, plain_model
 from safeckpt.core.parallel.optimizers import is_optimizer
+from safeckpt.core.parallel.pipeline import modules_of, stages_in
 from safeckpt.core.parallel.wrappers import unwrap
 from safeckpt.core.rng import GlobalRandomState
-from safeckpt.core.state_index import StateIndex, memories_of
+from safeckpt.core.state_index import StateIndex, memories_of, memory_of
 from safeckpt.distributed.buckets import bucket_orders
 from safeckpt.distributed.planner import LocalShards
 from safeckpt.distributed.replicas import fingerprint
@@ -87,8 +88,11 @@ class Entries:
         # Each rank's BatchNorm has statistics of its own, which are no reason to write its whole model.
         buffers = self.state_index.buffers() if compare else {}
         self._buffers = memories_of(buffers.values())
+        if replicated := self.state_index.replicated_buffers:
+            buffers = {path: each for path, each in buffers.items() if memory_of(each) not in replicated}
         own: dict[str, Any] = {BUFFERS: buffers, RNG: GlobalRandomState()}
-        if compare and (orders := bucket_orders(StateIndex({**self._state, **self._request.beside}).modules)):
+        orders = bucket_orders(StateIndex({**self._state, **self._request.beside}).modules) if compare else {}
+        if orders or self.state_index.pipelines:  # of which only some stages may be under DDP
             own[BUCKETS] = orders
         if self._state.get(MODEL) is SAME_AS_RANK_0:
             own[BASE] = own[CHANGED] = SAME_AS_RANK_0
@@ -106,8 +110,8 @@ class Entries:
         self.configs = {self.within(each, name): content for each in exports for name, content in each.configs.items()}
         top = Export(None)
         self.configs |= {self.within(top, name): content for each in exports for name, content in each.beside.items()}
-        if shadow is not None and exports[0].name != ADAPTER_WEIGHTS:
-            self._flat(MODEL, shadow)
+        if stages_in(model) or (shadow is not None and exports[0].name != ADAPTER_WEIGHTS):
+            self._flat(MODEL, model if shadow is None else shadow)
             return {}, {}
         try:
             self.exports = [(export, export.flattened()) for export in exports]
@@ -180,7 +184,7 @@ class Entries:
         if not self._request.is_incremental:
             return set()
         # In a module, that goes for large buffers too, and for the scales of quantized weights.
-        is_module = isinstance(self._state.get(key), nn.Module)
+        is_module = bool(modules_of(self._state.get(key)))
         return (set(range(len(flat.entries))) if is_module else flat.entries_in(self._parameters)) - flat.entries_in(
             self._changing
         )
@@ -192,7 +196,8 @@ class Entries:
 
 
 def _has_no_parameters(model: object) -> bool:
-    return isinstance(model, nn.Module) and next(model.parameters(), None) is None
+    modules = modules_of(model)
+    return bool(modules) and all(next(each.parameters(), None) is None for each in modules)
 
 
 def _is_sharded(model: object) -> bool:

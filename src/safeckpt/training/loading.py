@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from safeckpt.core.parallel.modules import drop_engines_gradients
 from safeckpt.core.parallel.optimizers import is_optimizer
+from safeckpt.core.parallel.pipeline import modules_of, stages_in
 from safeckpt.core.rng import GlobalRandomState
 from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.devices import Placement, local_device
 from safeckpt.distributed.buckets import restore_buckets
+from safeckpt.distributed.pipeline.loading import names_in_stages
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.errors import CorruptCheckpointError, MismatchError, Problem, damaged, some_of
 from safeckpt.format.manifest import BASE, BUCKETS, BUFFERS, CHANGED, OWN_ENTRIES, RNG, Manifest
@@ -25,6 +27,7 @@ from safeckpt.layouts.opening import open_checkpoint
 from safeckpt.restore.plan import Plan
 from safeckpt.restore.postcheck import PARTLY_WRITTEN
 from safeckpt.restore.round_robin import with_true_order
+from safeckpt.restore.shape_inference import undo_shape_inference
 from safeckpt.restore.targets import is_live, plan_entries
 from safeckpt.runtime.log import logger
 from safeckpt.runtime.progress import shown
@@ -63,6 +66,7 @@ class Load:
 
     def attempt(self, progress: bool | None) -> Problem | None:
         """Load all but the random state, or say why the checkpoint is not valid. Any other failure raises on all."""
+        self._names_in_stages = names_in_stages(StateIndex(self.state), self.ranks, CALL)
         with contextlib.ExitStack() as self._files, shown("Loading", self.path, progress):
             # No rank writes to its state before all have found that it fits, nor completes it before all have read.
             for phase in (self._plan_it, self._read):
@@ -83,7 +87,7 @@ class Load:
         self.manifest, self._sharded_entries = layout.manifest, layout.sharded_entries
         checkpoint = self._open_third_party(layout) if self.manifest is None else self._open_ours(self.manifest)
         self._plan = plan = Plan(with_true_order(checkpoint), Placement(None), self._files, strict=self.strict)
-        plan.prefers_masters, plan.is_resume = self.to_train, True
+        plan.prefers_masters, plan.is_resume, plan.names_in_stages = self.to_train, True, self._names_in_stages
         saved, model = checkpoint.structure.by_label(checkpoint.root), self.state.get(MODEL)
         changed = checkpoint.structure.by_label(saved.get(CHANGED) if model is not None else None)
         self._target = {**self.state, **self._implied}
@@ -155,7 +159,7 @@ class Load:
         change = f"it was saved by {manifest.ranks} ranks, and this run has {self.ranks.count}"
         state = {**self.state, **self._implied}
         own = [key for key, files in manifest.entries.items() if len(files) > 1 and key in state]
-        if parted := [key for key in own if isinstance(state[key], nn.Module) or is_optimizer(state[key])]:
+        if parted := [key for key in own if _is_model_or_optimizer(state[key])]:
             raise MismatchError(
                 f"{change}. Each rank had its own {some_of(parted)}, so resume on {manifest.ranks} ranks.",
                 path=self.path,
@@ -195,7 +199,12 @@ class Load:
         """What only a run that goes on needs, short of the random state. DDP's own group takes part."""
         state_index = self._state_index()
         if self.manifest is not None and self.manifest.ranks == self.ranks.count:
-            restore_buckets(state_index.modules, self.ranks.exchange(CALL, self._own.get(BUCKETS))[0] or {})
+            stages = [str(numbers) for numbers in self.ranks.exchange(CALL, state_index.stage_numbers or None)]
+            orders = self.ranks.distinct(CALL, stages, self._own.get(BUCKETS))[stages[self.ranks.rank]]
+            restore_buckets(state_index.modules, orders or {})
+        if self.manifest is None or self.manifest.step:
+            for stage in (stage for _, value in state_index.pipelines for stage in stages_in(value)):
+                undo_shape_inference(stage)
         for parameter in state_index.parameters:  # any that are left belong to the run that was given up
             parameter.grad = None
         for _, module in state_index.modules:
@@ -207,6 +216,11 @@ class Load:
     def restore_random_state(self) -> None:
         if RNG in self._own:
             GlobalRandomState().load_state_dict(self._own[RNG])
+
+
+def _is_model_or_optimizer(value: Any) -> bool:
+    items = value if isinstance(value, (list, tuple)) else [value]
+    return any(modules_of(each) or is_optimizer(each) for each in items)
 
 
 def first_of(problems: list[Any]) -> Problem | None:

@@ -13,7 +13,8 @@ from typing import NamedTuple, TypeAlias
 
 from safeckpt.core.state_index import StateIndex
 from safeckpt.distributed.gathering import Gathering
-from safeckpt.distributed.planner import OWN_WAY, LocalShards, agree_on_shard_maps, compare_optimizers, different_models
+from safeckpt.distributed.pipeline.joining import complete_view
+from safeckpt.distributed.planner import OWN_WAY, LocalShards, agree_on_shard_maps, different_models, unshared
 from safeckpt.distributed.rank_groups import on_each
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.errors import CheckpointError, some_of
@@ -142,8 +143,8 @@ def plan_save(request: SaveRequest, ranks: Ranks, call: str) -> SavePlan:
 
 def _fingerprints_of_all(entries: Entries, ranks: Ranks, call: str) -> _Fingerprints:
     changed: set[str] = set()
-    if ranks.count > 1:
-        compare_optimizers(entries.state_index, ranks, call)
+    if ranks.count > 1 or entries.state_index.pipelines:
+        complete_view(entries.state_index, ranks, call)
         changed = changed.union(*ranks.run_on_all(call, entries.changes_to_base))
     told = ranks.run_on_all(call, lambda: entries.capture(compare=ranks.count > 1, changed=changed))
     fingerprints = [{key: each and Fingerprint(*each) for key, each in theirs.items()} for theirs in told]
@@ -153,10 +154,9 @@ def _fingerprints_of_all(entries: Entries, ranks: Ranks, call: str) -> _Fingerpr
             raise CheckpointError(
                 f"Ranks 0 and {rank} do not both have {some_of(odd)} in their state. Give all the same keys."
             )
-        if (own := theirs.get(MODEL)) and (first := fingerprints[0][MODEL]) and own.names != first.names:
-            names = ranks.exchange(call, entries.weight_names() if ranks.rank in (0, rank) else None)
-            if odd := sorted(set(names[0]) ^ set(names[rank])):
-                raise different_models(rank, odd, _KEEP_APART if not own.is_sharded else OWN_WAY)
+        own, first = theirs.get(MODEL), fingerprints[0].get(MODEL)
+        if own and first and own.names != first.names and (odd := unshared(entries.weight_names(), rank, ranks, call)):
+            raise different_models(rank, odd, _KEEP_APART if not own.is_sharded else OWN_WAY)
     return fingerprints
 
 

@@ -210,9 +210,14 @@ def mark_as_parameter(tensor: Any) -> None:
 ANNEALING = {"cos": SWALR._cosine_anneal, "linear": SWALR._linear_anneal}
 
 
+INNER_SCHEDULERS = "_schedulers"
+# In a SequentialLR's state, a list that has nothing to do with the optimizer's groups.
+MILESTONES = "_milestones"
+
+
 def inner_schedulers(state: Mapping[str, Any]) -> Any:
     """The states that a SequentialLR's or a ChainedScheduler's state holds."""
-    return state.get("_schedulers", [])
+    return state.get(INNER_SCHEDULERS, [])
 
 
 def swap_contents(first: Tensor, second: Tensor) -> None:

@@ -68,6 +68,13 @@ class Sharded(Tensor):
         return self
 
 
+class Absent:
+    """The value of a tensor that only other ranks hold, as those of another pipeline stage."""
+
+
+ABSENT = Absent()
+
+
 def identity_of(parameter: Tensor) -> Hashable:
     """The same for a parameter and for its stand-ins."""
     return parameter.key if isinstance(parameter, Sharded) else id(parameter)

@@ -1,0 +1,1 @@
+"""Joining the states of a pipeline's stages into the state that one process would have for the whole model."""
