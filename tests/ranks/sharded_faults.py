@@ -184,9 +184,9 @@ def torch_layouts_that_are_refused(root):
     mesh = init_device_mesh("cpu", (2,))
     own = init_device_mesh("cpu", (2, 1), mesh_dim_names=("stage", "data"))["data"]
     stage = nn.Sequential(OrderedDict({f"layer{rank}": nn.Linear(2, 2)}))
-    with pytest.raises(safeckpt.UnsupportedValueError, match=r"'layer0.bias'.*pipeline"):
+    with pytest.raises(safeckpt.UnsupportedValueError, match=r"'layer0.bias'.*PipelineStage"):
         save_run(root / "plain", {"model": stage}, 1)
-    assert_refused(root, fully_shard(stage, mesh=own), r"layer0.bias.*pipeline")
+    assert_refused(root, fully_shard(stage, mesh=own), r"layer0.bias.*PipelineStage")
 
     experts = nn.Sequential(fully_shard(nn.Linear(2, 2), mesh=mesh), nn.Linear(2, 2))
     nn.init.constant_(experts[1].bias, 0)

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tests.support.sharded import MOMENTS, adamw, gathered
 
 CPU = torch.device("cpu")
-LAYERS, WORDS, WIDTH, BATCH, MICROBATCHES = 6, 11, 8, 16, 4
+LAYERS, WORDS, WIDTH, BATCH, MICROBATCHES = 6, 11, 8, 24, 4
 
 
 class Experts(nn.Module):
@@ -26,8 +26,8 @@ class Experts(nn.Module):
         if isinstance(weight, DTensor):  # each rank of the experts' mesh has tokens of its own
             share = 1 / weight.device_mesh.size()
             weight = weight.full_tensor(grad_placements=[Partial()])
-            weight.register_hook(lambda gradient: gradient * share) if weight.requires_grad else None
-        return torch.einsum("bi,eio,be->bo", hidden, weight, scores)
+            weight = weight * share + weight.detach() * (1 - share)
+        return torch.einsum("bi,eio,be->bo", hidden, weight, scores).clone()  # FSDP2 warns of views
 
 
 class Block(nn.Module):
@@ -139,12 +139,14 @@ class Job:
         return model
 
     def _schedule(self):
-        loss = nn.functional.cross_entropy
+        options = {"loss_fn": nn.functional.cross_entropy}
+        if hasattr(self.stages[0], "scale_grads"):  # which would scale a weight of two stages twice
+            options["scale_grads"] = False
         if len(self.stages) == 1:
             kind = pipelining.ScheduleGPipe if "gpipe" in self.words else pipelining.Schedule1F1B
-            return kind(self.stages[0], MICROBATCHES, loss_fn=loss)
+            return kind(self.stages[0], MICROBATCHES, **options)
         kind = pipelining.ScheduleZBVZeroBubble if "v" in self.words else pipelining.ScheduleInterleaved1F1B
-        return kind(self.stages, MICROBATCHES, loss_fn=loss)
+        return kind(self.stages, MICROBATCHES, **options)
 
     def named_parameters(self):
         pairs = (pair for module in self.modules for pair in module.named_parameters())
@@ -173,25 +175,31 @@ class Job:
     def _reduce(self):
         """What no engine does for the gradients."""
         named = {name: each.grad for name, each in self.named_parameters().items() if each.grad is not None}
-        for name, gradient in named.items():
-            if self.schedule is not None and not hasattr(self.schedule, "scale_grads"):
+        for gradient, name in {gradient: name for name, gradient in named.items()}.items():
+            if self.schedule is not None:
                 gradient /= MICROBATCHES
             if "ep" in self.words and "experts" not in name:
                 dist.all_reduce(gradient.div_(self.width), group=self.mesh["data"].get_group())
         if self.schedule is not None and "v" not in self.words:
             tied = named.get("embed.weight", named.get("head.weight", torch.zeros(WORDS, WIDTH)))
-            dist.all_reduce(tied.to_local() if isinstance(tied, DTensor) else tied, group=self.mesh["stages"].get_group())
+            dist.all_reduce(
+                tied.to_local() if isinstance(tied, DTensor) else tied, group=self.mesh["stages"].get_group()
+            )
 
     def whole(self):
         """Collective. By torch's own accessors. A buffer is listed for each replica."""
         own = {}
         for name, parameter in self.named_parameters().items():
             state = next((each.state[parameter] for each in self.optimizers if each.state.get(parameter)), {})
-            group = next(g for each in self.optimizers for g in each.param_groups if any(p is parameter for p in g["params"]))
+            group = next(
+                g for each in self.optimizers for g in each.param_groups if any(p is parameter for p in g["params"])
+            )
             own[name] = {"weight": parameter, "lr": group["lr"], "decay": group["weight_decay"]}
             own[name] |= {key: state[key] for key in ("step", *MOMENTS) if key in state}
         for module in self.modules:
-            own |= {f"{name.removeprefix('module.')}@{self.replica}": {"weight": b} for name, b in module.named_buffers()}
+            own |= {
+                f"{name.removeprefix('module.')}@{self.replica}": {"weight": b} for name, b in module.named_buffers()
+            }
         own = {name: {key: gathered(value) for key, value in each.items()} for name, each in own.items()}
         every = [own] * (1 if self.words == ["plain"] else dist.get_world_size())
         if len(every) > 1:

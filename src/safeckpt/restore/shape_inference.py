@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from safeckpt.core import internals
 from safeckpt.core.internals import pipelining
@@ -29,7 +30,13 @@ def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
     ]
     keepers = [each for each in model.modules() if type(each).get_extra_state is not nn.Module.get_extra_state]
     extras = [copy.deepcopy(each.get_extra_state()) for each in keepers]
-    yield
+    if isinstance(model, DistributedDataParallel):
+        # As between a schedule's steps. Else DDP would broadcast its buffers, and reduce the first microbatch too.
+        model.require_forward_param_sync = False
+        with model.no_sync():
+            yield
+    else:
+        yield
     for module, name, values in buffers:
         # Through `data`, which autograd does not count: the backward pass that infers the gradients' shapes is to come.
         getattr(module, name).data.copy_(values)

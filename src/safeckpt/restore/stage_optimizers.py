@@ -43,8 +43,8 @@ class SavedOptimizer:
         ]
         self._recorded = recorded_parameters(plan.checkpoint, self._subtree.node)
         self._states = self._structure.children(self._parts["state"])
-        self._find_names(groups)
         plan.left_to_other_stages |= self._structure.entries_under([self._subtree.node])
+        self._find_names(groups)
 
     def _find_names(self, groups: list[dict[str, Any]]) -> None:
         """Under every name that the saved model has for it, as the target calls its module."""
