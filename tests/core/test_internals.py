@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from safeckpt.core import internals
-from safeckpt.core.internals import groups, libraries, offloading, processes, quantized
+from safeckpt.core.internals import groups, libraries, offloading, pipelining, processes, quantized
 from tests.support.models import tiny
 from tests.support.versions import is_older
 
@@ -27,7 +27,7 @@ CLASSES += [internals.ZERO_OPTIMIZER, internals.PRETRAINED_MODEL, internals.PEFT
 CLASSES += [internals.STATEFUL_LOADER, internals.FSDP2, internals.DEEPSPEED_OPTIMIZER]
 CLASSES += [internals.ACCELERATED_OPTIMIZER, internals.REDUNDANCY_OPTIMIZER, offloading.PREFIXED, offloading.LOADER]
 CLASSES += [internals.NODES_LOADER, quantized.FOUR_BIT, quantized.EIGHT_BIT, quantized.QUANT_STATE]
-CLASSES += [quantized.BITSANDBYTES_OPTIMIZER, quantized.TORCHAO_OPTIMIZER]
+CLASSES += [quantized.BITSANDBYTES_OPTIMIZER, quantized.TORCHAO_OPTIMIZER, pipelining.STAGE]
 
 
 @pytest.mark.parametrize(("module", "name"), CLASSES)

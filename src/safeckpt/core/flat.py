@@ -6,6 +6,7 @@ from itertools import count
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from safeckpt.core.capture import Leaf
 from safeckpt.core.state_index import memory_of
@@ -18,6 +19,7 @@ from safeckpt.format.tree import MAPPINGS, Node, Tree, tag_of
 
 # A longer tree is stored as a tensor, so that the header stays small.
 _LONGEST_INLINE_TREE = 1 << 20
+_INNER = (list, Leaf)
 
 
 @dataclass
@@ -40,7 +42,7 @@ class Flat:
     def entries_in(self, memories: set[Hashable]) -> set[int]:
         """`memories` come from `memory_of`."""
         values = enumerate(self.values if memories else ())
-        return {index for index, value in values if value is not ABSENT and memory_of(value) in memories}
+        return {index for index, value in values if isinstance(value, Tensor) and memory_of(value) in memories}
 
     def stored_tree(self) -> str:
         """The text for the header. This may add an entry, so it comes before the entries are written."""
@@ -64,6 +66,8 @@ def unique_names(paths: Sequence[str], taken: set[str]) -> list[str]:
     """Each path itself where it can be a name, and with `~2`, `~3`, ... where it cannot."""
     taken = taken | {METADATA}
     names = list(paths)
+    if len(set(names) - taken) == len(names) and is_unicode("".join(names)):
+        return names
     clashes = []
     for index, path in enumerate(paths):
         if path in taken or not is_unicode(path):
@@ -105,7 +109,10 @@ class Finisher:
             return node
         if id(node) in self._references:
             return self._references[id(node)]
-        finished = self._mapping(node) if node[0] in MAPPINGS else [self._node(child) for child in node]
+        if node[0] in MAPPINGS:
+            finished = self._mapping(node)
+        else:
+            finished = [self._node(child) if type(child) in _INNER else child for child in node]
         if id(node) in self._repeated:
             self._shared.append(finished)
             finished = self._references[id(node)] = ["ref", len(self._shared) - 1]
@@ -114,7 +121,7 @@ class Finisher:
     def _mapping(self, node: Node) -> Node:
         """Keys that are the ends of their tensors' names are not written again: they form runs."""
         first = MAPPINGS[node[0]]
-        finished = [self._node(child) for child in node[:first]]
+        finished = [node[0], *map(self._node, node[1:first])]
         for key, value in zip(node[first::2], node[first + 1 :: 2], strict=True):
             index = self._indices.get(value) if type(value) is Leaf and value not in self._borrowed else None
             if index is None or index in self._in_a_run or type(key) is not str:

@@ -100,6 +100,12 @@ class StateIndex:
         """Ranks that have the same ones are replicas or shards of each other."""
         return [stage.stage_index for _, value in self.pipelines for stage in stages_in(value)]
 
+    @property
+    def rows_of_stages(self) -> int:
+        """About how many parameters the whole of its pipelines have."""
+        stages = (stage for _, value in self.pipelines for stage in stages_in(value)[:1])
+        return sum(stage.num_stages * sum(1 for _ in stage.submod.parameters()) for stage in stages)
+
     def held_by_models(self) -> list[Tensor]:
         """Also by those beside the state."""
         return [each for model in self._models for each in (*model.parameters(), *model.buffers())]

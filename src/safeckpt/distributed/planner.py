@@ -48,9 +48,9 @@ class LocalShards:
         value = self.flat.values[index]
         return value.shards if isinstance(value, Sharded) else shards_to_fill(value)
 
-    def listing(self) -> list[tuple[str, str, tuple[int, ...]]]:
+    def listing(self) -> list[str]:
         entries = map(self.flat.entries.__getitem__, (*self.placed, *self.by_name(self.doubtful)))
-        return [(entry.name, entry.dtype, entry.shape) for entry in entries]
+        return [entry.name + _traits(entry.dtype, entry.shape) for entry in entries]
 
     def report(self) -> tuple[Report, Pattern]:
         """Tensors of one shape are mostly cut alike, so each cut is told once. Most ranks share a pattern."""
@@ -93,13 +93,18 @@ class LocalShards:
         return dataclasses.replace(self.flat, entries=entries, values=values)
 
 
+@functools.lru_cache(1024)
+def _traits(dtype: str, shape: tuple[int, ...]) -> str:
+    return f" ({dtype}, {list(shape)})"
+
+
 def agree_on_shard_maps(local_shards: Sequence[LocalShards], ranks: Ranks, call: str) -> list[ShardMap]:
     """Collective. What it refuses, it refuses on every rank."""
     own = on_each(ranks, call, lambda: [each.report() for each in local_shards])
     reports = ranks.exchange(call, [report for report, _ in own])
     listings = [[report["listing"] for report in theirs] for theirs in reports]
     if stray := next((rank for rank, theirs in enumerate(listings) if theirs != listings[0]), None):
-        listed = [f"{name} ({dtype}, {list(shape)})" for each in local_shards for name, dtype, shape in each.listing()]
+        listed = [name for each in local_shards for name in each.listing()]
         raise different_models(stray, unshared(listed, stray, ranks, call))
     maps = []
     for number, (each, (_, pattern)) in enumerate(zip(local_shards, own, strict=True)):
@@ -190,7 +195,8 @@ def _shard_map(local_shards: LocalShards, cuttings: Sequence[_Cutting]) -> Shard
         load = loads.setdefault((cutting.first, cutting.replicas), [0] * cutting.replicas)
         load[turn := load.index(min(load))] += entries[index].nbytes
         layouts[index] = cutting.layout(turn)
-    return ShardMap({entries[n].name: Placed(layouts[n], entries[n].strides) for n in local_shards.placed})
+    placed = functools.cache(Placed)
+    return ShardMap({entries[n].name: placed(layouts[n], entries[n].strides) for n in local_shards.placed})
 
 
 def _check_replicas(local_shards: LocalShards, cuttings: Sequence[_Cutting], ranks: Ranks, call: str) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 
+import numpy as np
 import xxhash
 from torch import Tensor
 
@@ -20,11 +21,15 @@ def fingerprint(flat: Flat, *, skipped: Container[int] = (), weights: bool = Fal
     digest = xxhash.xxh3_128(flat.tree.dumps().encode())
     summed, buffer = [], None
     for index, (entry, value) in enumerate(zip(flat.entries, flat.values, strict=True)):
+        if value is ABSENT:  # the planner compares their names and shapes
+            continue
         digest.update(ascii((entry.name, entry.dtype, entry.shape)).encode())
-        if index in skipped or not entry.nbytes or value is ABSENT or isinstance(value, Sharded):
+        if index in skipped or not entry.nbytes or isinstance(value, Sharded):
             continue
         if isinstance(value, Tensor) and (memory := transfer.host_bytes(value)) is not None:
             digest.update(memory)
+        elif isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.flags.c_contiguous:
+            digest.update(value.data)
         elif weights and isinstance(value, Tensor) and not value.is_cpu and transfer.can_sum_bits(value):
             summed.append(value)
         else:

@@ -118,6 +118,8 @@ class _Checker:
             raise ValueError("a node has no tag")
         if node[0] == "ref":
             height = self._heights[_index(node, len(self._heights))]
+        elif node[0] == "names" and len(node) == 2 and type(node[1]) is int:  # the short way
+            height = 1
         else:
             self._check_entries(node)
             height = 1

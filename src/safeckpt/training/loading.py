@@ -29,6 +29,7 @@ from safeckpt.restore.postcheck import PARTLY_WRITTEN
 from safeckpt.restore.round_robin import with_true_order
 from safeckpt.restore.shape_inference import undo_shape_inference
 from safeckpt.restore.targets import is_live, plan_entries
+from safeckpt.runtime import collector
 from safeckpt.runtime.log import logger
 from safeckpt.runtime.progress import shown
 from safeckpt.runtime.switches import as_is_advice, is_taken_as_is
@@ -66,8 +67,12 @@ class Load:
 
     def attempt(self, progress: bool | None) -> Problem | None:
         """Load all but the random state, or say why the checkpoint is not valid. Any other failure raises on all."""
-        self._names_in_stages = names_in_stages(StateIndex(self.state), self.ranks, CALL)
-        with contextlib.ExitStack() as self._files, shown("Loading", self.path, progress):
+        self._names_in_stages = names_in_stages(state_index := StateIndex(self.state), self.ranks, CALL)
+        with (
+            contextlib.ExitStack() as self._files,
+            shown("Loading", self.path, progress),
+            collector.paused(state_index.rows_of_stages),
+        ):
             # No rank writes to its state before all have found that it fits, nor completes it before all have read.
             for phase in (self._plan_it, self._read):
                 self.touched |= phase == self._read

@@ -22,6 +22,7 @@ from safeckpt.format.header import Draft
 from safeckpt.format.index import INDEX_SUFFIX, dump_index
 from safeckpt.format.manifest import BUFFERS, OWN_ENTRIES, PIECES, STATE_FOLDER
 from safeckpt.format.shard_map import ShardMap, dump_shard_map, with_moved
+from safeckpt.runtime import collector
 from safeckpt.tensorio.read.rank_shards import OUTLINE
 from safeckpt.training.dry_run import DryRun
 from safeckpt.training.entries import Entries, Fingerprint, TensorFile
@@ -95,9 +96,15 @@ def check_savable(request: SaveRequest, dry_run: DryRun | None, ranks: Ranks, ca
 
 def plan_save(request: SaveRequest, ranks: Ranks, call: str) -> SavePlan:
     entries = on_each(ranks, call, lambda: Entries(request, is_alone=ranks.count == 1))
+    with collector.paused(entries.state_index.rows_of_stages):
+        return _planned(entries, request, ranks, call)
+
+
+def _planned(entries: Entries, request: SaveRequest, ranks: Ranks, call: str) -> SavePlan:
     fingerprints = _fingerprints_of_all(entries, ranks, call)
     stems, plan = _file_stems(fingerprints[0]), SavePlan({}, editable=request.editable)
     sharded: dict[str, LocalShards] = {}
+    wholes: dict[str, TensorFile] = {}
     for key, first in fingerprints[ranks.node_ranks[0]].items():
         others = {rank: own for rank in ranks.node_ranks if (own := fingerprints[rank][key]) is not None}
         differing = [rank for rank, own in others.items() if first is None or own.digest != first.digest]
@@ -124,7 +131,7 @@ def plan_save(request: SaveRequest, ranks: Ranks, call: str) -> SavePlan:
         if is_weights:
             plan.files += entries.weight_files()
         elif (name := names.get("0" if ranks.leads else str(ranks.rank))) is not None:
-            file = entries.state_file(key, name)
+            file = wholes[key] = entries.state_file(key, name)
             if key in sharded:
                 file = dataclasses.replace(file, flat=sharded[key].skeleton(), marks={OUTLINE: "1"})
             plan.files.append(file)
@@ -134,7 +141,7 @@ def plan_save(request: SaveRequest, ranks: Ranks, call: str) -> SavePlan:
             shard_map.files = {rank: f"{stem}-{rank}.safetensors" for rank in shard_map.holders}
             plan.places[key] = f"{stem}.json", shard_map
             if ranks.rank in shard_map.files:
-                whole = entries.state_file(key, shard_map.files[ranks.rank])
+                whole = wholes.get(key) or entries.state_file(key, "")
                 plan.files.append(_shards_file(whole, sharded[key], shard_map, ranks.rank))
     plan.optimizers = [path for path, _ in entries.state_index.optimizers]
     plan.configs = entries.configs if ranks.leads else {}
@@ -174,7 +181,7 @@ def _shards_file(whole: TensorFile, own_shards: LocalShards, shard_map: ShardMap
         for chosen in (whole.parameters, whole.masks, whole.frozen)
     )
     paths = [whole.paths[origin] for origin in origins]
-    return TensorFile(whole.name, flat, paths, parameters, masks, PIECES, frozen=frozen)
+    return TensorFile(shard_map.files[rank], flat, paths, parameters, masks, PIECES, frozen=frozen)
 
 
 def _file_stems(keys: Iterable[str]) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """DTensors, as FSDP2 and tensor parallelism make them, and the ShardedTensors of the older FSDP's state dicts."""
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,9 @@ from safeckpt.core.kinds.base import Refusal
 from safeckpt.core.tensors.devices import rank_and_count
 from safeckpt.core.tensors.sharded import Sharded, Shards
 from safeckpt.format.boxes import Box
+
+_MOST_CUTS = 1024
+_cuts: dict[Hashable, list[tuple[Box, Box]]] = {}
 
 
 def is_dtensor(value: object) -> bool:
@@ -30,8 +33,11 @@ def local_of(dtensor: Any) -> Tensor:
 
 
 def key_of(dtensor: Tensor) -> Hashable:
+    return _key(dtensor, local_of(dtensor))
+
+
+def _key(dtensor: Tensor, local: Tensor) -> Hashable:
     """Unlike its address, the storage itself also tells empty shards apart."""
-    local = local_of(dtensor)
     return local.untyped_storage(), local.storage_offset(), local.stride(), dtensor.shape, dtensor.dtype
 
 
@@ -44,7 +50,7 @@ def stand_in(tensor: Any) -> Sharded:
     _check(tensor, local := local_of(tensor))
     mesh, place = tensor.device_mesh, tensor.device_mesh.get_coordinate()
     seat = None if mesh.size() == rank_and_count()[1] else str(place and list(place))
-    return Sharded(tensor.shape, local, [] if place is None else _shards(tensor, local), key_of(tensor), seat)
+    return Sharded(tensor.shape, local, [] if place is None else _shards(tensor, local, place), _key(tensor, local), seat)
 
 
 def _check(tensor: Any, local: Tensor) -> None:
@@ -63,9 +69,20 @@ def _check(tensor: Any, local: Tensor) -> None:
         )
 
 
-def _shards(tensor: Any, local: Tensor) -> Shards:
+def _shards(tensor: Any, local: Tensor, place: Sequence[int]) -> Shards:
     if not local.numel():
         return []
+    # torch takes long to work out a cut, and a model has few.
+    if (key := (tensor.shape, local.shape, tensor.placements, tensor.device_mesh.shape, *place)) not in _cuts:
+        if len(_cuts) >= _MOST_CUTS:
+            _cuts.clear()
+        _cuts[key] = _cut(tensor, local)
+    boxes = _cuts[key]
+    return [(there, local if len(boxes) == 1 else local.detach()[here.slices]) for here, there in boxes]
+
+
+def _cut(tensor: Any, local: Tensor) -> list[tuple[Box, Box]]:
+    """Each box in the local tensor, and in the whole one."""
     if (indices := internals.strided_indices(tensor)) is None:
         (chunk,) = tensor.__create_chunk_list__()
         runs = [[(0, offset, size)] for offset, size in zip(chunk.offsets, chunk.sizes, strict=True)]
@@ -76,11 +93,11 @@ def _shards(tensor: Any, local: Tensor) -> Shards:
             f"its shard has shape {list(local.shape)}, where its placements imply {expected}. Give "
             "DTensor.from_local the whole shape and stride, and shards as torch.chunk cuts them"
         )
-    shards = []
+    boxes = []
     for corner in itertools.product(*runs):
         here, there, sizes = zip(*corner, strict=True) if corner else ((), (), ())
-        shards.append((Box(there, sizes), local.detach()[Box(here, sizes).slices]))
-    return shards
+        boxes.append((Box(here, sizes), Box(there, sizes)))
+    return boxes
 
 
 def _runs(indices: Tensor) -> Iterator[tuple[int, int, int]]:
