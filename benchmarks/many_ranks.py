@@ -140,9 +140,8 @@ def largest_run(folder: Path, rounds: int, *, with_optimizer: bool) -> None:
         tensors = [each for _, places in plan.places.values() for each in places.tensors.values()]
         shards, median = sum(len(each.layout.shards) for each in tensors), statistics.median(seconds[1:])
         print(f"  {'with AdamW' if with_optimizer else 'weights alone'}: {len(tensors):,} tensors in {shards:,} pieces")
-        print(
-            f"    planning a save      {median:6.2f} s ({min(seconds[1:]):.2f}-{max(seconds[1:]):.2f}){verdict(median, 5)}"
-        )
+        spread = f"{min(seconds[1:]):.2f} to {max(seconds[1:]):.2f}"
+        print(f"    planning a save      {median:6.2f} s ({spread}){verdict(median, 5)}")
         manifest = written(plan, lists, folder)
         size, listed = (folder / MANIFEST).stat().st_size / 1e6, sum(map(len, lists.values())) / 1e6
         print(f"    the manifest         {size:6.2f} MB{verdict(size, 10)}")
@@ -154,8 +153,9 @@ def largest_run(folder: Path, rounds: int, *, with_optimizer: bool) -> None:
         for _ in range(2):
             before, started = bytes_read(), time.perf_counter()
             Load(str(folder), job.state, ranks.rewound(), verify_all=True).run(progress=False)
+        read, took = bytes_read() - before, time.perf_counter() - started
         print(
-            f"    a resume reads       {(bytes_read() - before) / 1e6:6.1f} MB in {time.perf_counter() - started:.1f} s: "
+            f"    a resume reads       {read / 1e6:6.1f} MB in {took:.1f} s: "
             f"its own shards are {own / 1e6:.1f}, the metadata {metadata / 1e6:.1f}, "
             f"and the checkpoint {manifest.nbytes / 1e6:,.0f}"
         )

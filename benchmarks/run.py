@@ -17,6 +17,7 @@ from benchmarks import (
     many_ranks,
     measure,
     memory,
+    pipelines,
     remote,
     restoring,
     sharded,
@@ -46,6 +47,7 @@ SUITES = {
     "remote": remote.over_a_network,
     "sharded": sharded.on_ranks,
     "consolidate": consolidating.stock_checkpoints,
+    "pipelines": pipelines.on_ranks,
     "many_ranks": many_ranks.planning,
 }
 

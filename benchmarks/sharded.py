@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import warnings
+from collections import ChainMap
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,10 +24,10 @@ def on_ranks(folder: Path, rounds: int, device: str) -> None:
     launch(__name__, folder, rounds, torch.device(device).type)
 
 
-def launch(module: str, *arguments: object, quiet: bool = False) -> None:
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes", "1", "--nproc-per-node", str(RANKS)]
+def launch(module: str, *arguments: object, quiet: bool = False, ranks: int = RANKS) -> None:
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes", "1", "--nproc-per-node", str(ranks)]
     loopback = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    threads = str(max(1, (os.cpu_count() or 1) // RANKS))
+    threads = str(max(1, (os.cpu_count() or 1) // ranks))
     command = [*launcher, *loopback, "-m", module, *map(str, arguments)]
     sys.stdout.flush()
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": threads}
@@ -39,12 +40,16 @@ def sharded_state(device_type: str) -> dict:
 
     whole = torch.nn.Sequential(workloads.transformer(layers=6, vocabulary=24_000))  # 1.2 GB with AdamW's state
     model = fully_shard(whole, mesh=init_device_mesh(device_type, (RANKS,)))
+    return {"model": model, "optimizer": stepped_adamw(model)}
+
+
+def stepped_adamw(model: torch.nn.Module) -> torch.optim.AdamW:
     optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
     for parameter in model.parameters():
         parameter.grad = torch.ones_like(parameter)
     optimizer.step()
     optimizer.zero_grad()
-    return {"model": model, "optimizer": optimizer}
+    return optimizer
 
 
 def by_all(action: Callable[[], object]) -> Callable[[], None]:
@@ -73,21 +78,24 @@ def resume_ours(root: Path, state: dict) -> None:
         assert ckpt.resume() == 1
 
 
-def speed(folder: Path, state: dict, rounds: int) -> None:
+def speed(folder: Path, state: dict, rounds: int, module: torch.nn.Module | None = None) -> None:
+    """DCP takes a stage's `module` in its place, and the optimizer flattened by names, as torchtitan has it."""
     import torch.distributed.checkpoint as dcp
-    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
     ours, theirs = folder / "ours", folder / "theirs"
+    options = StateDictOptions(flatten_optimizer_state_dict=module is not None)
+    live = state["model"] if module is None else module, state["optimizer"]
 
     def for_dcp() -> dict:
-        return dict(zip(state, get_state_dict(*state.values()), strict=True))
+        return dict(zip(state, get_state_dict(*live, options=options), strict=True))
 
     def save_theirs(threads: int) -> None:
         dcp.save(for_dcp(), storage_writer=dcp.FileSystemWriter(theirs, thread_count=threads))
 
     def load_theirs() -> None:
         dcp.load(loaded := for_dcp(), checkpoint_id=theirs)
-        set_state_dict(*state.values(), model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"])
+        set_state_dict(*live, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"], options=options)
 
     def root_of(name: str) -> Path:
         return ours if name.startswith("Checkpointer") else theirs
@@ -95,7 +103,9 @@ def speed(folder: Path, state: dict, rounds: int) -> None:
     def clear(name: str) -> None:
         on_first(lambda: (shutil.rmtree(root_of(name), ignore_errors=True), os.sync()))
 
-    print(f"Save {3 * sum(p.nbytes for p in state['model'].parameters()) / 1e9:.2f} GB from {RANKS} ranks")
+    sizes: list = [None] * dist.get_world_size()
+    dist.all_gather_object(sizes, {name: 3 * each.nbytes for name, each in live[0].named_parameters()})
+    print(f"Save {sum(ChainMap(*sizes).values()) / 1e9:.2f} GB from {len(sizes)} ranks")
     peers = {"dcp.save": by_all(lambda: save_theirs(1)), "dcp.save, 4 threads": by_all(lambda: save_theirs(4))}
     medians = interleaved({"Checkpointer.save": by_all(lambda: save_ours(ours, state)), **peers}, clear, rounds)
     report_ratio(medians, "Checkpointer.save", list(peers), target=1)
@@ -105,7 +115,7 @@ def speed(folder: Path, state: dict, rounds: int) -> None:
         def prepare(name: str, do: Callable[[Path], None] = condition) -> None:
             on_first(lambda: [do(path) for path in root_of(name).rglob("*") if path.is_file()])
 
-        print(f"Load on {RANKS} ranks, {title}")
+        print(f"Load on {len(sizes)} ranks, {title}")
         report_ratio(interleaved(contenders, prepare, rounds), "Checkpointer.resume", ["dcp.load"], target=1)
     for name in contenders:
         clear(name)
@@ -134,12 +144,16 @@ def memory(folder: Path, state: dict) -> None:
     on_first(lambda: [*map(shutil.rmtree, (folder / "run", folder / "later")), (folder / "whole").unlink()])
 
 
-def main(folder: Path, rounds: int, device_type: str) -> None:
+def join(device_type: str) -> None:
     warnings.simplefilter("ignore")
     if device_type != "cpu":
         torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("gloo" if device_type == "cpu" else None)
     sys.stdout = sys.stdout if dist.get_rank() == 0 else open(os.devnull, "w")  # noqa: SIM115
+
+
+def main(folder: Path, rounds: int, device_type: str) -> None:
+    join(device_type)
     state = sharded_state(device_type)
     memory(folder, state)
     speed(folder, state, rounds)

@@ -82,8 +82,8 @@ class Job:
         match own:
             case {"result": [[0], []]}:
                 return _by_stage(lambda stage: {"result": [[stage], []]})
-            case ["[0]", places, _]:
-                return _by_stage(lambda stage: [str([stage]), places, str(stage)])
+            case ["[0]", places, _, _]:
+                return _by_stage(lambda stage: [str([stage]), places, str(stage), f"{stage:08}" if stage else own[3]])
             case {"models": _}:
                 return _by_stage(lambda stage: self._description(own, stage), only_first=True)
             case {"result": {"model": _} as digests}:

@@ -1,6 +1,7 @@
 """Fails when a private name of another library moves. The marks that FSDP and DeepSpeed put on
 parameters exist only on real ranks, so the scripts in tests/ranks check those."""
 
+import contextlib
 import importlib
 import inspect
 import io
@@ -98,6 +99,36 @@ def test_omegaconf_internals():
     OmegaConf.set_struct(config.a, True)
     assert libraries.config_root(config.a) is config
     assert list(libraries.config_parts(config)) == [((), config, {}), (("a",), config.a, {"struct": True})]
+
+
+def test_pipeline_internals(tmp_path, monkeypatch):
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        stage, seen = PipelineStage(model := nn.Linear(2, 2), 0, 1, torch.device("cpu")), []
+        model.register_forward_hook(lambda *_: seen.append("forward"))
+
+        @contextlib.contextmanager
+        def watching():
+            seen.append("enter")
+            yield
+            seen.append("exit")
+
+        schedule = ScheduleGPipe(stage, 1)
+        for _ in range(2):
+            pipelining.around_shape_inference(stage, watching)
+            schedule.step(torch.ones(1, 2))
+        assert seen == ["enter", "forward", "exit", "forward", "forward"]
+    finally:
+        dist.destroy_process_group()
+
+
+def test_scheduler_internals():
+    optimizer, schedulers = torch.optim.SGD([torch.ones(1)]), torch.optim.lr_scheduler
+    state = schedulers.SequentialLR(optimizer, [schedulers.StepLR(optimizer, 1) for _ in range(2)], [5]).state_dict()
+    assert len(internals.inner_schedulers(state)) == 2 and state[internals.MILESTONES] == [5]
 
 
 def test_process_group_internals(tmp_path, monkeypatch):

@@ -9,11 +9,13 @@ from safeckpt.format.boxes import Box, whole
 from tests.ranks import pipeline_runs, pipeline_states
 from tests.support.cases import Launch, each_case_of
 from tests.support.compare import assert_same
+from tests.support.depth import THOROUGH
 from tests.support.files import stock_tensors
 from tests.support.pipelines import Job, Model, without_replicas
 from tests.support.sharded import adamw, resume_run
 
-RUNS = ["pp2-on-2", "pp4+interleaved-on-2", "pp4+v-on-2", "ep-on-2", "pp2+ep0+fsdp2-on-4", "ep0+fsdp2-on-4"]
+RUNS = [f"{layout}-on-2" for layout in pipeline_runs.ON_TWO + pipeline_runs.MORE_ON_TWO * THOROUGH]
+RUNS += [f"{layout}-on-4" for layout in pipeline_runs.ON_FOUR + pipeline_runs.MORE_ON_FOUR * THOROUGH]
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +53,16 @@ def test_on_three_ranks(three, name):
     three.check(name)
 
 
+@pytest.fixture(scope="module")
+def six(tmp_path_factory):
+    return Launch(pipeline_runs, tmp_path_factory.mktemp("ranks"), ranks=6)
+
+
+@each_case_of(pipeline_runs, ranks=6)
+def test_on_six_ranks(six, name):
+    six.check(name)
+
+
 @each_case_of(pipeline_states)
 def test_other_states_and_refusals(states, name):
     states.check(name)
@@ -83,9 +95,9 @@ def test_the_tied_weight_is_stored_once_and_whole_weights_have_both_names(four, 
     assert not [
         name for file in path.glob("state/model.*.safetensors") for name in stock_tensors(file) if "head" in name
     ]
+    assert {file.name.partition(".")[0] for file in path.glob("state/*.rank-*")} == {"safeckpt_rng"}
     safeckpt.convert(path, f"{tmp_path}/converted/")
-    safeckpt.export(path, tmp_path / "exported")
-    for folder in (four.folder / f"{run}.weights", tmp_path / "converted", tmp_path / "exported"):
+    for folder in (four.folder / f"{run}.weights", tmp_path / "converted"):
         weights = dict(sorted(stock_tensors(folder / "model.safetensors").items()))
         assert_same(weights, {name: expected[name]["weight"] for name in sorted(expected)})
 

@@ -8,10 +8,10 @@ from tests.support.compare import assert_same
 from tests.support.pipelines import Job, without_replicas
 from tests.support.sharded import resume_run, save_run
 
-ON_TWO = ["pp2", "pp4+interleaved", "pp4+v", "ep", "fsdp2"]
-ON_FOUR = ["pp2+fsdp2", "pp2+ep0+fsdp2", "ep0+fsdp2"]
-MORE_ON_TWO = ["pp2+gpipe", "pp4+interleaved+one", "ep0+fsdp2"]
-MORE_ON_FOUR = ["pp2+tp", "pp2+ddp", "pp2+ep", "pp4+interleaved+fsdp2", "ep1+fsdp2", "pp4"]
+ON_TWO = ["pp2", "pp4+interleaved", "fsdp2"]
+ON_FOUR = ["pp2+ep0+fsdp2"]
+MORE_ON_TWO = ["pp2+gpipe", "pp4+v", "pp4+interleaved+one", "ep", "ep0+fsdp2"]
+MORE_ON_FOUR = ["ep0+fsdp2", "ep1+fsdp2", "pp2+fsdp2", "pp2+tp", "pp2+ddp", "pp2+ep", "pp4+interleaved+fsdp2", "pp4"]
 
 
 def run_of(layout, ranks=count):
@@ -58,12 +58,20 @@ def goes_on_from(saved, ranks, layout):
     )
 
 
-@case(("pp2", "fsdp2"), ("fsdp2", "pp4+interleaved"), ("pp4+interleaved", "pp2"), ("ep", "pp4+v"), ("pp4+v", "ep"))
+@case(
+    ("pp2", "fsdp2"),
+    ("fsdp2", "pp4+v"),
+    thorough=[("pp4+interleaved", "pp2"), ("ep", "pp4+interleaved"), ("pp4+v", "ep")],
+)
 def another_layout_on_two(saved, layout):
     goes_on_from(saved, 2, layout)
 
 
-@case(("pp2", 2, "pp2+ep0+fsdp2"), ("pp2+ep0+fsdp2", 4, "ep1+fsdp2"), ("ep0+fsdp2", 4, "pp2+tp"), ranks=4)
+@case(
+    ("pp2+ep0+fsdp2", 4, "ep0+fsdp2"),
+    thorough=[("pp2", 2, "pp2+ep0+fsdp2"), ("ep0+fsdp2", 4, "pp2+tp"), ("pp2+ddp", 4, "ep1+fsdp2")],
+    ranks=4,
+)
 def another_layout_on_four(saved, ranks, layout):
     goes_on_from(saved, ranks, layout)
 
@@ -71,6 +79,11 @@ def another_layout_on_four(saved, ranks, layout):
 @case(("pp2", 2, "pp3"), ("pp2+ep0+fsdp2", 4, "pp6+interleaved+one"), ranks=3)
 def another_layout_on_three(saved, ranks, layout):
     goes_on_from(saved, ranks, layout)
+
+
+@case(thorough=["pp2+ddp"], ranks=6)
+def three_replicas_add_their_gradients_as_before(root, layout):
+    resumes_bit_for_bit(root, layout)
 
 
 if __name__ == "__main__":

@@ -207,6 +207,23 @@ def two_optimizers_side_by_side_stay_two(root):
 
 
 @case()
+def tensors_that_are_saved_for_each_rank_resume_only_with_the_same_stages(root):
+    def build(part):
+        return {"model": stage_of(part), "average": [each.detach() + 1 for each in part.parameters()], "seen": rank}
+
+    save_run(root, saved := build(half(layers())), 1)
+    resume_run(root, target := build(half(layers(1))))
+    assert_same(target["average"], saved["average"])
+    assert not [text for text in logged if "other stages" in text]
+    alternate = build(layers(1)[rank::2])
+    with pytest.raises(safeckpt.MismatchError, match=r"other stages.*its own 'average'.*leave"):
+        resume_run(root, alternate)
+    del alternate["average"]
+    resume_run(root, alternate)
+    assert [text for text in logged if "other stages" in text and "'seen'" in text]
+
+
+@case()
 def a_stage_that_trains_nothing(root):
     def build(seed):
         part = nn.Identity() if rank else layers(seed)
@@ -321,7 +338,8 @@ def each_rank_reads_only_its_own_stage_and_all_learn_of_damage(root):
     if rank:
         flip(root / "checkpoint-2/state/optimizer.pieces-1.safetensors", -1)
     dist.barrier()
-    assert resume_run(root, target := run_of(part := half(layers(1, 300)))) == 1
+    target = run_of(part := half(layers(1, 300)))
+    assert resume_run(root, target) == 1
     assert_same(as_saved(target | {"model": part}), as_saved(run_of(half(layers(width=300)), staged=False)))
 
 

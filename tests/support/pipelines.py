@@ -1,11 +1,13 @@
-"""One model with experts and a tie, split into stages and sharded as torchtitan does it, and trained by real schedules."""
+"""One model with experts and a tie, in stages and shards as torchtitan has them, and trained by real schedules."""
+
+import functools
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -90,6 +92,11 @@ def with_tensor_parallel(model, mesh):
     return model
 
 
+@functools.cache
+def mesh_of(**sizes):
+    return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
 class Job:
     """`layout` joins words with "+": a number of stages such as "pp2", a schedule, and what shards each stage."""
 
@@ -99,9 +106,8 @@ class Job:
         depth = count // 2 if {"interleaved", "v"} & {*words} else count or 1
         self.width = 1 if layout == "plain" else dist.get_world_size() // depth
         if layout != "plain":
-            self.mesh = init_device_mesh("cpu", (depth, self.width), mesh_dim_names=("stages", "data"))
-            shape = (depth, max(1, self.width // 2), min(2, self.width))
-            self.sparse = init_device_mesh("cpu", shape, mesh_dim_names=("stages", "rest", "experts"))
+            self.mesh = mesh_of(stages=depth, data=self.width)
+            self.sparse = mesh_of(stages=depth, rest=max(1, self.width // 2), experts=min(2, self.width))
         place, self.replica = (0, 0) if layout == "plain" else self.mesh.get_coordinate()
         indices = [place, count - 1 - place] if "v" in words else range(place, count or 1, depth)
         torch.manual_seed(seed)
@@ -133,9 +139,6 @@ class Job:
                 (with_fsdp2 if word == "fsdp2" else with_tensor_parallel)(model, self.mesh["data"])
             elif word == "ddp":
                 model = DistributedDataParallel(model, process_group=self.mesh["data"].get_group())
-            elif word == "fsdp1":
-                group = self.mesh["data"].get_group()
-                model = FullyShardedDataParallel(model, group, device_id=CPU, use_orig_params=True)
         return model
 
     def _schedule(self):
@@ -150,7 +153,7 @@ class Job:
 
     def named_parameters(self):
         pairs = (pair for module in self.modules for pair in module.named_parameters())
-        return {name.removeprefix("module.").removeprefix("_fsdp_wrapped_module."): each for name, each in pairs}
+        return {name.removeprefix("module."): each for name, each in pairs}
 
     def train(self, *steps):
         for step in steps:

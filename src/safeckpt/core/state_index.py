@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from safeckpt.core import containers, internals
@@ -52,6 +53,8 @@ class StateIndex:
         """By the id of what holds one rank's part of a pipeline's state, the node and the leaves of the whole."""
         self.replicated_buffers: set[Hashable] = set()
         """The memories of the stages' buffers that are as `joined` has them."""
+        self.layers_by_rank: list[str] = []
+        """With `joined`, each rank's `layers_digest`."""
         self.optimizers: list[tuple[str, Any]] = []
         self.others: list[tuple[str, Any]] = []
         """The stateful objects that are neither."""
@@ -99,6 +102,12 @@ class StateIndex:
     def stage_numbers(self) -> list[int]:
         """Ranks that have the same ones are replicas or shards of each other."""
         return [stage.stage_index for _, value in self.pipelines for stage in stages_in(value)]
+
+    def layers_digest(self) -> str:
+        """Of the names of the parameters in its stages. Empty without a pipeline."""
+        models = (unwrap(module) for _, value in self.pipelines for module in modules_of(value))
+        names = sorted(name for model in models for name, _ in model.named_parameters())
+        return xxhash.xxh32_hexdigest(ascii(names).encode()) if self.pipelines else ""
 
     @property
     def rows_of_stages(self) -> int:

@@ -13,7 +13,7 @@ from safeckpt.tensorio.blocks import BLOCK
 
 
 def fingerprint(flat: Flat, *, skipped: Container[int] = (), weights: bool = False) -> str:
-    """Equal on ranks whose states are equal, wherever they lie. Sharded and `skipped` entries' values do not count.
+    """Equal on ranks whose states are equal, wherever they lie. Sharded entries and `skipped` values do not count.
 
     `weights` says that no rank holds another's values in a different order. Summing their bits on the
     device is then enough, which spares every rank a copy to the host.
@@ -21,10 +21,10 @@ def fingerprint(flat: Flat, *, skipped: Container[int] = (), weights: bool = Fal
     digest = xxhash.xxh3_128(flat.tree.dumps().encode())
     summed, buffer = [], None
     for index, (entry, value) in enumerate(zip(flat.entries, flat.values, strict=True)):
-        if value is ABSENT:  # the planner compares their names and shapes
+        if value is ABSENT or isinstance(value, Sharded):  # the planner compares their names and shapes
             continue
         digest.update(ascii((entry.name, entry.dtype, entry.shape)).encode())
-        if index in skipped or not entry.nbytes or isinstance(value, Sharded):
+        if index in skipped or not entry.nbytes:
             continue
         if isinstance(value, Tensor) and (memory := transfer.host_bytes(value)) is not None:
             digest.update(memory)

@@ -24,7 +24,8 @@ BUFFERS = "safeckpt:buffers"
 BUCKETS = "safeckpt:buckets"
 BASE = "safeckpt:base"
 CHANGED = "safeckpt:changed"
-OWN_ENTRIES = (RNG, BUFFERS, BUCKETS, BASE, CHANGED)
+STAGES = "safeckpt:stages"
+OWN_ENTRIES = (RNG, BUFFERS, BUCKETS, BASE, CHANGED, STAGES)
 
 # What a file is to its checkpoint.
 TENSORS = "tensors"

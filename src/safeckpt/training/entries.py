@@ -22,7 +22,7 @@ from safeckpt.distributed.replicas import fingerprint
 from safeckpt.errors import UnsupportedValueError
 from safeckpt.format.entries import HOST
 from safeckpt.format.index import ADAPTER_WEIGHTS
-from safeckpt.format.manifest import BASE, BUCKETS, BUFFERS, CHANGED, RNG, TENSORS
+from safeckpt.format.manifest import BASE, BUCKETS, BUFFERS, CHANGED, RNG, STAGES, TENSORS
 from safeckpt.format.structure import joined
 from safeckpt.pretrained.export import Export, exports_of, has_own_layout
 from safeckpt.training import frozen_base
@@ -94,6 +94,8 @@ class Entries:
         orders = bucket_orders(StateIndex({**self._state, **self._request.beside}).modules) if compare else {}
         if orders or self.state_index.pipelines:  # of which only some stages may be under DDP
             own[BUCKETS] = orders
+        if self.state_index.pipelines:
+            own[STAGES] = self.state_index.layers_by_rank
         if self._state.get(MODEL) is SAME_AS_RANK_0:
             own[BASE] = own[CHANGED] = SAME_AS_RANK_0
         elif MODEL in self._state:

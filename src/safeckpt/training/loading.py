@@ -1,6 +1,7 @@
 """Loading one checkpoint, of any layout, into live state on every rank."""
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,7 +19,8 @@ from safeckpt.distributed.buckets import restore_buckets
 from safeckpt.distributed.pipeline.loading import names_in_stages
 from safeckpt.distributed.ranks import Ranks
 from safeckpt.errors import CorruptCheckpointError, MismatchError, Problem, damaged, some_of
-from safeckpt.format.manifest import BASE, BUCKETS, BUFFERS, CHANGED, OWN_ENTRIES, RNG, Manifest
+from safeckpt.format.entries import HOST
+from safeckpt.format.manifest import BASE, BUCKETS, BUFFERS, CHANGED, OWN_ENTRIES, RNG, STAGES, Manifest
 from safeckpt.layouts import random_states
 from safeckpt.layouts.base import Layout, View
 from safeckpt.layouts.detect import detect
@@ -68,6 +70,7 @@ class Load:
     def attempt(self, progress: bool | None) -> Problem | None:
         """Load all but the random state, or say why the checkpoint is not valid. Any other failure raises on all."""
         self._names_in_stages = names_in_stages(state_index := StateIndex(self.state), self.ranks, CALL)
+        self._layers = state_index.layers_digest()
         with (
             contextlib.ExitStack() as self._files,
             shown("Loading", self.path, progress),
@@ -137,6 +140,9 @@ class Load:
             checkpoint,
             {key: nodes[key] for key in ((RNG, BUFFERS, BUCKETS, BASE) if is_known else [BASE]) if key in nodes},
         )
+        layers = build(checkpoint, {STAGES: nodes[STAGES]})[STAGES] if STAGES in nodes else []
+        if self._layers != (layers[self.ranks.rank] if self.ranks.rank < len(layers) else ""):
+            self._allow_other_stages(checkpoint, manifest)
         unused = [key for key in manifest.entries if key not in (*self.state, *self._implied, *OWN_ENTRIES)]
         if unused and self.verify_all and self.ranks.rank == 0:
             self._warnings.append(f"it holds {some_of(unused)}, which the state lacks, so that is not restored.")
@@ -172,6 +178,26 @@ class Load:
         shared = f" A new rank takes rank 0's {some_of(own)}." if own and manifest.ranks < self.ranks.count else ""
         if self.ranks.rank == 0:
             self._warnings.append(f"{change}, so random numbers and batches will differ from the first run's.{shared}")
+
+    def _allow_other_stages(self, checkpoint: Checkpoint, manifest: Manifest) -> None:
+        """An entry that each rank saved for itself may belong to the layers that it had, as their average does."""
+        structure, change = checkpoint.structure, "the ranks had other stages of a pipeline when it was saved"
+        own = [key for key, files in manifest.entries.items() if len(files) > 1 and key in self.state]
+
+        def holds_weights(key: str) -> bool:
+            entries = map(checkpoint.entries.__getitem__, structure.entries_under([structure.subtree(key)]))
+            return any("float" in each.dtype and math.prod(each.shape) > 1 and each.device != HOST for each in entries)
+
+        if parted := list(filter(holds_weights, own)):
+            raise MismatchError(
+                f"{change}. Each rank had its own {some_of(parted)}, so resume with the same stages, or leave that "
+                "out of the state.",
+                path=self.path,
+            )
+        if own:
+            self._warnings.append(
+                f"{change}. Each rank takes the {some_of(own)} of the rank with its number, or rank 0's."
+            )
 
     def _read(self) -> None:
         if self.verify_all and self.manifest is not None and self.ranks.rank == 0:

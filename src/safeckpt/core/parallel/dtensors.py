@@ -50,7 +50,8 @@ def stand_in(tensor: Any) -> Sharded:
     _check(tensor, local := local_of(tensor))
     mesh, place = tensor.device_mesh, tensor.device_mesh.get_coordinate()
     seat = None if mesh.size() == rank_and_count()[1] else str(place and list(place))
-    return Sharded(tensor.shape, local, [] if place is None else _shards(tensor, local, place), _key(tensor, local), seat)
+    shards = [] if place is None else _shards(tensor, local, place)
+    return Sharded(tensor.shape, local, shards, _key(tensor, local), seat)
 
 
 def _check(tensor: Any, local: Tensor) -> None:

@@ -32,11 +32,13 @@ def complete_view(state_index: StateIndex, ranks: Ranks, call: str) -> None:
 
 
 def _join_stages(state_index: StateIndex, ranks: Ranks, call: str) -> None:
-    """It fills in the index's `joined` and `replicated_buffers`."""
+    """It fills in the index's `joined`, `replicated_buffers` and `layers_by_rank`."""
     parts = on_each(ranks, call, lambda: StageParts(state_index))
     own = on_each(ranks, call, lambda: Description(parts, state_index))
     places = sorted(f"{name} at {path!r}" for kind, name in _KINDS.items() for path in own.told[kind])
-    heads = ranks.exchange(call, [str(state_index.stage_numbers), places, digest_of(own.listing)])
+    heads = ranks.exchange(
+        call, [str(state_index.stage_numbers), places, digest_of(own.listing), state_index.layers_digest()]
+    )
     keys = [key for key, *_ in heads]
     _check_agreement(heads, own, ranks, call)
     told = ranks.distinct(call, keys, own.told)
@@ -56,12 +58,13 @@ def _join_stages(state_index: StateIndex, ranks: Ranks, call: str) -> None:
         schedulers = [(each, member) for each in told for member in told[each]["schedulers"][path]]
         states: dict[Hashable, Any] = {(each, member["member"]): member["state"] for each, member in schedulers}
         state_index.joined[id(value)] = optimizers[schedulers[0][1]["optimizer"]].scheduler(path, states)
+    state_index.layers_by_rank = [layers for *_, layers in heads]
     state_index.replicated_buffers = own.buffers_like(told[key])
 
 
 def _check_agreement(heads: list[Any], own: Description, ranks: Ranks, call: str) -> None:
     firsts: dict[str, int] = {}
-    for rank, (key, places, listing) in enumerate(heads):
+    for rank, (key, places, listing, _) in enumerate(heads):
         if places != heads[0][1]:
             raise UnsupportedValueError(
                 f"Ranks 0 and {rank} do not both have {' and '.join(sorted(set(places) ^ set(heads[0][1])))} in their "
