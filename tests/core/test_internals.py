@@ -128,7 +128,16 @@ def test_pipeline_internals(tmp_path, monkeypatch):
 def test_scheduler_internals():
     optimizer, schedulers = torch.optim.SGD([torch.ones(1)]), torch.optim.lr_scheduler
     state = schedulers.SequentialLR(optimizer, [schedulers.StepLR(optimizer, 1) for _ in range(2)], [5]).state_dict()
-    assert len(internals.inner_schedulers(state)) == 2 and state[internals.MILESTONES] == [5]
+    assert len(internals.inner_schedulers(state)) == 2
+    for scheduler in (
+        schedulers.LambdaLR(optimizer, lambda step: step),
+        schedulers.ReduceLROnPlateau(optimizer),
+        schedulers.CyclicLR(optimizer, 0.1, 0.2),
+        schedulers.CosineAnnealingWarmRestarts(optimizer, 5),
+    ):
+        assert {key for key, each in scheduler.state_dict().items() if type(each) is list} <= {
+            *internals.LISTS_BY_GROUP
+        }
 
 
 def test_process_group_internals(tmp_path, monkeypatch):

@@ -229,6 +229,21 @@ def test_another_batch_size_goes_on_after_the_same_samples(make, caplog):
     assert "batch size" in caplog.text
 
 
+def test_samples_are_counted_by_the_samplers_replicas_and_not_by_ranks(tmp_path):
+    def loader(replicas):
+        sampler = torch.utils.data.DistributedSampler(range(24), replicas, 0, shuffle=False)
+        return safeckpt.ResumableLoader(DataLoader(range(24), 2, sampler=sampler))
+
+    list(itertools.islice(first := loader(1), 4))
+    for replicas, expected in ((1, [8, 9]), (2, [8, 10])):
+        (second := loader(replicas)).load_state_dict(first.state_dict() | {"shape": [3, 2]})  # as on three stages
+        assert next(iter(second)).tolist() == expected
+    older = {key: value for key, value in first.state_dict().items() if key != "replicas"}
+    safeckpt.save({"data": older}, tmp_path / "older")
+    safeckpt.load_into({"data": (second := loader(1))}, tmp_path / "older")
+    assert next(iter(second)).tolist() == [8, 9]
+
+
 def test_each_iter_is_an_epoch(caplog):
     loader = safeckpt.ResumableLoader([1, 2, 3])
     assert [list(zip("ab", loader, strict=False)) for _ in range(2)] == [[("a", 1), ("b", 2)]] * 2

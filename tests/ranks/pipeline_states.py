@@ -2,7 +2,9 @@
 
 import copy
 import os
+import sys
 from collections import OrderedDict
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -23,6 +25,8 @@ from tests.support.models import WithExtraState, tiny
 from tests.support.pipelines import CPU
 from tests.support.sharded import resume_run, save_run
 from tests.support.versions import is_older
+
+VISION = Path(sys.prefix) / "vision"
 
 
 def layers(seed=0, width=12):
@@ -144,6 +148,7 @@ def equal_weights_under_two_names_are_tied_only_if_that_is_no_coincidence(root):
     state = run_of(model := clone())
     state["optimizer"].state[model[0].weight]["exp_avg_sq"][5, 5] += rank
     assert not is_tied("other-moments", state)
+    assert not is_tied("vectors", run_of(holding(**{"ab"[rank]: nn.LayerNorm(99)})))
     ends = holding(b=layers()[0]) if rank else holding(a=nn.Embedding.from_pretrained(layers()[0].weight))
     assert is_tied("embedding", {"model": stage_of(ends)})
     ends[0].weight.data[5, 5] += rank
@@ -204,6 +209,81 @@ def two_optimizers_side_by_side_stay_two(root):
     )
     resume_run(root / "run", target := {"model": stage_of(part := half(layers(1))), "optimizers": build(part)})
     assert_same([each.state_dict() for each in target["optimizers"]], [each.state_dict() for each in own])
+
+
+@case()
+def lists_of_optimizers_and_their_groups_are_divided_by_name(root):
+    alone = dist.new_subgroups(1)[0]
+
+    def build(seed, *spans, count=4, group=None):
+        """As torchtitan does: for each stage, an optimizer for each pattern. The last layer has no bias."""
+        model = layers(seed)
+        model[3].bias = None
+        parts = {start * count // 4: model[start:stop] for start, stop in spans}
+        optimizers = []
+        for part in parts.values():
+            biases = [each for each in part.parameters() if each.dim() == 1]
+            optimizers += [torch.optim.SGD([{"params": biases}], lr=0.5, momentum=0.9)]
+            optimizers += [torch.optim.AdamW([{"params": layer.weight} for layer in part])]  # all with one rate
+            optimizers += [torch.optim.AdamW([layer.weight for layer in part], lr=0.2)]
+        stages = [stage_of(part, index, count, group=group) for index, part in parts.items()] if count > 1 else model
+        schedulers = [lr_scheduler.ExponentialLR(each, 0.9) for each in optimizers]
+        return model, {"model": stages, "optimizers": optimizers, "schedulers": schedulers}
+
+    def train(state):
+        stepped(*state["optimizers"])
+        for scheduler in state["schedulers"]:
+            scheduler.step()
+        return state
+
+    save_run(root, train(build(0, (rank, rank + 1), (rank + 2, rank + 3))[1]), 1)
+    assert len(safeckpt.load(root / "checkpoint-1")["optimizers"]) == 3
+    whole, state = build(0, (0, 4), count=1)
+    train(train(train(state)))
+    for spans, options in (
+        ([(rank, rank + 1), (rank + 2, rank + 3)], {}),
+        ([(2 * rank, 2 * rank + 2)], {"count": 2}),
+        ([(0, 2), (2, 4)], {"count": 2, "group": alone}),
+        ([(0, 4)], {"count": 1}),
+    ):
+        model, state = build(1, *spans, **options)
+        resume_run(root, state)
+        train(train(state))
+        for start, stop in spans:
+            assert_same(model[start:stop].state_dict(), whole[start:stop].state_dict())
+
+
+@case(thorough=[()], skip="needs timm" * (not VISION.exists()))
+def milestones_are_not_taken_for_a_list_by_group(root):
+    sys.path.append(str(VISION))
+    from timm.scheduler import MultiStepLRScheduler
+
+    def build(part, staged=True):
+        optimizer = with_rates_by_layer(part)["optimizer"]
+        scheduler = MultiStepLRScheduler(optimizer, [30, 60])
+        return {"model": stage_of(part) if staged else part, "optimizer": optimizer, "scheduler": scheduler}
+
+    save_run(root, build(half(layers())), 1)
+    assert safeckpt.load(root / "checkpoint-1")["scheduler"] == build(layers(), False)["scheduler"].state_dict()
+    resume_run(root, target := build(half(layers())[::-1]))
+    assert_same(target["scheduler"].state_dict(), build(half(layers())[::-1])["scheduler"].state_dict())
+
+
+@case()
+def groups_with_one_rate_and_other_schedules_stay_apart(root):
+    class Warmup:
+        def __init__(self, peak):
+            self.peak = peak
+
+        def __call__(self, step):
+            return step * self.peak
+
+    def build(part, staged=True):
+        optimizer = torch.optim.SGD([{"params": layer.parameters()} for layer in part])
+        scheduler = lr_scheduler.LambdaLR(optimizer, [Warmup(int(name)) for name, _ in part.named_children()])
+        return {"model": stage_of(part) if staged else part, "optimizer": optimizer, "scheduler": scheduler}
+
+    assert_same(by_both(root, build(half(layers()))), as_saved(build(layers(), False)))
 
 
 @case()
@@ -354,10 +434,11 @@ def in_the_background_and_incrementally(root):
             ckpt.save(step)
     assert rank or written[-1].bytes_written < 0.6 * written[-1].nbytes
     expected = copy.deepcopy(half(model).state_dict())
+    safeckpt.save_model(state["model"], root / "model")
     saving = safeckpt.save_async(state["model"], root / "file")
     stepped(state["optimizer"])
     saving.result()
-    for path in ("file", "run/checkpoint-4"):
+    for path in ("model", "file", "run/checkpoint-4"):
         safeckpt.load_into(stage_of(part := half(layers(1, 200))), root / path)
         assert_same(part.state_dict(), expected)
 
@@ -391,12 +472,12 @@ def stages_from_the_tracer(root):
     assert_same(as_saved(whole), as_saved(run_of(layers(), staged=False)))
 
 
-@case(skip="transformers 4 does not say what it ties" * is_older("transformers", "5"))
-def a_transformers_model_from_the_hub_and_back(root):
+@case("Llama", thorough=["Mixtral"], skip="transformers 4 does not say what it ties" * is_older("transformers", "5"))
+def a_transformers_model_from_the_hub_and_back(root, family):
     from transformers import AutoModelForCausalLM
 
     def build():
-        return tiny("LlamaForCausalLM", num_hidden_layers=2, tie_word_embeddings=True)
+        return tiny(f"{family}ForCausalLM", num_hidden_layers=2, tie_word_embeddings=True)
 
     original, part = build(), build()
     if rank == 0:

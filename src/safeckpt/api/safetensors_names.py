@@ -13,8 +13,10 @@ from safeckpt.core.flatten import every_name, flatten
 from safeckpt.core.kinds.base import Refusal
 from safeckpt.core.kinds.tensors import holds_values_alone
 from safeckpt.core.parallel import dtensors, placeholders
+from safeckpt.core.parallel.pipeline import stages_in
 from safeckpt.core.rebuild import Rebuilder
 from safeckpt.core.sharing import homes_by_name
+from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.devices import Device, Placement
 from safeckpt.distributed.rank_groups import DEFAULT_TIMEOUT
 from safeckpt.errors import UnsupportedValueError
@@ -31,7 +33,9 @@ def save_file(tensors: Mapping[str, Tensor], filename: PathOrFile, metadata: Map
     """Save a dict of tensors, which may be tied or non-contiguous. Every name is written in full."""
     if not isinstance(tensors, Mapping):
         raise UnsupportedValueError(f"save_file takes a dict of tensors, not a {type(tensors).__name__}. Use save.")
-    _save_flat(tensors, filename, lambda: (flatten(_detached(tensors), in_full=every_name), checked_metadata(metadata)))
+    _save_flat(
+        tensors, filename, lambda _: (flatten(_detached(tensors), in_full=every_name), checked_metadata(metadata))
+    )
 
 
 def _detached(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -48,10 +52,10 @@ def _detached(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _save_flat(
-    source: object, filename: PathOrFile, flat_and_metadata: Callable[[], tuple[Flat, dict[str, str]]]
+    source: object, filename: PathOrFile, flat_and_metadata: Callable[[StateIndex], tuple[Flat, dict[str, str]]]
 ) -> None:
-    def prepare(*_: object) -> Prepared:
-        flat, metadata = flat_and_metadata()
+    def prepare(state_index: StateIndex, _: object) -> Prepared:
+        flat, metadata = flat_and_metadata(state_index)
         return [flat], lambda flats: store_file(flats[0], filename, metadata, durable=True)
 
     write_now(source, filename, DEFAULT_TIMEOUT, False, prepare)
@@ -61,17 +65,21 @@ def save_model(
     model: nn.Module, filename: PathOrFile, metadata: Mapping[str, str] | None = None, force_contiguous: bool = True
 ) -> None:
     """Save a model's weights, unwrapped, with each tied tensor once. Any layout saves, forced or not."""
-    _save_flat(model, filename, lambda: _without_ties(state_of(model), metadata))
+
+    def flattened(state_index: StateIndex) -> tuple[Flat, dict[str, str]]:
+        flat = flatten(model, state_index=state_index) if stages_in(model) else _without_ties(state_of(model))
+        ties = {name: kept for name, kept in flat.dropped.items() if is_unicode(name) and name != "format"}
+        ties = {name: kept for name, kept in ties.items() if not name.startswith("safeckpt.")}
+        return flat, ties | checked_metadata(metadata)
+
+    _save_flat(model, filename, flattened)
 
 
-def _without_ties(state: Mapping[str, Any], metadata: Mapping[str, str] | None) -> tuple[Flat, dict[str, str]]:
+def _without_ties(state: Mapping[str, Any]) -> Flat:
     # Of tied names, the original keeps the first in the alphabet.
     plain = {name: state[name] for name in sorted(state) if holds_values_alone(state[name])}
     dropped = homes_by_name(plain)
-    flat = flatten(state, in_full=lambda name: name not in dropped)
-    ties = {name: kept for name, kept in flat.dropped.items() if is_unicode(name) and name != "format"}
-    ties = {name: kept for name, kept in ties.items() if not name.startswith("safeckpt.")}
-    return flat, ties | checked_metadata(metadata)
+    return flatten(state, in_full=lambda name: name not in dropped)
 
 
 def load_file(filename: PathOrFile, device: Device = "cpu", *, backend: str = "mmap") -> dict[str, Tensor]:

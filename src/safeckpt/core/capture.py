@@ -280,6 +280,8 @@ def _unsupported(value: object) -> str:
     cls = type(value)
     if stages_in(value):
         return "it is a pipeline stage. Pass it to save or to a Checkpointer, by itself or in plain dicts and lists"
+    if cls.__module__.startswith("torch.distributed.pipelining."):
+        return f"a {cls.__name__} has no state of its own. Put the pipeline's stages in the state in its place"
     if isinstance(value, type) or (callable(value) and hasattr(value, "__qualname__")):
         return (
             f"it is code ({value.__qualname__}), which only a pickle could hold. Leave it out, or save a name "

@@ -1,7 +1,6 @@
 """Finding what in a state is this rank's part of a pipeline's model, of its optimizer or of its scheduler."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
@@ -23,18 +22,14 @@ class Part(NamedTuple):
 
 
 class StageParts:
-    """All are empty unless the state holds a stage."""
-
-    def __init__(self, state_index: StateIndex) -> None:
+    def __init__(self, state_index: StateIndex, *, or_unsplit: bool = False) -> None:
+        """All are empty unless the state holds a stage. `or_unsplit` takes a whole model's optimizers for a stage's."""
         self._state_index = state_index
         self.models = [Part(path, value, stages_in(value)) for path, value in state_index.pipelines]
-        self._stages: dict[Hashable, set[tuple[str, int]]] = defaultdict(set)
-        for path, _, stages in self.models if state_index.optimizers else ():
-            for stage in stages:
-                for identity in names_by_parameter([(path, stage)]):
-                    self._stages[identity].add((path, stage.stage_index))
-        found = [pair for pair in state_index.optimizers if self.models and self._steps_stages(pair[1])]
-        self.optimizers = self._grouped(found, self._is_one_for_each_stage)
+        owners = state_index.pipelines or (state_index.modules if or_unsplit else [])
+        self._named = names_by_parameter(owners if state_index.optimizers else ()).keys()
+        found = [pair for pair in state_index.optimizers if owners and self._is_of_stages(pair[1])]
+        self.optimizers = self._grouped(found, lambda _: True)
         self._owners = {id(bare(each)): part.path for part in self.optimizers for each in part.members}
         found = [pair for pair in state_index.others if is_scheduler(pair[1]) and self.owner_of(pair[1]) is not None]
         self.schedulers = self._grouped(found, self._is_one_for_each_optimizer)
@@ -43,25 +38,13 @@ class StageParts:
         """The path of its optimizer's part."""
         return self._owners.get(id(bare(scheduler.optimizer)))
 
-    def _identities(self, optimizer: Any) -> list[Hashable]:
-        return list(map(identity_of, parameters_of(self._state_index.view_of(optimizer))))
-
-    def _steps_stages(self, optimizer: Any) -> bool:
+    def _is_of_stages(self, optimizer: Any) -> bool:
         """A stage that trains nothing has an optimizer without parameters."""
-        return not (own := self._identities(optimizer)) or any(each in self._stages for each in own)
-
-    def _is_one_for_each_stage(self, optimizers: Sequence[Any]) -> bool:
-        """Unlike Muon and AdamW side by side. A weight that two of this rank's stages share says nothing."""
-        stepped = [
-            {
-                stage
-                for each in self._identities(optimizer)
-                if len(held := self._stages.get(each, ())) == 1
-                for stage in held
-            }
-            for optimizer in optimizers
-        ]
-        return sum(map(len, stepped)) == len(set().union(*stepped))
+        view = self._state_index.view_of(optimizer)
+        are_named = [identity_of(each) in self._named for each in parameters_of(view)]
+        if self.models:
+            return any(are_named) or not are_named
+        return all(are_named) and view.engine is None and not view.is_zero
 
     def _is_one_for_each_optimizer(self, schedulers: Sequence[Any]) -> bool:
         optimizers = {id(bare(each.optimizer)) for each in schedulers}
@@ -80,7 +63,6 @@ class StageParts:
 
 def is_scheduler(value: object) -> bool:
     """torch's, or another library's such as timm's, which has a base class of its own."""
-    is_so_called = isinstance(value, LRScheduler) or any(
-        cls.__name__.endswith("Scheduler") for cls in type(value).__mro__
-    )
+    names = (cls.__name__ for cls in type(value).__mro__)
+    is_so_called = isinstance(value, LRScheduler) or any(name.endswith("Scheduler") for name in names)
     return is_so_called and isinstance(getattr(value, "optimizer", None), Optimizer)

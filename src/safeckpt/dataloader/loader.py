@@ -222,6 +222,11 @@ class ResumableLoader(Generic[T]):
         sizes = (getattr(part, "batch_size", None) for part in _parts_of(self._loader))
         return [rank_and_count()[1], next((size for size in sizes if isinstance(size, int)), 1)]
 
+    def _replicas(self) -> int | None:
+        """Among how many its sampler divides the data. Under pipeline or tensor parallelism, they are not all ranks."""
+        counts = (getattr(part, "num_replicas", None) for part in _parts_of(self._loader))
+        return next((count for count in counts if isinstance(count, int)), None)
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "epoch": self.epoch,
@@ -229,6 +234,7 @@ class ResumableLoader(Generic[T]):
             "seeds": self._seeds,
             "rank": rank_and_count()[0],
             "shape": self._shape(),
+            "replicas": self._replicas(),
             "generators": generators.states_of(self._own_generators()),
             "last": self._last and asdict(self._last),
             "reading": self._reading.state_dict(),
@@ -241,6 +247,8 @@ class ResumableLoader(Generic[T]):
         self._under_way, self._resumed = False, True
         (ranks, size), (new_ranks, new_size) = state["shape"], self._shape()
         same = (ranks, size) == (new_ranks, new_size)
+        if (replicas := state.get("replicas")) and (new_replicas := self._replicas()):
+            ranks, new_ranks, same = replicas, new_replicas, same and replicas == new_replicas
         self._reading.load_state_dict(state["reading"] if same and isinstance(self._reading, ByOwnState) else None)
         own = self._own_generators()
         # A new rank keeps its own randomness, or it would repeat another rank's.

@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from safeckpt.core import internals
-
-_NOT_BY_GROUP = (internals.INNER_SCHEDULERS, internals.MILESTONES)
+from safeckpt.core.comparison import picture, same
 
 
 class Regrouping(NamedTuple):
@@ -35,8 +34,10 @@ def regroup_scheduler(saved: dict[str, Any], own: Mapping[str, Any], change: Reg
     """In place, its lists that have an item for each group."""
     inner = internals.inner_schedulers(saved)
     for key, value in saved.items():
-        are_lists = type(value) is list and type(own.get(key)) is list and key not in _NOT_BY_GROUP
-        if are_lists and (len(value), len(own[key])) == (change.saved, len(change.sources)):
+        are_lists = type(value) is list and type(own.get(key)) is list and value is not inner
+        fits = are_lists and (len(value), len(own[key])) == (change.saved, len(change.sources))
+        # One that the target has just so may be as long as the groups by chance, as one of milestones is.
+        if fits and (key in internals.LISTS_BY_GROUP or not same(picture(value), picture(own[key]))):
             saved[key] = change.applied(value, own[key])
     for theirs, ours in zip(inner, internals.inner_schedulers(own), strict=False):
         regroup_scheduler(theirs, ours, change)

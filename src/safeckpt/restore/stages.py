@@ -1,5 +1,6 @@
 """Narrowing the state of a whole model to what one stage of a pipeline is to load."""
 
+from collections.abc import Collection
 from itertools import chain
 
 from safeckpt.core.parallel.modules import StandIns, for_loading
@@ -9,6 +10,7 @@ from safeckpt.core.parameter_names import names_by_parameter
 from safeckpt.core.stage_parts import Part, StageParts
 from safeckpt.core.state_index import StateIndex
 from safeckpt.core.tensors.sharded import identity_of
+from safeckpt.format.structure import parents
 from safeckpt.format.tree import MAPPINGS, Node
 from safeckpt.pretrained import conversion
 from safeckpt.restore.keys import KeyMatch
@@ -46,16 +48,23 @@ def plan_stages(plan: Plan, part: Part, start: Subtree) -> Subtree:
     # A second name of a tied weight needs no stage of its own.
     taken = {repr(structure.data(node)) for name, node in saved.items() if name in held} if saved.keys() - held else ()
     spare = {name: node for name, node in saved.items() if name not in held and repr(structure.data(node)) not in taken}
-    mapping = structure.resolve(subtree.node)
+    places = _places_of(spare, held)
+    head, reported = structure.resolve(subtree.node), len(plan.report.unexpected)
     for stage in part.members:
         with loading_into(path):
             keys = for_loading(stage.submod, StandIns()).state_dict()
         # A Hub file has only one name of a tied weight, and the stage may have only the other.
         sources = conversion.ties_as_built(unwrap(stage.submod))
-        own = {key: saved[name] for key in keys if (name := key if key in saved else sources.get(key)) in saved} | spare
-        plan_module(
-            plan, stage.submod, Subtree([*mapping[: MAPPINGS[mapping[0]]], *chain(*own.items())], subtree.path), path
-        )
-        spare = {}
+        own = {key: saved[name] for key in keys if (name := key if key in saved else sources.get(key)) in saved}
+        modules = {"", *chain(*map(parents, keys))} if spare else set()
+        own |= {name: node for name, node in spare.items() if places[name] in modules}
+        plan_module(plan, stage.submod, Subtree([*head[: MAPPINGS[head[0]]], *chain(*own.items())], subtree.path), path)
+    plan.report.unexpected[reported:] = dict.fromkeys(plan.report.unexpected[reported:])
     plan.left_to_other_stages |= structure.entries_under([subtree.node])
     return subtree
+
+
+def _places_of(spare: Collection[str], held: Collection[str]) -> dict[str, str]:
+    """For a key that no stage has, the innermost module that one has. Its own code, or its library, may rename it."""
+    modules = {parent for name in held for parent in parents(name)} if spare else set()
+    return {name: max(modules.intersection(parents(name)), key=len, default="") for name in spare}

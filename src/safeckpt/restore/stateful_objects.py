@@ -23,6 +23,8 @@ from safeckpt.restore.trial_load import small_copy
 from safeckpt.tensorio.read.materialize import build
 
 _OUR_LOADERS = "safeckpt.dataloader."
+# Keys that older checkpoints lack.
+_ADDED_TO_OUR_LOADERS = {"replicas"}
 
 
 def _labels(state: Mapping[Any, Any]) -> set[str]:
@@ -42,8 +44,12 @@ def _starts_when_asked(target: object) -> bool:
 
 def is_checked(target: object) -> bool:
     """Asking a DataLoader for its state starts its workers. Our own loaders check their position as they go on."""
+    return not (isinstance(target, DataLoader) or _is_our_loader(target) or _starts_when_asked(target))
+
+
+def _is_our_loader(target: object) -> bool:
     home = getattr(getattr(type(target), "load_state_dict", None), "__module__", None) or ""
-    return not (isinstance(target, DataLoader) or home.startswith(_OUR_LOADERS) or _starts_when_asked(target))
+    return home.startswith(_OUR_LOADERS)
 
 
 class Delegation:
@@ -94,6 +100,7 @@ class Delegation:
 
     def _keys_fit(self, own: Mapping[Any, Any]) -> bool:
         plan, target, keys, saved = self._plan, self._target, _labels(own), self._saved_keys(self.subtree.node)
+        keys -= _ADDED_TO_OUR_LOADERS if _is_our_loader(target) else set()
         is_fixed = isinstance(target, (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler))
         if not is_fixed and (keys <= saved or self._fixes_keys(own)):  # the keys of other objects may grow as they run
             return True

@@ -18,9 +18,10 @@ from safeckpt.core.kinds import classes, registry
 from safeckpt.core.kinds.classes import is_stateful
 from safeckpt.core.parallel.optimizers import is_optimizer
 from safeckpt.core.parallel.pipeline import stages_in
-from safeckpt.core.stage_parts import StageParts
+from safeckpt.core.stage_parts import Part, StageParts
 from safeckpt.core.state_index import StateIndex
 from safeckpt.errors import some_of
+from safeckpt.format.manifest import STAGES
 from safeckpt.format.structure import Child, joined
 from safeckpt.format.tree import Node, tag_of
 from safeckpt.restore.locating import Subtree, matched
@@ -29,7 +30,7 @@ from safeckpt.restore.optimizer_parameters import plan_beside_delegation
 from safeckpt.restore.optimizers import plan_optimizer
 from safeckpt.restore.plan import Plan, called, loading_into
 from safeckpt.restore.postcheck import Findings
-from safeckpt.restore.stage_optimizers import SavedOptimizer
+from safeckpt.restore.stage_optimizers import SavedOptimizers
 from safeckpt.restore.stages import plan_stages
 from safeckpt.restore.stateful_objects import Delegation
 from safeckpt.runtime import collector
@@ -154,7 +155,13 @@ class _Walk:
         self._loaded: dict[str, Any] = {}
         self._visited: dict[tuple[int, int], object] = {}
         self.models: dict[str, tuple[Any, Subtree]] = {}
-        parts = StageParts(state_index)
+        # A pipeline's optimizers and their groups need not be in the order that the unsplit model's have.
+        manifest = plan.checkpoint.manifest
+        with loading_into(""):
+            self._parts = parts = StageParts(
+                state_index, or_unsplit=manifest is not None and STAGES in manifest.entries
+            )
+        self._scheduled: list[tuple[Part, Subtree]] = []
         self._stages, self._of_stages, self._schedulers = (
             {id(part.value): part for part in each} for each in (parts.models, parts.optimizers, parts.schedulers)
         )
@@ -169,8 +176,7 @@ class _Walk:
         elif id(target) in self._of_stages:
             self._optimizers.append((target, subtree, path))
         elif part := self._schedulers.get(id(target)):
-            for scheduler in part.members:
-                self._stateful(scheduler, subtree, path)
+            self._scheduled.append((part, subtree))
         elif is_stateful(target):
             self._stateful(target, subtree, path)
         elif type(target) in _GENERATORS:
@@ -206,22 +212,33 @@ class _Walk:
     def finish(self, target: Any, outcome: _Outcome) -> None:
         plan = self._plan
         # After the modules, which name the parameters and may yet have to give them memory.
+        divided: dict[str | None, SavedOptimizers] = {}
         for optimizer, subtree, path in self._optimizers:
             with loading_into(path):
                 if (part := self._of_stages.get(id(optimizer))) is None:
                     self._optimizer(optimizer, subtree, path)
-                elif not plan.problems and self._plan.names_in_stages.keys() & self.models.keys():
-                    saved = SavedOptimizer(plan, subtree, part.path, self.models)
-                    for member in part.members:
-                        if (own := saved.part_for(self._state_index.view_of(member))) is not None:
-                            self._optimizer(member, own, path)
-                elif not plan.problems:
-                    plan.problems.append(f"{path!r} can be loaded only together with its stages.")
+                elif self.models:
+                    divided[part.path] = self._divide(part, subtree)
+                else:
+                    plan.problems.append(f"{path!r} can be loaded only together with its model.")
+        for (path, _, schedulers), subtree in self._scheduled:
+            for scheduler in schedulers:
+                saved = divided.get(self._parts.owner_of(scheduler))
+                if (own := subtree if saved is None else saved.scheduler_for(scheduler, subtree)) is not None:
+                    self._stateful(scheduler, own, path)
         if self._data:
             self._loaded = build(plan.checkpoint, self._data, plan.placement)
             results: list[Any] = []
             plan.completions.append(lambda: results.append(outcome()))
             plan.checks.append(lambda findings: self._check_data(findings, target, results[0]))
+
+    def _divide(self, part: Part, subtree: Subtree) -> SavedOptimizers:
+        views = list(map(self._state_index.view_of, part.members))
+        saved = SavedOptimizers(self._plan, subtree, part.path, self.models, views)
+        for view in views:
+            if (own := saved.part_for(view)) is not None:
+                self._optimizer(view.optimizer, own, part.path)
+        return saved
 
     def _optimizer(self, optimizer: Any, subtree: Subtree, path: str) -> None:
         plan, view = self._plan, self._state_index.view_of(optimizer)

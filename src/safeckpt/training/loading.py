@@ -105,6 +105,8 @@ class Load:
             self._warnings.append(f"it has no {some_of(lacking)}, so training goes on with that as it was built.")
         elif lacking:
             plan.hints.append(as_is_advice(self.path))
+        if STAGES in saved and not self._layers and self.ranks.count > 1:
+            plan.hints.append("If this run is a pipeline too, put its stages in the state in place of their modules.")
         plan_entries(plan, self._target, self.beside)
         if not isinstance(self.state, MutableMapping):
             fixed = [key for key, value in self.state.items() if not is_live(value)]

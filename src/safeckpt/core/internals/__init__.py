@@ -211,8 +211,11 @@ ANNEALING = {"cos": SWALR._cosine_anneal, "linear": SWALR._linear_anneal}
 
 
 INNER_SCHEDULERS = "_schedulers"
-# In a SequentialLR's state, a list that has nothing to do with the optimizer's groups.
-MILESTONES = "_milestones"
+# In the states of torch's schedulers and of timm's, the lists that have an item for each of the optimizer's groups.
+LISTS_BY_GROUP = (
+    *("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"),
+    *("base_values", "warmup_steps"),
+)
 
 
 def inner_schedulers(state: Mapping[str, Any]) -> Any:

@@ -130,12 +130,13 @@ class Description:
         self._stages = {(path, name): stage.stage_index for name in parameters} | self._stages
         weights = {name: self._value(node, joined(path, name)) for name, node in pairs_of(root)}
         modules = model.named_modules(remove_duplicate=False)
+        matrices = (name for name, parameter in parameters.items() if parameter.dim() > 1)
         return {
             "index": stage.stage_index,
             "of": stage.num_stages,
             "weights": weights,
             "versions": {name: self._value(node, f"{path}: the module {name}") for name, node in _versions_in(root)},
-            "samples": {name: self._sample(weights[name]) for name in parameters if name in weights},
+            "samples": {name: self._sample(weights[name]) for name in matrices if name in weights},
             "embeddings": [joined(name, "weight") for name, each in modules if isinstance(each, nn.Embedding)],
         }
 
@@ -166,13 +167,18 @@ class Description:
             node = ["dict", *chain(*settings.items())]
             told.append({"settings": self._settings(node, f"{path}.param_groups.{number}"), "rows": rows})
         rest = ["dict", *chain(*(pair for pair in parts.items() if pair[0] not in ("state", "param_groups")))]
-        return {"groups": told, "rest": self._value(rest, path), "ownerless": self._value(ownerless, f"{path}.state")}
+        return {
+            "class": type(bare(optimizer)).__name__,
+            "groups": told,
+            "rest": self._value(rest, path),
+            "ownerless": self._value(ownerless, f"{path}.state"),
+        }
 
     def _row(self, named: Node, state: Node, label: Node, path: str) -> list[Any]:
         if tag_of(named) not in (TRAINABLE, "tuple"):
             raise Refusal(
                 "it steps a parameter that is in no module of the state, and only names tell the stages' parameters "
-                "apart. Register it on the stage's module"
+                "apart. Build the optimizer from the stage's module after the split, and register on that all it steps"
             ).at(path)
         stage = self._stages.get((named[1], named[2]), max(self._state_index.stage_numbers))
         number = self._value(state, f"{path}: the state of {joined(*named[1:])}")

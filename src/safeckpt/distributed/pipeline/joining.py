@@ -3,20 +3,25 @@
 The tensors of other stages stand in it as absent ones. From there on it is saved as any sharded state is.
 """
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
 
-from safeckpt.core.stage_parts import StageParts
+from safeckpt.core.capture import Leaf
+from safeckpt.core.stage_parts import Part, StageParts
 from safeckpt.core.state_index import StateIndex
 from safeckpt.distributed.pipeline.description import Description
 from safeckpt.distributed.pipeline.forms import Form, Value
 from safeckpt.distributed.pipeline.model import Lookup, WholeModel
-from safeckpt.distributed.pipeline.optimizer import WholeOptimizer
+from safeckpt.distributed.pipeline.optimizer import Member, WholeOptimizer, whole_optimizers
+from safeckpt.distributed.pipeline.scheduler import kept_for_groups, whole_schedulers
 from safeckpt.distributed.pipeline.ties import settle_ties
 from safeckpt.distributed.planner import unshared
 from safeckpt.distributed.rank_groups import on_each
 from safeckpt.distributed.ranks import Ranks, digest_of
 from safeckpt.errors import UnsupportedValueError, some_of
+from safeckpt.format.tree import Node
 
 _KINDS = {"models": "a pipeline's stages", "optimizers": "their optimizers", "schedulers": "their schedulers"}
 
@@ -45,21 +50,56 @@ def _join_stages(state_index: StateIndex, ranks: Ranks, call: str) -> None:
     key, is_first = keys[ranks.rank], keys.index(keys[ranks.rank]) == ranks.rank
     lookups = {each: _lookup(told[each], each, own if each == key else None, is_first) for each in told}
 
-    def members(kind: str, path: str) -> dict[Hashable, tuple[dict[str, Any], Lookup]]:
+    def members(kind: str, path: str) -> dict[Member, tuple[dict[str, Any], Lookup]]:
         return {(each, n): (member, lookups[each]) for each in told for n, member in enumerate(told[each][kind][path])}
 
     # From here on, all ranks decide alike, so they also raise alike.
-    models = {part.path: WholeModel(part.path, list(members("models", part.path).values())) for part in parts.models}
-    optimizers = {path: WholeOptimizer(path, members("optimizers", path)) for path in told[keys[0]]["optimizers"]}
-    settle_ties([models[path] for path in sorted(models)], list(optimizers.values()), ranks, call)
-    state_index.joined |= {id(part.value): models[part.path].built() for part in parts.models}
-    state_index.joined |= {id(part.value): optimizers[part.path].built() for part in parts.optimizers}
-    for path, value, _ in parts.schedulers:
-        schedulers = [(each, member) for each in told for member in told[each]["schedulers"][path]]
-        states: dict[Hashable, Any] = {(each, member["member"]): member["state"] for each, member in schedulers}
-        state_index.joined[id(value)] = optimizers[schedulers[0][1]["optimizer"]].scheduler(path, states)
+    paths = {kind: sorted(own.told[kind]) for kind in _KINDS}
+    models = {path: WholeModel(path, list(members("models", path).values())) for path in paths["models"]}
+    schedulers = {path: _Schedulers.of(members("schedulers", path)) for path in paths["schedulers"]}
+    optimizers = {
+        path: _optimizers(path, members("optimizers", path), schedulers.values()) for path in paths["optimizers"]
+    }
+    settle_ties(list(models.values()), list(chain(*optimizers.values())), ranks, call)
+
+    def join(part: Part, build: Callable[[list[Leaf]], list[Node]]) -> None:
+        nodes = build(leaves := list[Leaf]())
+        state_index.joined[id(part.value)] = (nodes[0] if len(nodes) == 1 else ["list", *nodes]), leaves
+
+    for part in parts.models:
+        join(part, partial(_built, [models[part.path]]))
+    for part in parts.optimizers:
+        join(part, partial(_built, optimizers[part.path]))
+    for part in parts.schedulers:
+        owner, states = schedulers[part.path]
+        join(part, partial(whole_schedulers, part.path, states, optimizers[owner]))
     state_index.layers_by_rank = [layers for *_, layers in heads]
     state_index.replicated_buffers = own.buffers_like(told[key])
+
+
+class _Schedulers(NamedTuple):
+    optimizer: str
+    states: dict[Member, Node]
+
+    @classmethod
+    def of(cls, members: dict[Member, tuple[dict[str, Any], Lookup]]) -> "_Schedulers":
+        states = {(stages, told["member"]): told["state"] for (stages, _), (told, _) in members.items()}
+        return cls(next(iter(members.values()))[0]["optimizer"], states)
+
+
+def _optimizers(
+    path: str, members: dict[Member, tuple[dict[str, Any], Lookup]], schedulers: Iterable[_Schedulers]
+) -> list[WholeOptimizer]:
+    own = [each.states for each in schedulers if each.optimizer == path]
+    schedules = {
+        member: kept_for_groups([states[member] for states in own if member in states], len(told["groups"]))
+        for member, (told, _) in members.items()
+    }
+    return whole_optimizers(path, members, schedules)
+
+
+def _built(wholes: Sequence[WholeModel | WholeOptimizer], leaves: list[Leaf]) -> list[Node]:
+    return [each.built(leaves) for each in wholes]
 
 
 def _check_agreement(heads: list[Any], own: Description, ranks: Ranks, call: str) -> None:
@@ -68,8 +108,8 @@ def _check_agreement(heads: list[Any], own: Description, ranks: Ranks, call: str
         if places != heads[0][1]:
             raise UnsupportedValueError(
                 f"Ranks 0 and {rank} do not both have {' and '.join(sorted(set(places) ^ set(heads[0][1])))} in their "
-                "state. Give all the same keys. A stage that trains nothing needs an optimizer all the same, which "
-                "[{'params': []}] makes."
+                "state. Give all the same keys, with a list where a rank has several. A stage that trains nothing "
+                "needs an optimizer all the same, which [{'params': []}] makes."
             )
         if listing != heads[first := firsts.setdefault(key, rank)][2]:
             odd = unshared(own.listing, rank, ranks, call, first)

@@ -25,7 +25,7 @@ class WholeModel:
         self.repeated: list[tuple[str, Value, Value]] = []
         """Names that a later stage has too, with the first's value and its own."""
         self.samples: dict[str, str | None] = {}
-        """Of the parameters."""
+        """Of the parameters that are matrices."""
         self.embeddings = {name for stage, _ in stages for name in stage["embeddings"]}
         self._versions: dict[str, Value] = {}
         self._homes: dict[str, str] = {}
@@ -53,8 +53,7 @@ class WholeModel:
         self.weights[name] = self.weights[home]
         self._homes |= {name: home, home: home}
 
-    def built(self) -> tuple[Node, list[Leaf]]:
-        leaves: list[Leaf] = []
+    def built(self, leaves: list[Leaf]) -> Node:
         versions = ((name, value.built(self.path, leaves)) for name, value in self._versions.items())
         node = [
             "OrderedDict",
@@ -63,7 +62,7 @@ class WholeModel:
         for name, value in self.weights.items():
             tie = (self.path, self._homes[name]) if name in self._homes else None
             node += (name, value.built(joined(self.path, name), leaves, tie))
-        return node, leaves
+        return node
 
 
 def _check_complete(stages: list[dict[str, Any]], path: str) -> None:

@@ -1,18 +1,25 @@
-"""The whole model's optimizer and scheduler, from those of its stages."""
+"""The whole model's optimizers, from those of its stages."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from safeckpt.core import internals
 from safeckpt.core.capture import Leaf
 from safeckpt.core.kinds.base import Refusal
 from safeckpt.distributed.pipeline.forms import Form, Value, content_of, pairs_of
 from safeckpt.distributed.pipeline.model import Lookup
 from safeckpt.format.structure import joined
-from safeckpt.format.tree import MAPPINGS, Node, tag_of
+from safeckpt.format.tree import Node
+
+T = TypeVar("T")
+
+Member: TypeAlias = tuple[str, int]
+"""One stage's optimizer: the stages of its rank, and its position in their list."""
+_Told: TypeAlias = Mapping[Member, tuple[dict[str, Any], Lookup]]
+_Schedules: TypeAlias = Mapping[Member, Sequence[str]]
+"""For each group, what its schedulers keep about it."""
 
 
 @dataclass(eq=False)
@@ -31,52 +38,59 @@ class Parameter(NamedTuple):
     group: Group
 
 
+def whole_optimizers(path: str, members: _Told, schedules: _Schedules) -> list["WholeOptimizer"]:
+    """Each stage's first optimizer of a class becomes one, and so does each stage's second."""
+    seen, kinds = Counter[Hashable](), dict[str, dict[Member, tuple[str, int]]]()
+    for member, (told, _) in members.items():
+        if stages := [row[0] for group in told["groups"] for row in group["rows"]]:
+            kinds.setdefault(member[0], {})[member] = told["class"], seen[told["class"], max(stages)]
+            seen[told["class"], max(stages)] += 1
+    chosen = [
+        {member: members[member] for own in kinds.values() for member in own if own[member] == kind}
+        for kind in _in_one_order(list(own.values()) for own in kinds.values())
+    ] or [dict(members)]
+    return [
+        WholeOptimizer(inner, each, schedules) for inner, each in zip(paths_of(path, len(chosen)), chosen, strict=True)
+    ]
+
+
+def paths_of(path: str, count: int) -> list[str]:
+    """Several stand in a list, and one by itself."""
+    return [joined(path, str(number)) for number in range(count)] if count > 1 else [path]
+
+
+def _in_one_order(orders: Iterable[Sequence[T]]) -> list[T]:
+    """What is new in a later one goes before that which follows it there."""
+    whole: list[T] = []
+    for order in orders:
+        at = len(whole)
+        for each in reversed(order):
+            if each in whole:
+                at = whole.index(each)
+            else:
+                whole.insert(at, each)
+    return whole
+
+
 class WholeOptimizer:
-    def __init__(self, path: str, optimizers: dict[Hashable, tuple[dict[str, Any], Lookup]]) -> None:
+    def __init__(self, path: str, members: _Told, schedules: _Schedules) -> None:
         self.path = path
-        self._groups: list[Group] = []
-        self.groups_of: dict[Hashable, list[Group | None]] = {}
+        self.groups_of = _joined_groups({member: told["groups"] for member, (told, _) in members.items()}, schedules)
         """For each stage's optimizer, where its groups have gone."""
+        self.groups = _in_one_order(list(filter(None, own)) for own in self.groups_of.values())
         self.parameters: dict[tuple[str, str], Parameter] = {}
         self.repeated: list[tuple[str, Value, Value]] = []
         """As a model has them."""
         self._others: dict[str, Value] = {}
-        self._join_groups({key: told["groups"] for key, (told, _) in optimizers.items()})
-        found = []
-        for key, (told, lookup) in optimizers.items():
-            rows = [
-                (row, group)
-                for own, group in zip(told["groups"], self.groups_of[key], strict=True)
-                for row in own["rows"]
-            ]
-            for (stage, named, label, number, sample), group in rows:
-                assert group is not None
-                found.append(Parameter(named, label, lookup(stage, number), sample, group))
-            for kind in ("rest", "ownerless") if rows else ():
-                value = lookup(found[-1].state.stage, told[kind])
+        found: list[Parameter] = []
+        for member, (told, lookup) in members.items():
+            found += (own := list(_parameters_in(told, self.groups_of[member], lookup)))
+            for kind in ("rest", "ownerless") if own else ():
+                value = lookup(own[-1].state.stage, told[kind])
                 if (first := self._others.setdefault(kind, value)) is not value:
                     self.repeated.append(("what belongs to no parameter", first, value))
         for each in sorted(found, key=lambda each: each.state.stage):
             self._add(each)
-
-    def _join_groups(self, told: dict[Hashable, list[dict[str, Any]]]) -> None:
-        """Groups with the same settings become one. An empty one stays only if all the stages have the same groups."""
-        contents = {key: [content_of(group["settings"]) for group in groups] for key, groups in told.items()}
-        are_alike = len(set(map(tuple, contents.values()))) == 1
-        known: dict[tuple[str, int], Group] = {}
-        for key, groups in told.items():
-            seen, own = Counter[str](), list[Group | None]()
-            for group, content in zip(groups, contents[key], strict=True):
-                is_kept = are_alike or bool(group["rows"])
-                own.append(known.setdefault((content, seen[content]), Group(group["settings"])) if is_kept else None)
-                seen[content] += 1
-            at = len(self._groups)
-            for each in filter(None, reversed(own)):  # a new one goes before those that follow it in its stage
-                if each in self._groups:
-                    at = self._groups.index(each)
-                else:
-                    self._groups.insert(at, each)
-            self.groups_of[key] = own
 
     def _add(self, parameter: Parameter) -> None:
         name = parameter.named[1], parameter.named[2]
@@ -95,11 +109,10 @@ class WholeOptimizer:
         parameter = self.parameters.pop(name)
         parameter.group.parameters = [each for each in parameter.group.parameters if each is not parameter]
 
-    def built(self) -> tuple[Node, list[Leaf]]:
-        leaves: list[Leaf] = []
+    def built(self, leaves: list[Leaf]) -> Node:
         names, states, groups = (list[Node]([tag]) for tag in ("list", "dict", "list"))
         prefix = joined(self.path, "state")
-        for number, group in enumerate(self._groups):
+        for number, group in enumerate(self.groups):
             first = len(names) - 1
             for position, each in enumerate(group.parameters, first):
                 names.append(each.named)
@@ -115,41 +128,31 @@ class WholeOptimizer:
             self._others[kind].built(path, leaves)[1:] if self._others else list[Node]()
             for kind, path in (("rest", self.path), ("ownerless", prefix))
         )
-        return ["optimizer", names, "state", states + ownerless, "param_groups", groups, *rest], leaves
-
-    def scheduler(self, path: str, states: dict[Hashable, Node]) -> tuple[Node, list[Leaf]]:
-        """`states` are those of the stages' schedulers, by their optimizers."""
-        if states.keys() != self.groups_of.keys():
-            raise Refusal(
-                f"it schedules only some of the optimizers in {self.path!r}. Put a list of all of the rank's "
-                "schedulers under one key"
-            ).at(path)
-        leaves: list[Leaf] = []
-        groups = [self.groups_of[key] for key in states]
-        return Form(self._joined(list(states.values()), groups, path, "")).built(path, leaves), leaves
-
-    def _joined(self, nodes: list[Node], groups: Sequence[list[Group | None]], path: str, key: Node) -> Node:
-        """Lists that have an item for each group follow the groups. All else must be the same."""
-        first, are_lists = nodes[0], all(tag_of(node) == "list" for node in nodes)
-        if tag_of(first) in MAPPINGS and all(tag_of(node) == first[0] and len(node) == len(first) for node in nodes):
-            whole = first[: MAPPINGS[first[0]]]
-            for column in zip(*map(pairs_of, nodes), strict=True):
-                inner = _the_same([each for each, _ in column], path)
-                whole += (inner, self._joined([each for _, each in column], groups, joined(path, str(inner)), inner))
-            return whole
-        if are_lists and key == internals.INNER_SCHEDULERS and len(set(map(len, nodes))) == 1:
-            columns = enumerate(zip(*(node[1:] for node in nodes), strict=True))
-            return ["list", *(self._joined(list(column), groups, f"{path}.{n}", "") for n, column in columns)]
-        if are_lists and key != internals.MILESTONES and [len(node) - 1 for node in nodes] == list(map(len, groups)):
-            items = list(zip(chain(*groups), chain(*(node[1:] for node in nodes)), strict=True))
-            return ["list", *(_the_same([item for own, item in items if own is each], path) for each in self._groups)]
-        return _the_same(nodes, path)
+        return ["optimizer", names, "state", states + ownerless, "param_groups", groups, *rest]
 
 
-def _the_same(nodes: list[Node], path: str) -> Node:
-    if len(contents := list(dict.fromkeys(map(content_of, nodes)))) > 1:
-        raise Refusal(
-            f"it is {contents[0]:.40} for one stage and {contents[1]:.40} for another, and the whole model has one "
-            "scheduler. Build it alike for every stage, and step it on every rank, with the same metric if it takes one"
-        ).at(path)
-    return nodes[0]
+def _joined_groups(
+    told: Mapping[Member, list[dict[str, Any]]], schedules: _Schedules
+) -> dict[Member, list[Group | None]]:
+    """Groups with the same settings become one. An empty one stays only if all the stages have the same groups."""
+    contents = {
+        member: tuple(content_of(group["settings"]) + schedules[member][n] for n, group in enumerate(groups))
+        for member, groups in told.items()
+    }
+    are_alike = len(set(contents.values())) == 1
+    known: dict[tuple[str, int], Group] = {}
+    places: dict[Member, list[Group | None]] = {member: [] for member in told}
+    for member, groups in told.items():
+        seen = Counter[str]()
+        for group, content in zip(groups, contents[member], strict=True):
+            whole = known.setdefault((content, seen[content]), Group(group["settings"]))
+            places[member].append(whole if are_alike or group["rows"] else None)
+            seen[content] += 1
+    return places
+
+
+def _parameters_in(told: dict[str, Any], groups: list[Group | None], lookup: Lookup) -> Iterable[Parameter]:
+    for own, group in zip(told["groups"], groups, strict=True):
+        if group is not None:
+            for stage, named, label, number, sample in own["rows"]:
+                yield Parameter(named, label, lookup(stage, number), sample, group)

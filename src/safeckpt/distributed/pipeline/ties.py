@@ -1,7 +1,8 @@
 """Weights that are tied across stages. Each stage has a copy, which the training loop keeps equal, so only values tell.
 
-Under one name, the copies must be equal. Under two names, equal ones count as tied where that is no coincidence: if one
-is an embedding, or if an optimizer has stepped both alike. Layers that are not trained yet may be copies of each other.
+Under one name, the copies must be equal. Under two names, equal matrices count as tied where that is no coincidence: if
+one is an embedding, or if an optimizer has stepped both alike. Layers that are not trained yet may be copies of each
+other, and the biases along a residual stream get the same gradients.
 """
 
 from collections import defaultdict
