@@ -1,6 +1,8 @@
 """What else two stages may hold, and what is refused. Gradients are made up, so no schedule is needed."""
 
 import copy
+import importlib.machinery
+import importlib.util
 import os
 import sys
 from collections import OrderedDict
@@ -255,8 +257,9 @@ def lists_of_optimizers_and_their_groups_are_divided_by_name(root):
 
 @case(thorough=[()], skip="needs timm" * (not VISION.exists()))
 def milestones_are_not_taken_for_a_list_by_group(root):
-    sys.path.append(str(VISION))
-    from timm.scheduler import MultiStepLRScheduler
+    unrun = importlib.util.module_from_spec(importlib.machinery.PathFinder.find_spec("timm", [str(VISION)]))
+    with mock.patch.dict(sys.modules, timm=unrun):  # its top would need the compiled part of torchvision
+        from timm.scheduler import MultiStepLRScheduler
 
     def build(part, staged=True):
         optimizer = with_rates_by_layer(part)["optimizer"]
@@ -495,14 +498,12 @@ def a_transformers_model_from_the_hub_and_back(root, family):
     safeckpt.load_into(stage := stage_of(part), root / "hub")
     safeckpt.save(stage, f"{root}/saved/")
     save_run(root / "run", {"model": stage}, 1)
-    assert not logged
+    assert not logged, logged
     if rank == 0:
         safeckpt.export(root / "run/checkpoint-1", root / "exported")
+        keys = {name: set(stock_tensors(root / name / "model.safetensors")) for name in ("hub", "saved", "exported")}
+        assert keys["exported"] == keys["hub"] and "lm_head.weight" not in keys["saved"]
         for name in ("saved", "exported"):
-            assert (
-                stock_tensors(root / name / "model.safetensors").keys()
-                == stock_tensors(root / "hub/model.safetensors").keys()
-            )
             assert_same(AutoModelForCausalLM.from_pretrained(root / name).state_dict(), original.state_dict())
 
 

@@ -53,9 +53,8 @@ def plan_module(plan: Plan, module: nn.Module, start: Subtree, path: str) -> Sub
     load = WeightsLoad(weights, checkpoint, subtree)
     if weights.is_pretrained and vars(model).get("hf_quantizer") is None:
         load = _best_reading(plan, weights, load, subtree)
-    if load.other_heads:
-        unused = some_of(load.other_heads)
-        logger.warning("%s: %s has no place for %s.", checkpoint.name, type(model).__name__, unused)
+    if unused := [name for name in load.other_heads if name not in plan.names_in_stages.get(path, ())]:
+        logger.warning("%s: %s has no place for %s.", checkpoint.name, type(model).__name__, some_of(unused))
     load.add_to(plan, path)
     return subtree
 
