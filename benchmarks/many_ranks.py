@@ -80,6 +80,7 @@ def measured(engine: str, count: int, rounds: int) -> tuple[int, float, float, i
     entries = {RNG: {str(rank): rng_file.format(rank) for rank in range(count)}}
     saving, loading = [], []
     agree_on_shard_maps([own], ranks, "")  # which records the answers
+    del reports, patterns
     for _ in range(rounds):
         gc.collect()
         started = time.perf_counter()
