@@ -1,7 +1,8 @@
 """The manual's code, run as a reader would: each page in an empty folder, with nothing taken for given.
 
 A `python` block that starts with `# name.py` is written to that file. The others run in order, in one namespace. An
-`sh` block runs too. A `bash` block needs a cluster, and does not.
+`sh` block runs too. A `bash` block needs a cluster, and does not. Of a block of `torchrun` commands, only
+`make test-all` runs more than the first.
 """
 
 import ast
@@ -26,6 +27,7 @@ import pytest
 import safeckpt
 from tests.fixtures.contents import STOCK
 from tests.integrations.conftest import fresh_accelerate  # noqa: F401
+from tests.support.depth import THOROUGH
 from tests.support.processes import ROOT, environment
 from tests.support.versions import is_older
 
@@ -57,7 +59,9 @@ def servers_for(text, request, monkeypatch):
 
 
 def run_commands(text, cli):
-    for line in text.replace("\\\n", " ").splitlines():
+    lines = text.replace("\\\n", " ").splitlines()
+    # Each launch takes seconds.
+    for line in lines[:1] if not THOROUGH and all(each.startswith("torchrun") for each in lines) else lines:
         program, *arguments = shlex.split(line, comments=True) or ["#"]
         if program == "safeckpt" and arguments[0] != "run":  # which replaces its process
             expected = re.search(r"# exits with (\d)", line)

@@ -460,7 +460,7 @@ def other_tools_checkpoints_of_the_unsplit_model(root):
         safeckpt.load_into(target, path)
 
 
-@case(skip="torch's tracer needs a newer release" * is_older("torch", "2.7"))
+@case(thorough=[()], skip="torch's tracer needs a newer release" * is_older("torch", "2.7"))
 def stages_from_the_tracer(root):
     def build(seed):
         traced = pipeline(layers(seed), (torch.ones(2, 12),), split_spec={"2": SplitPoint.BEGINNING})
@@ -475,7 +475,7 @@ def stages_from_the_tracer(root):
     assert_same(as_saved(whole), as_saved(run_of(layers(), staged=False)))
 
 
-@case("Llama", thorough=["Mixtral"], skip="transformers 4 does not say what it ties" * is_older("transformers", "5"))
+@case(thorough=["Llama", "Mixtral"], skip="transformers 4 does not say what it ties" * is_older("transformers", "5"))
 def a_transformers_model_from_the_hub_and_back(root, family):
     from transformers import AutoModelForCausalLM
 

@@ -23,7 +23,7 @@ from tests.support.processes import environment, python
 from tests.support.runs import resumed, save_steps, set_value, small_state, steps_in
 
 
-@pytest.mark.parametrize("shard_size", [None, 64])
+@pytest.mark.parametrize("shard_size", [None, pytest.param(64, marks=pytest.mark.slow)])
 def test_a_stalled_writer_spares_its_successors_weights(bucket, monkeypatch, shard_size):
     def save(value):
         state = {name: torch.full((16,), value) for name in "abc"}

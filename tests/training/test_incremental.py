@@ -328,7 +328,8 @@ def uploads_by_step(proxy, root, steps, **options):
     return shares, weights
 
 
-@pytest.mark.parametrize("is_mirror", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("is_mirror", [False, True])
 def test_s3_copies_on_the_server(tmp_path, bucket, proxy, is_mirror):
     root, options = (tmp_path / "a", {"mirror": bucket / "run"}) if is_mirror else (bucket / "run", {})
     shares, weights = uploads_by_step(proxy, root, [1, 2, 3], keep_last=2, **options)
