@@ -11,7 +11,7 @@ from tests.support.cases import Launch, each_case_of
 from tests.support.compare import assert_same
 from tests.support.depth import THOROUGH
 from tests.support.files import stock_tensors
-from tests.support.pipelines import Job, Model, without_replicas
+from tests.support.pipelines import NO_SCHEDULES, Job, Model, without_replicas
 from tests.support.sharded import adamw, resume_run
 
 RUNS = [f"{layout}-on-2" for layout in pipeline_runs.ON_TWO + pipeline_runs.MORE_ON_TWO * THOROUGH]
@@ -20,6 +20,8 @@ RUNS += [f"{layout}-on-4" for layout in pipeline_runs.ON_FOUR + pipeline_runs.MO
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
+    if NO_SCHEDULES:
+        pytest.skip(NO_SCHEDULES)
     return Launch(pipeline_runs, tmp_path_factory.mktemp("ranks"))
 
 
@@ -54,8 +56,8 @@ def test_on_three_ranks(three, name):
 
 
 @pytest.fixture(scope="module")
-def six(tmp_path_factory):
-    return Launch(pipeline_runs, tmp_path_factory.mktemp("ranks"), ranks=6)
+def six(two):
+    return Launch(pipeline_runs, two.folder, ranks=6)
 
 
 @each_case_of(pipeline_runs, ranks=6)

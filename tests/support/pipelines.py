@@ -13,8 +13,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.support.sharded import MOMENTS, adamw, gathered
+from tests.support.versions import is_older
 
 CPU = torch.device("cpu")
+NO_SCHEDULES = "this torch's 1F1B schedule hangs over gloo" * is_older("torch", "2.7")
 LAYERS, WORDS, WIDTH, BATCH, MICROBATCHES = 6, 11, 8, 24, 4
 
 
