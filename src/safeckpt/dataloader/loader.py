@@ -219,13 +219,12 @@ class ResumableLoader(Generic[T]):
 
     def _shape(self) -> list[int]:
         """The ranks, and the samples in a batch where that is known."""
-        sizes = (getattr(part, "batch_size", None) for part in _parts_of(self._loader))
-        return [rank_and_count()[1], next((size for size in sizes if isinstance(size, int)), 1)]
+        size = _number_in(self._loader, "batch_size")
+        return [rank_and_count()[1], 1 if size is None else size]
 
     def _replicas(self) -> int | None:
         """Among how many its sampler divides the data. Under pipeline or tensor parallelism, they are not all ranks."""
-        counts = (getattr(part, "num_replicas", None) for part in _parts_of(self._loader))
-        return next((count for count in counts if isinstance(count, int)), None)
+        return _number_in(self._loader, "num_replicas")
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -298,6 +297,12 @@ def _parts_of(loader: Any) -> list[Any]:
     sampler, dataset = getattr(loader, "sampler", None), getattr(loader, "dataset", None)
     parts = (loader, batch_sampler, getattr(batch_sampler, "sampler", None), sampler, dataset)
     return list({id(part): part for part in parts if part is not None}.values())
+
+
+def _number_in(loader: Any, name: str) -> int | None:
+    """That setting of the first of its parts that has it."""
+    values = (getattr(part, name, None) for part in _parts_of(loader))
+    return next((value for value in values if isinstance(value, int)), None)
 
 
 def _disorder(loader: Any) -> str | None:

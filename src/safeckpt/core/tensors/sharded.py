@@ -68,11 +68,8 @@ class Sharded(Tensor):
         return self
 
 
-class Absent:
-    """The value of a tensor that only other ranks hold, as those of another pipeline stage."""
-
-
-ABSENT = Absent()
+ABSENT = object()
+"""The value of a tensor that only other ranks hold, as those of another pipeline stage."""
 
 
 def identity_of(parameter: Tensor) -> Hashable:

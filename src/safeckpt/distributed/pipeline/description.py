@@ -33,6 +33,9 @@ _SAMPLED = 4
 class Description:
     def __init__(self, parts: StageParts, state_index: StateIndex) -> None:
         self._parts, self._state_index = parts, state_index
+        self.key = str(state_index.stage_numbers)
+        """The same on the ranks that hold the same stages."""
+        self._last_stage = max(state_index.stage_numbers, default=0)
         every = (*parts.models, *parts.optimizers, *parts.schedulers)
         self._captures = {id(each): self._captured(each, part) for part in every for each in part.members}
         self._ties = _ties_among([leaf for capture in self._captures.values() for leaf in capture.leaves])
@@ -84,19 +87,12 @@ class Description:
 
         text = json.dumps(with_leaves(node, record))
         if (form := self._numbers.setdefault(text, len(self.forms))) == len(self.forms):
-            self.forms.append(Form(json.loads(text), str(self._state_index.stage_numbers)))
+            self.forms.append(Form(json.loads(text), self.key))
         if type(node) is Leaf and tensors and (memory := memory_of(node.value)) in self._buffers:
             self._buffer_memories[len(self._held)] = memory
             self._buffer_digests[len(self._held)] = fingerprint(flatten(node.value))
         self._held.append((form, tensors))
-        self.listing.append(
-            " ".join(
-                [
-                    label,
-                    *(f"{at} ({dtype}, {list(shape)})".lstrip() for at, dtype, shape, *_ in self.forms[form].placed),
-                ]
-            )
-        )
+        self.listing.append(" ".join([label, *self.forms[form].placed]))
         return len(self._held) - 1
 
     def _is_placed(self, value: Tensor | Blob) -> bool:
@@ -180,7 +176,7 @@ class Description:
                 "it steps a parameter that is in no module of the state, and only names tell the stages' parameters "
                 "apart. Build the optimizer from the stage's module after the split, and register on that all it steps"
             ).at(path)
-        stage = self._stages.get((named[1], named[2]), max(self._state_index.stage_numbers))
+        stage = self._stages.get((named[1], named[2]), self._last_stage)
         number = self._value(state, f"{path}: the state of {joined(*named[1:])}")
         return [stage, named, label, number, self._sample(number)]
 

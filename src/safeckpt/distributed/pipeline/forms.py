@@ -18,7 +18,7 @@ from safeckpt.core.tensors import transfer
 from safeckpt.core.tensors.sharded import ABSENT
 from safeckpt.format.entries import Entry
 from safeckpt.format.structure import label_of
-from safeckpt.format.tree import MAPPINGS, Node, tag_of
+from safeckpt.format.tree import MAPPINGS, Node, pairs, tag_of
 
 
 def record_of(leaf: Leaf, tie: str | None, *, with_data: bool) -> dict[str, Any]:
@@ -45,8 +45,8 @@ def content_of(node: Node) -> str:
 
 
 def pairs_of(mapping: Node) -> list[tuple[Node, Node]]:
-    first = MAPPINGS[mapping[0]]
-    return list(zip(mapping[first::2], mapping[first + 1 :: 2], strict=True))
+    """For a tree that is not finished, and so has no runs of tensors."""
+    return list(pairs(mapping, ()))
 
 
 class _Slot(NamedTuple):
@@ -67,10 +67,10 @@ class Form:
         return content_of(self.node)
 
     @cached_property
-    def placed(self) -> list[tuple[Any, ...]]:
-        """What the tensors that stay with their holders are."""
+    def placed(self) -> list[str]:
+        """For a listing, the tensors that stay with their holders."""
         slots = (slot for slot in self._slots if slot.value is ABSENT)
-        return [(slot.suffix, slot.like.dtype, slot.like.shape, slot.like.strides, slot.tie) for slot in slots]
+        return [f"{slot.suffix} ({slot.like.dtype}, {list(slot.like.shape)})".lstrip() for slot in slots]
 
     def built(self, path: str, leaves: list[Leaf], tensors: Sequence[Any] = (), tie: Hashable = None) -> Node:
         """As `Capture` would give it. `tensors` are this rank's for those that are `placed`. It adds to `leaves`."""

@@ -41,14 +41,12 @@ def _join_stages(state_index: StateIndex, ranks: Ranks, call: str) -> None:
     parts = on_each(ranks, call, lambda: StageParts(state_index))
     own = on_each(ranks, call, lambda: Description(parts, state_index))
     places = sorted(f"{name} at {path!r}" for kind, name in _KINDS.items() for path in own.told[kind])
-    heads = ranks.exchange(
-        call, [str(state_index.stage_numbers), places, digest_of(own.listing), state_index.layers_digest()]
-    )
+    heads = ranks.exchange(call, [own.key, places, digest_of(own.listing), state_index.layers_digest()])
     keys = [key for key, *_ in heads]
     _check_agreement(heads, own, ranks, call)
     told = ranks.distinct(call, keys, own.told)
-    key, is_first = keys[ranks.rank], keys.index(keys[ranks.rank]) == ranks.rank
-    lookups = {each: _lookup(told[each], each, own if each == key else None, is_first) for each in told}
+    is_first = keys.index(own.key) == ranks.rank
+    lookups = {each: _lookup(told[each], each, own if each == own.key else None, is_first) for each in told}
 
     def members(kind: str, path: str) -> dict[Member, tuple[dict[str, Any], Lookup]]:
         return {(each, n): (member, lookups[each]) for each in told for n, member in enumerate(told[each][kind][path])}
@@ -74,7 +72,7 @@ def _join_stages(state_index: StateIndex, ranks: Ranks, call: str) -> None:
         owner, states = schedulers[part.path]
         join(part, partial(whole_schedulers, part.path, states, optimizers[owner]))
     state_index.layers_by_rank = [layers for *_, layers in heads]
-    state_index.replicated_buffers = own.buffers_like(told[key])
+    state_index.replicated_buffers = own.buffers_like(told[own.key])
 
 
 class _Schedulers(NamedTuple):
